@@ -1,0 +1,29 @@
+"""The failures that cross from one package to another."""
+
+
+class StartError(Exception):
+    """A process cannot start. The message is the one line that its user sees."""
+
+
+class RedisAwayError(Exception):
+    """Redis did not answer, or cannot take writes now. The same call may work later."""
+
+
+class RedisFullError(Exception):
+    """Redis is too near its memory limit to take another job."""
+
+
+class QueueFullError(Exception):
+    """As many jobs are waiting as the queue may hold."""
+
+
+class KeyReusedError(Exception):
+    """An idempotency key already names a job that was made from another request."""
+
+
+class CardGoneError(Exception):
+    """The model card was retired between being chosen and being used."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

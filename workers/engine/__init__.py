@@ -1,0 +1,1 @@
+"""Token ids in, tokens out: continuous batching over a paged KV pool."""

@@ -1,0 +1,59 @@
+"""One step's input: pieces of several sequences, packed end to end."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+PAGE_TOKENS = 16
+
+T = TypeVar("T")
+
+
+class Piece(NamedTuple):
+    """Tokens to compute, the position of the first, and the pages of their sequence."""
+
+    tokens: list[int]
+    position: int
+    pages: list[int]
+    wants_logits: bool
+
+
+class Span(NamedTuple):
+    """Where a piece lies among the batch's rows."""
+
+    first_row: int
+    rows: int
+    position: int
+    pages: list[int]
+
+
+class Batch:
+    def __init__(self, pieces: Iterable[Piece]):
+        self.spans: list[Span] = []
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        logit_rows: list[int] = []
+        for piece in pieces:
+            self.spans.append(Span(len(tokens), len(piece.tokens), piece.position, piece.pages))
+            places = range(piece.position, piece.position + len(piece.tokens))
+            tokens += piece.tokens
+            positions += places
+            slots += [piece.pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in places]
+            if piece.wants_logits:
+                logit_rows.append(len(tokens) - 1)
+        self.tokens, self.positions, self.slots = torch.tensor([tokens, positions, slots])
+        self.logit_rows = torch.tensor(logit_rows, dtype=torch.int64)
+        self._derived: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """Let kernels derive their view of the batch in the first layer and reuse it after."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        derived: T = self._derived[key]
+        return derived
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

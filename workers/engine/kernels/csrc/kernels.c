@@ -1,0 +1,50 @@
+/* What native.py calls. Each function that computes returns 0 when it is out of memory. */
+#include "draw.h"
+#include "llama.h"
+
+#define ALONE(expression)                   \
+    pthread_mutex_lock(&caller_lock);       \
+    long succeeded = (expression);          \
+    pthread_mutex_unlock(&caller_lock);     \
+    return succeeded
+
+EXPORT long lanes(void) { return LANES; }
+
+EXPORT long page_words(const KvLayer *kv) { return kv->kv_heads * head_words(kv); }
+
+EXPORT long linear(const Linear *layer, const float *x, long rows, float *out) {
+    ALONE(apply(layer, x, rows, NULL, 0, out, 0));
+}
+
+EXPORT long attention(const KvLayer *kv, const Attention *options, const Batch *batch,
+                      const float *q, const float *k, const float *v, float *out) {
+    for (long i = 0; i < batch->rows * kv->kv_heads; i++)
+        write_kv(kv, batch->slots[i / kv->kv_heads], i % kv->kv_heads, k + i * kv->key_size,
+                 v + i * kv->value_size);
+    ALONE(attend(kv, options, batch, q, options->heads * kv->key_size, out));
+}
+
+static int run_layers(const LlamaLayer *layers, long count, const Batch *batch, float *hidden,
+                      const float *cos, const float *sin, float eps) {
+    for (long i = 0; i < count; i++)
+        if (!run_layer(layers + i, batch, hidden, cos, sin, eps)) return 0;
+    return 1;
+}
+
+EXPORT long llama_layers(const LlamaLayer *layers, long count, const Batch *batch, float *hidden,
+                         const float *cos, const float *sin, double eps) {
+    ALONE(run_layers(layers, count, batch, hidden, cos, sin, eps));
+}
+
+static int draw_rows(DrawCall *call, long rows) {
+    static Scratch scratch;
+    call->stride = ROUND_UP(CEIL_DIV(call->vocabulary, DRAW_BLOCK) * (DRAW_BLOCK + 1), 16);
+    if (!(call->scratch = reserve(&scratch, team.threads * call->stride * 4))) return 0;
+    parallel(rows, draw_row, call);
+    return 1;
+}
+
+EXPORT long draw(const float *logits, long rows, long vocabulary, const Draw *draws, int64_t *tokens) {
+    DrawCall call = {.logits = logits, .draws = draws, .tokens = tokens, .vocabulary = vocabulary};
+    ALONE(draw_rows(&call, rows));
+}

@@ -1,0 +1,60 @@
+/* The layers of a Llama-family decoder in one call, so that no Python runs between them. */
+#pragma once
+#include "attention.h"
+#include "linear.h"
+
+typedef struct {
+    Linear qkv, output, gate_up, down;
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+    KvLayer kv;
+    Attention attention;
+} LlamaLayer;
+
+typedef struct {
+    const LlamaLayer *layer;
+    const Batch *batch;
+    const float *cos, *sin;
+    float *qkv, eps;
+} RotateCall;
+
+static void rotate_and_write(const void *context, long item, int thread) {
+    const RotateCall *call = context;
+    const LlamaLayer *layer = call->layer;
+    long size = layer->kv.key_size, middle = size / 2;
+    long heads = layer->attention.heads, kv_heads = layer->kv.kv_heads;
+    long last = write_boundary(call->batch, item + 1);
+    for (long row = write_boundary(call->batch, item); row < last; row++) {
+        const float *cos = call->cos + row * middle, *sin = call->sin + row * middle;
+        for (long head = 0; head < heads + kv_heads; head++) {
+            float *x = call->qkv + row * layer->qkv.outputs + head * size;
+            const float *norm = head < heads ? layer->query_norm : layer->key_norm;
+            if (norm) rms_norm(x, x, norm, size, call->eps);
+            for (long i = 0; i < middle; i += LANES) {
+                long left = middle - i;
+                vec a = load_some(x + i, left, 0), b = load_some(x + middle + i, left, 0);
+                vec c = load_some(cos + i, left, 0), s = load_some(sin + i, left, 0);
+                store_some(x + i, a * c - b * s, left);
+                store_some(x + middle + i, b * c + a * s, left);
+            }
+            if (head >= heads)
+                write_kv(&layer->kv, call->batch->slots[row], head - heads, x, x + kv_heads * size);
+        }
+    }
+}
+
+/* Updates `hidden` in place. Returns 0 when out of memory. */
+static int run_layer(const LlamaLayer *layer, const Batch *batch, float *hidden, const float *cos,
+                     const float *sin, float eps) {
+    static Scratch wide_scratch, mixed_scratch;
+    long rows = batch->rows;
+    float *wide = reserve(&wide_scratch, rows * MAX(layer->qkv.outputs, layer->gate_up.outputs) * 4);
+    float *mixed = reserve(&mixed_scratch, rows * layer->output.inputs * 4);
+    if (!wide || !mixed || !apply(&layer->qkv, hidden, rows, layer->attention_norm, eps, wide, 0))
+        return 0;
+    RotateCall call = {layer, batch, cos, sin, wide, eps};
+    parallel(CEIL_DIV(rows, ROWS_TO_WRITE), rotate_and_write, &call);
+    return attend(&layer->kv, &layer->attention, batch, wide, layer->qkv.outputs, mixed)
+        && apply(&layer->output, mixed, rows, NULL, 0, hidden, 1)
+        && apply(&layer->gate_up, hidden, rows, layer->mlp_norm, eps, wide, 0)
+        && apply(&layer->down, wide, rows, NULL, 0, hidden, 1);
+}

@@ -1,0 +1,120 @@
+/* A parallel loop that tolerates losing a core.
+
+   Redis and the API share the cores with the engine. An OpenMP barrier waits for every thread, so
+   one that is descheduled stalls all. Here a loop ends when its items are done: each thread has
+   its own run of them, which keeps its memory reads sequential, and then takes from the others. */
+#pragma once
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "vector.h"
+
+#define MAX_THREADS 256
+#define SPINS_BEFORE_YIELD 64
+#define SPINS_BEFORE_SLEEP 512
+
+typedef void (*Body)(const void *context, long item, int thread);
+
+static struct {
+    /* The next item in the low half and the end in the high half, so one add claims an item. */
+    struct { _Alignas(64) _Atomic uint64_t bounds; } runs[MAX_THREADS];
+    _Alignas(64) _Atomic long done;
+    _Alignas(64) _Atomic long loops;
+    _Atomic int sleepers, threads;
+    Body body;
+    const void *context;
+} team = {.threads = 1};
+
+static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+/* The team and the scratch memory serve one caller at a time. */
+static pthread_mutex_t caller_lock = PTHREAD_MUTEX_INITIALIZER;
+
+INLINE void relax(long spins) {
+    if (spins > SPINS_BEFORE_YIELD) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+static void take_items(int thread) {
+    long finished = 0;
+    int threads = team.threads;
+    for (int i = 0; i < threads; i++) {
+        _Atomic uint64_t *bounds = &team.runs[(thread + i) % threads].bounds;
+        for (uint64_t seen = *bounds; (uint32_t)seen < seen >> 32; seen = *bounds) {
+            seen = atomic_fetch_add(bounds, 1);
+            if ((uint32_t)seen >= seen >> 32) break;
+            /* Holding an item keeps its loop from ending, so `body` is that loop's. */
+            team.body(team.context, (uint32_t)seen, thread);
+            finished++;
+        }
+    }
+    if (finished) team.done += finished;
+}
+
+static void *help(void *thread) {
+    for (long seen = 0;;) {
+        for (long spins = 0; team.loops == seen && spins < SPINS_BEFORE_SLEEP; spins++) relax(spins);
+        if (team.loops == seen) {
+            pthread_mutex_lock(&sleep_lock);
+            team.sleepers++;
+            while (team.loops == seen) pthread_cond_wait(&wake, &sleep_lock);
+            team.sleepers--;
+            pthread_mutex_unlock(&sleep_lock);
+        }
+        seen = team.loops;
+        take_items((int)(intptr_t)thread);
+    }
+    return NULL;
+}
+
+static void parallel(long items, Body body, const void *context) {
+    if (items <= 1) {
+        if (items) body(context, 0, 0);
+        return;
+    }
+    int threads = team.threads;
+    team.body = body;
+    team.context = context;
+    team.done = 0;
+    for (int i = 0; i < threads; i++)
+        team.runs[i].bounds = (uint64_t)(items * (i + 1) / threads) << 32 | items * i / threads;
+    team.loops++;
+    if (team.sleepers) {
+        pthread_mutex_lock(&sleep_lock);
+        pthread_cond_broadcast(&wake);
+        pthread_mutex_unlock(&sleep_lock);
+    }
+    take_items(0);
+    for (long spins = 0; team.done < items; spins++) relax(spins);
+}
+
+/* The team only grows. Returns its size, which is less than asked if threads cannot be had. */
+EXPORT long grow_team(long threads) {
+    pthread_mutex_lock(&caller_lock);
+    for (pthread_t id; team.threads < MIN(threads, MAX_THREADS); team.threads++) {
+        if (pthread_create(&id, NULL, help, (void *)(intptr_t)team.threads)) break;
+        pthread_detach(id);
+    }
+    pthread_mutex_unlock(&caller_lock);
+    return team.threads;
+}
+
+/* Working memory that is kept between calls, since fresh pages fault on first touch. */
+typedef struct {
+    void *memory;
+    long bytes;
+} Scratch;
+
+static void *reserve(Scratch *scratch, long bytes) {
+    if (bytes > scratch->bytes) {
+        free(scratch->memory);
+        bytes = ROUND_UP(bytes + bytes / 4, 64);
+        scratch->memory = aligned_alloc(64, bytes);
+        scratch->bytes = scratch->memory ? bytes : 0;
+    }
+    return scratch->memory;
+}

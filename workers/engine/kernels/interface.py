@@ -1,0 +1,107 @@
+"""What a model needs from a set of kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from workers.engine.batch import Batch
+
+MASK_64 = 2**64 - 1
+NO_TOKEN = -1
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Rows of the weight, so that a tied embedding needs no copy of its own."""
+
+
+@dataclass(frozen=True)
+class KvShape:
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's variant of attention. A window or softcap of 0 is none."""
+
+    heads: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+    sinks: Tensor | None = None
+
+
+class KvLayer(Protocol):
+    """One layer's part of every page."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+        """Store k and v, and attend. All tensors are [rows, heads, size]."""
+
+
+@dataclass(frozen=True)
+class LlamaLayer:
+    qkv: Linear
+    output: Linear
+    gate_up: Linear
+    down: Linear
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    shape: KvShape
+    attention: Attention
+
+
+# (hidden, batch, cos, sin) to hidden; cos and sin are [rows, size / 2].
+LlamaLayers = Callable[[Tensor, Batch, Tensor, Tensor], Tensor]
+
+
+class Draw(NamedTuple):
+    """How to pick one token. A temperature of 0 takes the likeliest; `key` fixes the luck."""
+
+    temperature: float
+    top_p: float
+    min_p: float
+    key: int
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    activation_dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        """A gated layer's weight is gate above up, and it gives silu(gate) * up."""
+
+    def kv_layer(self, shape: KvShape, pages: int) -> KvLayer: ...
+
+    def llama_layers(
+        self, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
+    ) -> LlamaLayers: ...
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """One token a row of float32 logits, or NO_TOKEN where they hold no distribution."""
+
+
+def mix(key: int, number: int) -> int:
+    """The output at `number` of a SplitMix64 generator seeded with `key`."""
+    z = (key + (number + 1) * 0x9E3779B97F4A7C15) & MASK_64
+    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & MASK_64
+    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & MASK_64
+    return z ^ z >> 31
+
+
+def uniform(key: int, number: int) -> float:
+    return (mix(key, number) >> 11) * 2.0**-53
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)

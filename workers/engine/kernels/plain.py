@@ -1,0 +1,117 @@
+"""Kernels in plain torch: the reference for the others, and the ones that run on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workers.engine.batch import Batch
+from workers.engine.kernels.interface import (
+    NO_TOKEN,
+    Draw,
+    KvLayer,
+    KvShape,
+    LlamaLayer,
+    LlamaLayers,
+    rms_norm,
+    uniform,
+)
+from workers.engine.kernels.plain_attention import PlainKvLayer
+
+DRAW_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class PlainLinear:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = functional.linear(x, self.weight, self.bias)
+        if not self.gated:
+            return out
+        gate, up = out.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.weight[indices]
+
+
+class PlainKernels:
+    name = "plain torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype):
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> PlainLinear:
+        # Copies, since a view would keep the whole checkpoint mapped.
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return PlainLinear(weight.to(self.device, self.dtype, copy=True), bias, gated)
+
+    def kv_layer(self, shape: KvShape, pages: int) -> PlainKvLayer:
+        return PlainKvLayer(shape, pages, self.dtype, self.device)
+
+    def llama_layers(
+        self, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
+    ) -> LlamaLayers:
+        def run(hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
+            for layer, kv in zip(layers, pool, strict=True):
+                qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, eps))
+                heads = [layer.attention.heads, layer.shape.kv_heads, layer.shape.kv_heads]
+                q, k, v = qkv.unflatten(1, (-1, layer.shape.key_size)).split(heads, dim=1)
+                if layer.query_norm is not None and layer.key_norm is not None:
+                    q, k = rms_norm(q, layer.query_norm, eps), rms_norm(k, layer.key_norm, eps)
+                q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+                mixed = kv.attend(q, k, v, batch, layer.attention)
+                hidden = hidden + layer.output(mixed.flatten(1))
+                hidden = hidden + layer.down(layer.gate_up(rms_norm(hidden, layer.mlp_norm, eps)))
+            return hidden
+
+        return run
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """Draw by rejection, so that top_p needs no sort.
+
+        A token is in the nucleus if the likelier ones weigh less than top_p. If it is not, neither
+        is any token as unlikely, so the next try is among the likelier ones alone. Each try picks
+        a block and then a token in it: few boundaries, so rounding rarely changes the pick.
+        """
+        largest, tokens = logits.max(dim=1)
+        sound = largest.isfinite()
+        if any(draw.temperature for draw in draws):
+            options = torch.tensor([draw[:3] for draw in draws], device=logits.device)
+            rows = (sound & (options[:, 0] > 0)).nonzero()[:, 0]
+            temperature, top_p, min_p = options[rows, :, None].unbind(1)
+            weights = ((logits[rows] - largest[rows, None]) / temperature).exp()
+            weights = functional.pad(weights, (0, -weights.shape[1] % DRAW_BLOCK))
+            nucleus = torch.where(top_p < 1, top_p * weights.sum(1, keepdim=True), torch.inf)
+            weights *= weights >= min_p
+            turn = 0
+            while keys := [draws[row].key for row in rows.tolist()]:
+                blocks = weights.unflatten(1, (-1, DRAW_BLOCK))
+                block = _pick(blocks.sum(2), [uniform(key, turn) for key in keys])
+                inside = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]
+                token = block * DRAW_BLOCK + _pick(inside, [uniform(key, turn + 1) for key in keys])
+                tokens[rows] = token[:, 0]
+                weights *= weights > weights.gather(1, token)
+                likelier = weights.sum(1, keepdim=True)
+                again = ((likelier > 0) & (likelier >= nucleus))[:, 0]
+                rows, weights, nucleus, turn = rows[again], weights[again], nucleus[again], turn + 2
+        return torch.where(sound, tokens, NO_TOKEN).tolist()
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def _pick(weights: Tensor, fractions: list[float]) -> Tensor:
+    """In each row, the index at which the running sum passes that fraction of the whole."""
+    running = weights.double().cumsum(1)
+    targets = running.new_tensor(fractions)[:, None] * running[:, -1:]
+    return torch.searchsorted(running, targets, right=True)

@@ -1,0 +1,61 @@
+"""The C library's structures and signatures, as ctypes sees them."""
+
+import ctypes
+from ctypes import Structure, c_double, c_long, c_uint64, c_void_p
+from pathlib import Path
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Linear(Structure):
+    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_long, "inputs outputs bf16 gated")
+
+
+class KvLayer(Structure):
+    _fields_ = _fields(c_void_p, "pool") + _fields(c_long, "kv_heads key_size value_size bf16")
+
+
+class Attention(Structure):
+    _fields_ = (
+        _fields(c_long, "heads window")
+        + _fields(c_double, "scale softcap")
+        + _fields(c_void_p, "sinks")
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_void_p, "spans pages slots") + _fields(c_long, "span_count rows")
+
+
+class LlamaLayer(Structure):
+    _fields_ = (
+        _fields(Linear, "qkv output gate_up down")
+        + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
+        + _fields(KvLayer, "kv")
+        + _fields(Attention, "attention")
+    )
+
+
+class Draw(Structure):
+    _fields_ = _fields(c_double, "temperature top_p min_p") + _fields(c_uint64, "key")
+
+
+_SIGNATURES = {
+    "lanes": [],
+    "grow_team": [c_long],
+    "page_words": [c_void_p],
+    "linear": [c_void_p, c_void_p, c_long, c_void_p],
+    "attention": [c_void_p] * 7,
+    "llama_layers": [c_void_p, c_long, *[c_void_p] * 4, c_double],
+    "draw": [c_void_p, c_long, c_long, c_void_p, c_void_p],
+}
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    for name, arguments in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, c_long
+    return library

@@ -1,0 +1,1 @@
+"""Forward passes over a packed batch."""

@@ -1,0 +1,120 @@
+"""Any other decoder: the transformers model itself, with our attention and linear layers in it."""
+
+from collections.abc import Callable
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from workers.engine.batch import Batch, Piece
+from workers.engine.kernels.interface import Attention, Kernels, KvLayer, KvShape, Linear
+from workers.engine.models.config import layer_window
+
+ATTENTION_NAME = "tokenspool"
+
+# (layer, q, k, v, options) to the attention's output
+Attend = Callable[[int, Tensor, Tensor, Tensor, Attention], Tensor]
+
+
+class GeneralModel:
+    name = "transformers"
+
+    def __init__(self, source: Any, kernels: Kernels):
+        self.kernels = kernels
+        self._source = source
+        self._config = source.config.get_text_config()
+        self._pool: list[KvLayer] = []
+        AttentionInterface.register(ATTENTION_NAME, _attention)
+        source.set_attn_implementation(ATTENTION_NAME)
+        source.to(kernels.device)
+        self.kv_shapes: list[KvShape] = []
+        self._probe()
+        if kernels.device.type == "cpu":
+            self._pack_linears()
+
+    def allocate(self, pages: int) -> None:
+        self._pool = [self.kernels.kv_layer(shape, pages) for shape in self.kv_shapes]
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._run(batch, lambda i, q, k, v, how: self._pool[i].attend(q, k, v, batch, how))
+
+    def _run(self, batch: Batch, attend: Attend) -> Tensor:
+        layers = count()
+
+        def step(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+            layer = next(layers)
+            # Some models put their window only in the mask, which we are not given.
+            window = given.get("sliding_window", layer_window(self._config, layer))
+            options = Attention(
+                heads=q.shape[1],
+                scale=given.get("scaling") or q.shape[2] ** -0.5,
+                window=window or 0,
+                softcap=given.get("softcap") or 0.0,
+                sinks=given.get("s_aux"),
+            )
+            return attend(layer, q, k, v, options)
+
+        device = self.kernels.device
+        logits: Tensor = self._source(
+            input_ids=batch.tokens[None].to(device),
+            position_ids=batch.positions[None].to(device),
+            use_cache=False,
+            logits_to_keep=batch.logit_rows.to(device),
+            paged_step=step,
+        ).logits
+        return logits[0].float()
+
+    def _probe(self) -> None:
+        """Learn each layer's KV shape from one token. It also shows which linears are called."""
+
+        def record(layer: int, q: Tensor, k: Tensor, v: Tensor, options: Attention) -> Tensor:
+            self.kv_shapes.append(KvShape(k.shape[1], k.shape[2], v.shape[2]))
+            return q.new_zeros(*q.shape[:2], v.shape[2])
+
+        self._called: dict[nn.Module, None] = {}
+        hooks = [
+            module.register_forward_pre_hook(lambda called, _: self._called.setdefault(called))
+            for module in self._source.modules()
+            if type(module) in (nn.Linear, Conv1D)
+        ]
+        self._run(Batch([Piece([0], 0, [0], wants_logits=True)]), record)
+        for hook in hooks:
+            hook.remove()
+
+    def _pack_linears(self) -> None:
+        embedding = self._source.get_input_embeddings()
+        for module in self._called:
+            layer: Any = module
+            weight = layer.weight.T if isinstance(module, Conv1D) else layer.weight
+            layer.forward = packed = self.kernels.linear(weight, layer.bias)
+            if layer.weight is embedding.weight:
+                _look_up_in(packed, embedding)
+            # Models read their weights' type and device, so an empty one stays.
+            layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+        # What is left is copied, since one view keeps the whole checkpoint mapped.
+        for tensor in chain(self._source.parameters(), self._source.buffers()):
+            tensor.data = tensor.data.clone()
+
+
+def _look_up_in(head: Linear, embedding: Any) -> None:
+    """Make a tied embedding read the packed head. Its own forward still runs: some scale it."""
+
+    def gather(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        tokens = inputs[0]
+        module.weight = head.rows(tokens.flatten())
+        return (torch.arange(tokens.numel()).view(tokens.shape),)
+
+    empty = embedding.weight.new_empty(0)
+    del embedding.weight
+    embedding.weight, embedding.padding_idx = empty, None
+    embedding.register_forward_pre_hook(gather)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    return given["paged_step"](q, k, v, given)[None], None

@@ -1,0 +1,20 @@
+"""What the engine needs from a model."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from workers.engine.batch import Batch
+from workers.engine.kernels.interface import Kernels, KvShape
+
+
+class Model(Protocol):
+    name: str
+    kernels: Kernels
+    kv_shapes: list[KvShape]
+
+    def allocate(self, pages: int) -> None:
+        """Replace the KV pool with an empty one of this many pages."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Write the batch's KV, and give float32 logits for its `logit_rows`."""

@@ -1,0 +1,31 @@
+"""A sequence: N known tokens, of which the first M are computed into pages."""
+
+import hashlib
+from array import array
+from collections.abc import Hashable, Iterable
+
+from workers.engine.batch import PAGE_TOKENS
+
+
+class Sequence:
+    def __init__(self, key: Hashable, tokens: Iterable[int], priority: int = 0):
+        self.key = key
+        self.tokens = list(tokens)
+        self.priority = priority  # lower runs first
+        self.computed = 0
+        self.pages: list[int] = []
+        # How many tokens the prefix cache supplied when the sequence was first admitted.
+        self.cached: int | None = None
+        self._hashes: list[bytes] = []
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def page_hashes(self) -> list[bytes]:
+        """For each full page, a hash of all the tokens up to its end."""
+        for page in range(len(self._hashes), len(self.tokens) // PAGE_TOKENS):
+            tokens = array("i", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
+            before = self._hashes[-1] if page else b""
+            self._hashes.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return self._hashes

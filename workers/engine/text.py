@@ -1,0 +1,88 @@
+"""Turning tokens into text as they come, so that nothing sent ever has to be taken back."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+INCOMPLETE = "\ufffd"
+# A character is at most four tokens. A longer wait is a run of bytes that are no text.
+LONGEST_WAIT = 16
+
+
+class Vocabulary:
+    """Decodes tokens as they read in the middle of a text."""
+
+    def __init__(self, tokenizer: Tokenizer):
+        self._tokenizer = tokenizer
+        # SentencePiece drops a space at the start of a text, so every decode follows a plain token.
+        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_size = len(tokenizer.decode(self._anchor))
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(self._anchor + tokens, skip_special_tokens=True)
+        return text[self._anchor_size :]
+
+
+class Decoder:
+    """Gives each character once it is whole.
+
+    It decodes afresh from the last whole character, so it has no state that an odd run of tokens
+    can break, and its cost does not grow with the text.
+    """
+
+    def __init__(self, vocabulary: Vocabulary):
+        self._vocabulary = vocabulary
+        self._open: list[int] = []
+        self._given = 0
+        self.unfinished = ""
+
+    def push(self, token: int) -> str:
+        self._open.append(token)
+        text = self._vocabulary.decode(self._open)
+        whole = len(text.rstrip(INCOMPLETE))
+        if whole == len(text):
+            self._open.clear()
+            closed = whole
+        else:
+            closed = self._close_old_bytes(text)
+        end = max(whole, closed, self._given)
+        new, self.unfinished = text[self._given : end], text[end:]
+        self._given = end - closed
+        return new
+
+    def _close_old_bytes(self, text: str) -> int:
+        """Forget all but the last few tokens, where that changes no text. Returns their length."""
+        if len(self._open) > LONGEST_WAIT:
+            for keep in range(4, 8):
+                head = self._vocabulary.decode(self._open[:-keep])
+                if head + self._vocabulary.decode(self._open[-keep:]) == text:
+                    del self._open[:-keep]
+                    return len(head)
+        return 0
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]):
+        self._stops = [stop for stop in stops if stop]
+        self.held = ""
+        self.found = False
+
+    def push(self, new: str) -> str:
+        text = self.held + new
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if starts:
+            self.found, self.held = True, ""
+            return text[: min(starts)]
+        safe = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        self.held = text[safe:]
+        return text[:safe]
+
+
+def _open_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
