@@ -13,6 +13,10 @@
 #include <immintrin.h>
 #endif
 
+#ifndef PAIR_DOT
+#define PAIR_DOT 0
+#endif
+
 /* Two vectors a row fill the registers. Few rows take four, or they would wait on their own sums. */
 #define TILE_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
 #define FEW_ROWS (TILE_ROWS / 2)
@@ -38,18 +42,20 @@ INLINE long steps_for(long size, long bf16) { return bf16 ? CEIL_DIV(size, 2) : 
 INLINE void stage(float *row, long size, long bf16) {
     if (!bf16) return;
     if (size % 2) row[size] = 0;
-#ifdef PAIR_DOT
-    for (long i = 0; i < size; i += 64) {
+    for (long i = 0; PAIR_DOT && i < size; i += 64) {
         uint16_t narrow[64];
         long count = MIN(64, ROUND_UP(size, 2) - i);
         for (long j = 0; j < count; j++) narrow[j] = to_bf16(row[i + j]);
         memcpy((half *)row + i, narrow, count * 2);
     }
-#endif
 }
 
 INLINE vec first_of(words pairs) { return (vec)(pairs << 16); }
-INLINE vec second_of(words pairs) { return (vec)(pairs & 0xffff0000u); }
+INLINE vec second_of(words pairs) {
+    /* Read from memory each time: AVX2 has no register to spare for it. */
+    static const _Alignas(64) uint32_t mask[16] = {[0 ... 15] = 0xffff0000u};
+    return (vec)(pairs & *(const volatile words *)mask);
+}
 
 /* The second form lets a machine without the instruction test everything around it. */
 INLINE vec pair_dot(vec sum, words a, words b) {
@@ -62,22 +68,27 @@ INLINE vec pair_dot(vec sum, words a, words b) {
 
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
+/* Rows are reached from a pointer to every third, as x86 scales an index by 1 or 2 for free.
+   OPAQUE keeps the compiler from working out a pointer a row, for which it has no registers. */
+#define ROW(r) ((const float *)(thirds[(r) / 3] + (r) % 3 * row_bytes))
+#define OPAQUE(variable) __asm__ volatile("" : "+r"(variable))
+
 /* One element of each row times the columns, which `widen` takes from their words. */
 #define ACCUMULATE(widen, element)                                                \
     {                                                                             \
         vec column[4];                                                            \
         EACH(v, vecs) column[v] = widen(*(const words *)(tile->columns[v] + at)); \
         EACH(r, rows) {                                                           \
-            vec x = splat(row[r * row_stride + element]);                         \
+            vec x = splat(ROW(r)[element]);                                       \
             EACH(v, vecs) sums[r][v] += x * column[v];                            \
         }                                                                         \
     }
 
 INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int bf16) {
     const Tile copy = *given, *tile = &copy;
-    const long row_stride = tile->row_stride;
-    const float *row = tile->rows;
-    const char *ahead = tile->ahead;
+    long row_bytes = tile->row_stride * sizeof(float);
+    const char *ahead = tile->ahead, *thirds[3];
+    EACH(i, 3) thirds[i] = (const char *)tile->rows + 3 * i * row_bytes;
     Sums sums;
     EACH(r, rows) EACH(v, vecs) sums[r][v] = splat(0);
     for (long page = 0, left = tile->steps; left > 0; page++) {
@@ -85,41 +96,43 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
         long at = tile->pages ? tile->pages[page] * tile->page_words : 0;
         left -= steps;
         for (; steps; steps--, at += tile->column_stride, ahead += tile->ahead_stride) {
-            __builtin_prefetch(ahead, 0, 2);
-            if (vecs * LANES > 16) __builtin_prefetch(ahead + 64, 0, 2);
-            if (vecs * LANES > 32) EACH(line, 2) __builtin_prefetch(ahead + 128 + 64 * line, 0, 2);
+            EACH(line, CEIL_DIV(vecs * LANES, 16)) __builtin_prefetch(ahead + 64 * line, 0, 2);
+            OPAQUE(row_bytes);
             if (!bf16) {
                 ACCUMULATE((vec), 0)
-                row++;
-                continue;
+            } else if (PAIR_DOT) {
+                EACH(r, rows) {
+                    words pair = *(const word *)ROW(r) + (words){0};
+                    EACH(v, vecs)
+                        sums[r][v] = pair_dot(sums[r][v], pair, *(const words *)(tile->columns[v] + at));
+                }
+            } else {
+                ACCUMULATE(first_of, 0)
+                OPAQUE(at); /* Load the words again: kept, they would push sums out of registers. */
+                ACCUMULATE(second_of, 1)
             }
-#ifdef PAIR_DOT
-            EACH(r, rows) {
-                words pair = ((const word *)row)[r * row_stride] + (words){0};
-                EACH(v, vecs)
-                    sums[r][v] = pair_dot(sums[r][v], pair, *(const words *)(tile->columns[v] + at));
+            EACH(i, CEIL_DIV(rows, 3)) {
+                thirds[i] += bf16 && !PAIR_DOT ? 8 : 4;
+                OPAQUE(thirds[i]);
             }
-            row++;
-#else
-            ACCUMULATE(first_of, 0)
-            /* Load the words again: kept in registers, they would push the sums out. */
-            __asm__ volatile("" : "+r"(at));
-            ACCUMULATE(second_of, 1)
-            row += 2;
-#endif
         }
     }
     EACH(r, rows) EACH(v, vecs) out[r][v] = sums[r][v];
 }
 
-#define SHAPE(r, v)                                      \
-    if (r <= (v == 4 ? FEW_ROWS : TILE_ROWS) && rows == r && vecs == v) { \
-        if (bf16) multiply_fixed(out, tile, r, v, 1);    \
-        else multiply_fixed(out, tile, r, v, 0);         \
+/* Each shape is a function of its own, so its loops unroll and it has all the registers. */
+#define SHAPES(X) \
+    X(1, 4) X(2, 4) X(3, 4) X(4, 4) X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2)
+#define DEFINE_AS(name, rows, vecs, bf16)                                                     \
+    static void name(Sums out, const Tile *tile) {                                            \
+        if (rows <= (vecs == 4 ? FEW_ROWS : TILE_ROWS)) multiply_fixed(out, tile, rows, vecs, bf16); \
     }
+#define DEFINE(r, v) DEFINE_AS(f32_##r##_##v, r, v, 0) DEFINE_AS(bf16_##r##_##v, r, v, 1)
+#define ENTRY(r, v) [r][v / 4] = {f32_##r##_##v, bf16_##r##_##v},
+SHAPES(DEFINE)
 
-/* `vecs` is 2, or 4 for at most FEW_ROWS. Each shape is compiled apart, with its loops unrolled. */
-static void multiply(Sums out, const Tile *tile, long rows, long vecs, long bf16) {
-    SHAPE(1, 4) SHAPE(2, 4) SHAPE(3, 4) SHAPE(4, 4)
-    SHAPE(1, 2) SHAPE(2, 2) SHAPE(3, 2) SHAPE(4, 2) SHAPE(5, 2) SHAPE(6, 2) SHAPE(7, 2) SHAPE(8, 2)
+/* `vecs` is 2, or 4 for at most FEW_ROWS. */
+INLINE void multiply(Sums out, const Tile *tile, long rows, long vecs, long bf16) {
+    static void (*const shapes[9][2][2])(Sums, const Tile *) = {SHAPES(ENTRY)};
+    shapes[rows][vecs / 4][bf16](out, tile);
 }
