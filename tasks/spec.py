@@ -26,6 +26,12 @@ class JobSpec:
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
+    # How many alternatives come with each token's log probability. None asks for no probabilities.
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+    grammar: str | None = None  # in llguidance's form
+    # Jobs share cached prefixes only within one scope.
+    cache_scope: str = ""
 
     def dumps(self) -> str:
         return json.dumps(vars(self), separators=(",", ":"))
