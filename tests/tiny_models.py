@@ -1,0 +1,126 @@
+"""Tiny models with random weights, and their tokenizers, built with no download."""
+
+import json
+import string
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS, TURN = "<|endoftext|>", "<|im_end|>", "<|im_start|>"
+BOS_ID, EOS_ID, TURN_ID = 0, 1, 2
+SPECIALS = [BOS, EOS, TURN]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WORDS = (
+    "the and of to in is was it for on with as at by that this from once upon time there lived "
+    "small cat dog who said hello world user assistant system story tell me about stop end name"
+)
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+
+
+def byte_level_tokenizer() -> Tokenizer:
+    """Every byte and some English words. Like Llama 3's, it puts BOS before a text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(_bpe(alphabet, space="Ġ"))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return _with_specials(tokenizer)
+
+
+def sentencepiece_tokenizer() -> Tokenizer:
+    """Like Llama 2's: a space is "▁", a text's first is dropped, and the unknown goes as bytes."""
+    alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters, *".,!?"]
+    tokenizer = Tokenizer(_bpe(alphabet, space="▁", byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return _with_specials(tokenizer)
+
+
+def save_tiny_model(
+    folder: Path | str,
+    family: str = "llama",
+    seed: int = 0,
+    context: int = 2048,
+    chat_template: str | None = CHAT_TEMPLATE,
+    *,
+    tokenizer: Tokenizer | None = None,
+    generation: dict[str, Any] | None = None,
+    **config: Any,
+) -> Path:
+    """Write a float32 checkpoint of a transformers `model_type`.
+
+    `config` goes to config.json and `generation` to generation_config.json. Greedy output is
+    varied, holds stray bytes that are no text, and reaches EOS only through a `logit_bias`.
+    """
+    from safetensors.torch import save_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = tokenizer or byte_level_tokenizer()
+    ids = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
+    sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": context}
+    settings = AutoConfig.for_model(family, **SIZES | sizes | ids | {"pad_token_id": None} | config)
+    model = AutoModelForCausalLM.from_config(settings)
+    _randomise(model, seed)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
+    tokenizer.save(str(folder / "tokenizer.json"))
+    described = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS}
+    if chat_template is not None:
+        described["chat_template"] = chat_template
+    (folder / "tokenizer_config.json").write_text(json.dumps(described))
+    (folder / "generation_config.json").write_text(json.dumps(ids | (generation or {})))
+    return folder
+
+
+def _randomise(model: Any, seed: int) -> None:
+    """transformers' own start gives nearly flat logits and greedy output that repeats one token."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.copy_(noise * 1.8 * model.config.hidden_size**-0.5)
+        else:
+            parameter.add_(noise * 0.2)
+        # Random signs in the last norm keep a tied head from predicting its own input.
+        if name.endswith(("model.norm.weight", "ln_f.weight")):
+            parameter.copy_(noise.sign() * 2 - model.config.model_type.startswith("gemma") * 1)
+    model.get_output_embeddings().weight[: len(SPECIALS)] *= 0.05
+
+
+def _bpe(alphabet: list[str], space: str, **options: Any) -> models.BPE:
+    """Each word is built up letter by letter, from the space before it."""
+    words = [space + word for word in WORDS.split()]
+    merges = dict.fromkeys((word[:i], word[i]) for word in words for i in range(1, len(word)))
+    pieces = [*SPECIALS, *alphabet, *map("".join, merges)]
+    return models.BPE({piece: i for i, piece in enumerate(pieces)}, list(merges), **options)
+
+
+def _with_specials(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, BOS_ID)]
+    )
+    return tokenizer
