@@ -1,0 +1,42 @@
+"""The arithmetic of sizing an engine, shared by a starting worker and `tokenspool plan`."""
+
+MIB, GIB = 2**20, 2**30
+DEFAULT_MEMORY_FRACTION = 0.9
+
+MOST_CPU_SLOTS, MOST_GPU_SLOTS = 16, 256
+# Jobs seldom fill their context, and preemption covers the times when many do.
+TOKENS_A_SLOT = 1024
+# A pool below this could serve next to nothing, so it is refused unless it is asked for.
+LEAST_KV_TOKENS = 256
+USEFUL_CPU_POOL_BYTES = 2 * GIB
+# The CUDA context, loaded kernels and graph objects, which torch's allocator does not see. It is
+# an allowance: the driver reports only the whole device, which a second worker may be filling.
+CUDA_CONTEXT_BYTES = 768 * MIB
+
+
+def most_slots(on_gpu: bool) -> int:
+    return MOST_GPU_SLOTS if on_gpu else MOST_CPU_SLOTS
+
+
+def slots_for(kv_tokens: int, context: int, on_gpu: bool) -> int:
+    return max(1, min(most_slots(on_gpu), kv_tokens // min(context, TOKENS_A_SLOT)))
+
+
+def default_step_tokens(parameters: int, slots: int, on_gpu: bool) -> int:
+    """Enough to keep the device busy, and few enough that a prompt does not stall the streams."""
+    tokens = 2048 if on_gpu else 64 if parameters > 1.5e9 else 256
+    return max(tokens, slots + 16)
+
+
+def useful_cpu_tokens(slots: int, context: int, kv_bytes_per_token: int) -> int:
+    """A CPU's memory is the whole machine's, so its pool stops at what the slots can use."""
+    return min(slots * context, max(USEFUL_CPU_POOL_BYTES // kv_bytes_per_token, context))
+
+
+def sampler_bytes(slots: int, vocabulary: int) -> int:
+    """A job with a bias and penalties keeps three float32 vectors over the vocabulary."""
+    return slots * vocabulary * 3 * 4
+
+
+def in_units(size: int) -> str:
+    return f"{size / GIB:.2f} GiB" if abs(size) >= GIB else f"{size / MIB:.0f} MiB"
