@@ -17,6 +17,7 @@ class Piece(NamedTuple):
     position: int
     pages: list[int]
     wants_logits: bool
+    scored: range = range(0)  # other positions whose logits are wanted
 
 
 class Span(NamedTuple):
@@ -34,17 +35,20 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        logit_rows: list[int] = []
+        last_rows: list[int] = []
+        scored_rows: list[int] = []
         for piece in pieces:
             self.spans.append(Span(len(tokens), len(piece.tokens), piece.position, piece.pages))
+            scored_rows += [len(tokens) + place - piece.position for place in piece.scored]
             places = range(piece.position, piece.position + len(piece.tokens))
             tokens += piece.tokens
             positions += places
             slots += [piece.pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in places]
             if piece.wants_logits:
-                logit_rows.append(len(tokens) - 1)
+                last_rows.append(len(tokens) - 1)
         self.tokens, self.positions, self.slots = torch.tensor([tokens, positions, slots])
-        self.logit_rows = torch.tensor(logit_rows, dtype=torch.int64)
+        # The rows to sample come first, so that they are one slice of the logits.
+        self.logit_rows = torch.tensor(last_rows + scored_rows, dtype=torch.int64)
         self._derived: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from concurrent import futures
 
 import torch
 from torch import Tensor
@@ -9,14 +10,19 @@ from torch import Tensor
 from tasks.errors import first_line
 from workers.engine.batch import Batch, Piece, pages_for
 from workers.engine.generation import Failure, Generation, Output
+from workers.engine.grammar import GrammarError
 from workers.engine.kernels.interface import NO_TOKEN, Draw
+from workers.engine.logprobs import Logprobs, score
 from workers.engine.models.interface import Model
 from workers.engine.pages import Pages
 from workers.engine.scheduler import Plan, Scheduler
+from workers.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 Result = Output | Failure
+
+MASK_WAIT = 0.005  # seconds
 
 
 class Engine:
@@ -27,55 +33,104 @@ class Engine:
         self.scheduler = Scheduler(Pages(pages_for(kv_tokens)), step_tokens)
         model.allocate(self.scheduler.pages.count)
         self._generations: dict[Hashable, Generation] = {}
+        self._refused: dict[Hashable, Failure] = {}
+        # Logits that wait for their grammar's mask, while the other sequences go on.
+        self._parked: dict[Generation, Tensor] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._generations)
 
     def add(self, generation: Generation) -> None:
-        self._generations[generation.sequence.key] = generation
-        self.scheduler.add(generation.sequence)
+        key = generation.sequence.key
+        self._generations[key] = generation
+        if generation.fault:
+            self._refused[key] = Failure(key, generation.fault)
+        else:
+            self.scheduler.add(generation.sequence)
 
     def remove(self, key: Hashable) -> None:
-        if generation := self._generations.pop(key, None):
+        generation = self._generations.pop(key, None)
+        if generation and not self._refused.pop(key, None):
             self.scheduler.remove(generation.sequence)
+            self._parked.pop(generation, None)
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
         """A fault of one sequence is a Failure. An exception means that the engine is broken."""
-        plan = self.scheduler.plan()
+        results: list[Result] = list(self._refused.values()) or self._run(self.scheduler.plan())
+        for result in results:
+            if isinstance(result, Failure) or result.finish_reason:
+                self.remove(result.key)
+        return results
+
+    def _run(self, plan: Plan) -> list[Result]:
+        if self._parked:
+            # One that was preempted gets its logits again when it is recomputed.
+            self._parked = {g: row for g, row in self._parked.items() if not g.sequence.uncomputed}
         if not plan:
-            return self._fail_oversized()
+            return self._fail_oversized() or self._wait_for_masks()
+        pieces = [_piece(sequence, count) for sequence, count in plan.items()]
         try:
-            logits = self.model.forward(_pack(plan))
+            logits = self.model.forward(Batch(pieces))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             return self._retreat(plan, error)
         self.scheduler.advance(plan)
         ready = [self._generations[sequence.key] for sequence in plan if not sequence.uncomputed]
-        results = self._sample(ready, logits) if ready else []
-        for result in results:
-            if isinstance(result, Failure) or result.finish_reason:
-                self.remove(result.key)
-        return results
+        if len(logits) > len(ready):
+            self._score_prompts(plan, pieces, logits[len(ready) :])
+        if not self._parked and all(generation.can_sample for generation in ready):
+            return self._sample(ready, logits[: len(ready)]) if ready else []
+        self._parked.update((each, logits[row].clone()) for row, each in enumerate(ready))
+        return self._sample_parked()
+
+    def _score_prompts(self, plan: Plan, pieces: list[Piece], logits: Tensor) -> None:
+        parts = logits.split([len(piece.scored) for piece in pieces])
+        for sequence, piece, rows in zip(plan, pieces, parts, strict=True):
+            generation = self._generations[sequence.key]
+            try:
+                generation.score_prompt(rows, piece.scored)
+            except Exception as error:
+                generation.fault = f"scoring failed: {first_line(error)}"
+
+    def _wait_for_masks(self) -> list[Result]:
+        """Only briefly, since the caller may have new jobs to add."""
+        masks = [generation.grammar.mask for generation in self._parked if generation.grammar]
+        futures.wait(masks, MASK_WAIT, futures.FIRST_COMPLETED)
+        return self._sample_parked()
+
+    def _sample_parked(self) -> list[Result]:
+        ready = [generation for generation in self._parked if generation.can_sample]
+        rows = [self._parked.pop(generation) for generation in ready]
+        return self._sample(ready, torch.stack(rows)) if ready else []
 
     def _sample(self, ready: list[Generation], logits: Tensor) -> list[Result]:
+        asked = {row: n for row, each in enumerate(ready) if (n := each.spec.logprobs) is not None}
+        raw = logits[list(asked)] if asked else None
         draws, failures = [], {}
         for row, generation in enumerate(ready):
             try:
                 draws.append(generation.sampler.prepare(logits, row))
             except Exception as error:
                 draws.append(Draw(0.0, 1.0, 0.0, 0))
-                failures[row] = _failure(generation, "sampling", error)
+                stage = "the grammar" if isinstance(error, GrammarError) else "sampling"
+                failures[row] = _failure(generation, stage, error)
         tokens = self.model.kernels.draw(logits, draws)
-        return [failures.get(row) or _accept(each, tokens[row]) for row, each in enumerate(ready)]
+        scores: dict[int, Logprobs] = {}
+        if raw is not None:
+            scored = score(raw, [tokens[row] for row in asked], list(asked.values()))
+            scores.update(zip(asked, scored, strict=True))
+        return [
+            failures.get(row) or _accept(generation, tokens[row], scores.get(row))
+            for row, generation in enumerate(ready)
+        ]
 
     def _retreat(self, plan: Plan, error: Exception) -> list[Result]:
         tokens = sum(plan.values())
         if tokens == 1:
             key = next(iter(plan)).key
-            self.remove(key)
             return [Failure(key, f"out of memory, even alone: {first_line(error)}")]
         log.warning("Out of memory in a step of %d tokens; going on with fewer", tokens)
         self.scheduler.shrink(plan)
@@ -86,7 +141,6 @@ class Engine:
         pool = self.scheduler.pages.count
         for first in self.scheduler.sequences[:1]:
             if pages_for(len(first.tokens)) > pool:
-                self.remove(first.key)
                 return [Failure(first.key, f"{len(first.tokens)} tokens do not fit the KV pool")]
         return []
 
@@ -97,18 +151,19 @@ def is_out_of_memory(error: Exception) -> bool:
     return known or "can't allocate memory" in str(error)
 
 
-def _pack(plan: Plan) -> Batch:
-    return Batch(
-        Piece(s.tokens[s.computed : s.computed + count], s.computed, s.pages, count == s.uncomputed)
-        for s, count in plan.items()
-    )
+def _piece(sequence: Sequence, count: int) -> Piece:
+    start, is_last = sequence.computed, count == sequence.uncomputed
+    tokens = sequence.tokens[start : start + count]
+    return Piece(tokens, start, sequence.pages, is_last, sequence.scored_by(count))
 
 
-def _accept(generation: Generation, token: int) -> Result:
+def _accept(generation: Generation, token: int, logprobs: Logprobs | None) -> Result:
+    if generation.fault:
+        return Failure(generation.sequence.key, generation.fault)
     if token == NO_TOKEN:
         return Failure(generation.sequence.key, "sampling failed: the logits are not finite")
     try:
-        return generation.accept(token)
+        return generation.accept(token, logprobs)
     except Exception as error:
         return _failure(generation, "decoding", error)
 

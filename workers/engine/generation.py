@@ -3,10 +3,17 @@
 from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
+from torch import Tensor
+
+from tasks.errors import first_line
 from tasks.spec import JobSpec
+from workers.engine.grammar import Grammar
+from workers.engine.logprobs import Logprobs, score
 from workers.engine.sampler import Sampler
 from workers.engine.sequence import Sequence
 from workers.engine.text import Decoder, StopStrings, Vocabulary
+
+__all__ = ["Failure", "Generation", "Logprobs", "Output"]
 
 
 class Output(NamedTuple):
@@ -16,6 +23,9 @@ class Output(NamedTuple):
     held: str  # what the text would end with, were the job to end now
     cached_tokens: int
     finish_reason: str | None
+    logprobs: Logprobs | None = None
+    # With a job's first token: those of the prompt's tokens, from its second on.
+    prompt_logprobs: list[Logprobs] | None = None
 
 
 class Failure(NamedTuple):
@@ -34,29 +44,69 @@ class Generation:
         priority: int = 0,
     ):
         """`logged` are the tokens of earlier attempts; all state is rebuilt from them."""
-        self.sequence = Sequence(key, spec.prompt, priority)
-        self.sampler = Sampler(spec, eos_ids)
-        self._spec = spec
-        self._eos_ids = () if spec.ignore_eos else eos_ids
+        self.sequence = Sequence(key, spec.prompt, priority, spec.cache_scope)
+        self.spec = spec
+        # Why the job cannot go on. The engine reports it in place of the next token.
+        self.fault = _fault_in(spec.prompt, vocabulary.size)
+        self.grammar: Grammar | None = None
+        if spec.grammar is not None:
+            try:
+                self.grammar = Grammar(spec.grammar, vocabulary, eos_ids)
+            except Exception as error:
+                self.fault = f"the grammar failed: {first_line(error)}"
+        self.sampler = Sampler(spec, eos_ids, self.grammar)
+        self._eos_ids = eos_ids
         self._decoder = Decoder(vocabulary)
         self._stops = StopStrings(spec.stop)
+        self._prompt_logprobs: list[Logprobs] | None = None
         for token in logged:
-            self.accept(token)
+            self._advance(token)
+        if spec.prompt_logprobs and len(self.sequence.tokens) == len(spec.prompt):
+            self.sequence.unscored = range(len(spec.prompt) - 1)
+            self._prompt_logprobs = []
+        if self.grammar:
+            self.grammar.start_mask()
 
-    def accept(self, token: int) -> Output:
-        spec, sequence = self._spec, self.sequence
-        sequence.tokens.append(token)
+    @property
+    def can_sample(self) -> bool:
+        return self.grammar is None or self.grammar.mask.done()
+
+    def score_prompt(self, logits: Tensor, positions: range) -> None:
+        """The logits at each position score the prompt's next token."""
+        tokens = self.spec.prompt[positions.start + 1 : positions.stop + 1]
+        if tokens and self._prompt_logprobs is not None:
+            self._prompt_logprobs += score(logits, tokens, [self.spec.logprobs or 0] * len(tokens))
+
+    def accept(self, token: int, logprobs: Logprobs | None = None) -> Output:
+        text, reason = self._advance(token)
+        if self.grammar and not reason:
+            self.grammar.start_mask()
+        held = "" if self._stops.found else self._stops.held + self._decoder.unfinished
+        cached = min(self.sequence.cached or 0, len(self.spec.prompt))
+        of_prompt, self._prompt_logprobs = self._prompt_logprobs, None
+        return Output(self.sequence.key, token, text, held, cached, reason, logprobs, of_prompt)
+
+    def _advance(self, token: int) -> tuple[str, str | None]:
+        """The text that the token adds, and the finish reason if it is the last."""
+        spec = self.spec
+        self.sequence.tokens.append(token)
         self.sampler.note(token)
-        generated = len(sequence.tokens) - len(spec.prompt)
-        at_eos = token in self._eos_ids
-        text = "" if at_eos else self._decoder.push(token)
+        generated = len(self.sequence.tokens) - len(spec.prompt)
+        is_eos = token in self._eos_ids
+        ended = self.grammar.accept(token) if self.grammar else is_eos and not spec.ignore_eos
+        text = "" if ended and is_eos else self._decoder.push(token)
         if generated >= spec.min_tokens:
             text = self._stops.push(text)
-        held = "" if self._stops.found else self._stops.held + self._decoder.unfinished
-        reason = None
-        if at_eos or self._stops.found:
-            reason = "stop"
-        elif generated >= spec.max_tokens:
-            reason = "length"
-        cached = min(sequence.cached or 0, len(spec.prompt))
-        return Output(sequence.key, token, text, held, cached, reason)
+        if ended or self._stops.found:
+            return text, "stop"
+        return text, "length" if generated >= spec.max_tokens else None
+
+
+def _fault_in(prompt: list[int], vocabulary_size: int) -> str | None:
+    """In the forward pass, such a prompt would take its whole batch down."""
+    if not prompt:
+        return "the prompt is empty"
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < vocabulary_size:
+            return f"the prompt's token {token} is outside the vocabulary of {vocabulary_size}"
+    return None

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
 
 from tasks.errors import first_line
 from workers.engine.engine import is_out_of_memory
@@ -98,26 +99,43 @@ def _build(folder: Path, config: Any, kernels: Kernels) -> Loaded | str:
 def _read_weights(folder: Path, dtype: torch.dtype) -> Any:
     try:
         # Eager attention is the one that has every variant: softcaps and sinks too.
-        source, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        with _quiet_transformers():
+            outcome: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation="eager",
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     except Exception as error:
         raise UnsupportedModelError(f"its weights do not load: {first_line(error)}") from error
+    source, report = outcome
     if missing := sorted(report["missing_keys"]):
         raise UnsupportedModelError(f"it lacks {len(missing)} weights, such as {missing[0]}")
     return source.eval().requires_grad_(False)
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its progress bar and its table of weights would bury the one line that we report."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(
+        lambda bar, args, options: bar(*args, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
 
 
 def _choose_dtype(config: Any, options: LoadOptions) -> torch.dtype:
     if options.dtype != "auto":
         named: torch.dtype = getattr(torch, options.dtype)
         return named
-    stored: torch.dtype = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else None
-    if stored is None:
+    stored: torch.dtype = config.dtype
+    if stored not in (torch.float16, torch.bfloat16):
         return torch.float32
     if options.device.type == "cpu":
         return torch.bfloat16
@@ -142,7 +160,7 @@ def _kernels_to_try(options: LoadOptions, dtype: torch.dtype) -> Iterator[Kernel
         yield kernels
         break
     if failure:
-        log.warning("Using the slower plain torch kernels, as the native ones need this: %s", failure)
+        log.warning("Using the slower plain torch kernels, as the native ones fail: %s", failure)
     yield PlainKernels(options.device, dtype)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tasks.spec import JobSpec
+from workers.engine.grammar import Grammar
 from workers.engine.kernels.interface import MASK_64, Draw, mix
 
 # Below this, dividing by the temperature only risks overflow.
@@ -14,8 +15,9 @@ GREEDY_BELOW = 1e-5
 
 
 class Sampler:
-    def __init__(self, spec: JobSpec, eos_ids: Collection[int]):
+    def __init__(self, spec: JobSpec, eos_ids: Collection[int], grammar: Grammar | None = None):
         self._spec = spec
+        self._grammar = grammar
         self._eos_ids = [] if spec.ignore_eos else list(eos_ids)
         self._key = mix(spec.seed & MASK_64, 0)
         self._greedy = spec.temperature < GREEDY_BELOW
@@ -41,7 +43,10 @@ class Sampler:
             logits[row] += self._bias_like(logits[row])
         if self._penalises:
             self._penalise(logits[row])
-        if self._generated < spec.min_tokens and self._eos_ids:
+        too_short = self._generated < spec.min_tokens
+        if self._grammar:
+            self._grammar.constrain(logits[row], eos_allowed=not (too_short or spec.ignore_eos))
+        elif too_short and self._eos_ids:
             logits[row, self._eos_ids] = -torch.inf
         if self._greedy:
             return Draw(0.0, 1.0, 0.0, 0)

@@ -12,6 +12,9 @@ from workers.engine.sequence import Sequence
 
 Plan = dict[Sequence, int]
 
+# A row of logits can be a megabyte, so a step scores only so many prompt tokens.
+SCORED_ROWS = 64
+
 
 class Scheduler:
     def __init__(self, pages: Pages, step_tokens: int):
@@ -36,11 +39,12 @@ class Scheduler:
             if decoding and len(plan) < self._budget and self._grow(sequence):
                 plan[sequence] = 1
         left = self._budget - len(plan)
+        scored_left = SCORED_ROWS
         admitting = True
         for sequence in self.sequences:
             if left <= 0:
                 break
-            if sequence in plan:
+            if sequence in plan or not sequence.uncomputed:
                 continue
             if not sequence.pages:
                 if not admitting:
@@ -52,14 +56,20 @@ class Scheduler:
                 admitting = self._admit(sequence, found)
                 if not admitting:
                     continue
-            plan[sequence] = min(sequence.uncomputed, left)
-            left -= plan[sequence]
+            count = min(sequence.uncomputed, left)
+            if excess := sequence.scored_by(count)[scored_left:]:
+                count = excess.start - sequence.computed
+            if count:
+                plan[sequence] = count
+                left -= count
+                scored_left -= len(sequence.scored_by(count))
         return {sequence: count for sequence, count in plan.items() if sequence.pages}
 
     def advance(self, plan: Plan) -> None:
         """Record that the plan was computed."""
         for sequence, count in plan.items():
             full_before = sequence.computed // PAGE_TOKENS
+            sequence.unscored = sequence.unscored[len(sequence.scored_by(count)) :]
             sequence.computed += count
             for index in range(full_before, sequence.computed // PAGE_TOKENS):
                 self.pages.remember(sequence.pages[index], sequence.page_hashes()[index])
@@ -103,8 +113,9 @@ class Scheduler:
 
     @staticmethod
     def _reusable(sequence: Sequence) -> list[bytes]:
-        # The last token is always computed, since its logits are not kept.
-        return sequence.page_hashes()[: (len(sequence.tokens) - 1) // PAGE_TOKENS]
+        # Pages keep no logits, so a token whose logits are wanted is always computed.
+        wanted = sequence.unscored[0] if sequence.unscored else len(sequence.tokens) - 1
+        return sequence.page_hashes()[: wanted // PAGE_TOKENS]
 
     def _is_about_to_be_cached(self, sequence: Sequence, found: int, plan: Plan) -> bool:
         """Whether this step computes the sequence's next page anyway, for another."""

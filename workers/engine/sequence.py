@@ -8,7 +8,7 @@ from workers.engine.batch import PAGE_TOKENS
 
 
 class Sequence:
-    def __init__(self, key: Hashable, tokens: Iterable[int], priority: int = 0):
+    def __init__(self, key: Hashable, tokens: Iterable[int], priority: int = 0, scope: str = ""):
         self.key = key
         self.tokens = list(tokens)
         self.priority = priority  # lower runs first
@@ -16,16 +16,25 @@ class Sequence:
         self.pages: list[int] = []
         # How many tokens the prefix cache supplied when the sequence was first admitted.
         self.cached: int | None = None
+        # Positions in the prompt whose logits are still owed, for its log probabilities.
+        self.unscored = range(0)
         self._hashes: list[bytes] = []
+        # `person` keeps a chosen scope from hashing like a page of another.
+        named = scope.encode(errors="surrogatepass")
+        self._salt = hashlib.blake2b(named, digest_size=16, person=b"scope").digest()
 
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    def scored_by(self, count: int) -> range:
+        """The owed positions among the next `count` to be computed."""
+        return self.unscored[: max(0, self.computed + count - self.unscored.start)]
+
     def page_hashes(self) -> list[bytes]:
-        """For each full page, a hash of all the tokens up to its end."""
+        """For each full page, a hash of the scope and all the tokens up to its end."""
         for page in range(len(self._hashes), len(self.tokens) // PAGE_TOKENS):
             tokens = array("i", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
-            before = self._hashes[-1] if page else b""
+            before = self._hashes[-1] if page else self._salt
             self._hashes.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return self._hashes

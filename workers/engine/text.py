@@ -1,19 +1,27 @@
 """Turning tokens into text as they come, so that nothing sent ever has to be taken back."""
 
+import json
+import threading
 from collections.abc import Sequence
 
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 INCOMPLETE = "\ufffd"
 # A character is at most four tokens. A longer wait is a run of bytes that are no text.
 LONGEST_WAIT = 16
+GRAMMAR_END = "<|tokenspool:end of grammar|>"
 
 
 class Vocabulary:
     """Decodes tokens as they read in the middle of a text."""
 
-    def __init__(self, tokenizer: Tokenizer):
+    def __init__(self, tokenizer: Tokenizer, size: int | None = None):
+        """`size` is the model's, which is often padded beyond the tokenizer's."""
         self._tokenizer = tokenizer
+        self.size: int = size or tokenizer.get_vocab_size()
+        self._for_grammars: LLTokenizer | None = None
+        self._building = threading.Lock()
         # SentencePiece drops a space at the start of a text, so every decode follows a plain token.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_size = len(tokenizer.decode(self._anchor))
@@ -21,6 +29,28 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(self._anchor + tokens, skip_special_tokens=True)
         return text[self._anchor_size :]
+
+    def silent_tokens(self) -> list[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return [token for token, each in added.items() if each.special and token < self.size]
+
+    def for_grammars(self) -> LLTokenizer:
+        """llguidance's view of the tokens, built on first use.
+
+        It insists on an EOS token, but a model may have none, or one that a grammar names. So it
+        gets a new one, which stands for "the output may end here" and is never drawn.
+        """
+        with self._building:
+            if self._for_grammars is None:
+                described = json.loads(self._tokenizer.to_str())
+                end = max(self._tokenizer.get_vocab().values()) + 1
+                flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+                added = {"id": end, "content": GRAMMAR_END, "special": True, **flags}
+                described["added_tokens"].append(added)
+                described["truncation"] = described["padding"] = None
+                size = max(self.size, end + 1)
+                self._for_grammars = LLTokenizer(json.dumps(described), size, end)
+            return self._for_grammars
 
 
 class Decoder:

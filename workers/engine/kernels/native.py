@@ -120,7 +120,7 @@ class NativeKernels:
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         logits = _floats(logits)
-        described = (structs.Draw * len(draws))(*draws)
+        described = (structs.Draw * len(draws))(*(structs.Draw(*draw) for draw in draws))
         tokens = (ctypes.c_int64 * len(draws))()
         _check(self._library.draw(logits.data_ptr(), *logits.shape, described, tokens))
         return list(tokens)

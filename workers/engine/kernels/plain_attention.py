@@ -73,7 +73,7 @@ def _gather(spans: list[Span], window: int, device: torch.device) -> _Group:
     keys = first + torch.arange(int((queries[:, -1:] - first).max()) + 1)
     distance = queries[:, :, None] - keys[:, None, :]
     visible = (distance >= 0) & (distance < window) if window else distance >= 0
-    # Padding repeats the span's own last token: a stranger's slot may hold NaN, which no mask hides.
+    # Padding repeats the span's own last token: another's slot may hold NaN, which no mask hides.
     keys = torch.minimum(keys, queries[:, -1:])
     width = max(len(span.pages) for span in spans)
     table = torch.tensor([span.pages + [0] * (width - len(span.pages)) for span in spans])

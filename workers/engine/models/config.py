@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -15,6 +15,8 @@ def refusal(config: Any) -> str | None:
         return "it is an encoder-decoder, and only decoders are supported"
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return f"'{config.model_type}' is not a causal language model"
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+        return f"'{config.model_type}' is an encoder, and only decoders are supported"
     if getattr(config, "quantization_config", None):
         return "its weights are quantized; use a bfloat16, float16 or float32 checkpoint"
     if getattr(text, "alibi", False) or config.model_type in ("bloom", "mpt"):
