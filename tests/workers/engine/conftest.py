@@ -1,0 +1,83 @@
+"""Tiny checkpoints and their rigs, each made once."""
+
+import gc
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from tests.tiny_models import save_tiny_model
+from tests.workers.engine.rig import Reference, Rig
+
+WINDOW = {"sliding_window": 20}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# What a name needs beyond its family's defaults.
+VARIANTS = {
+    "llama3": {
+        "family": "llama",
+        "rope_parameters": LLAMA_3_ROPE,
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"head_dim": 24},
+    "mistral": WINDOW,
+    "gemma2": {"attn_logit_softcapping": 8.0, "query_pre_attn_scalar": 12, "seed": 1, **WINDOW},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW},
+    "padded": {"family": "llama", "vocab_size": 400},
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_processor():
+    # On tensors this small, more threads only spin.
+    torch.set_num_threads(1)
+    # Each load collects garbage, which would walk all of torch and transformers every time.
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    @cache
+    def folder_of(name: str) -> Path:
+        if name == "smollm2":
+            return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        options = {"family": name} | VARIANTS.get(name, {})
+        return save_tiny_model(tmp_path_factory.mktemp(name), **options)
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def reference_of(checkpoint):
+    return cache(lambda name: Reference(checkpoint(name)))
+
+
+@pytest.fixture(scope="session")
+def rig(checkpoint):
+    """The tiny Llama, on the kernels that a worker would choose."""
+    return Rig(checkpoint("llama"))
+
+
+def _download(name: str) -> Path:
+    files = ["*.json", "model.safetensors"]
+    try:
+        cached = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+        if (cached / "model.safetensors").exists():
+            return cached
+    except LocalEntryNotFoundError:
+        pass
+    return Path(snapshot_download(name, allow_patterns=files))

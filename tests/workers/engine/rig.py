@@ -1,0 +1,122 @@
+"""Driving an engine in tests, and asking transformers what the answer should be."""
+
+import getpass
+import tempfile
+from collections.abc import Collection, Hashable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from tasks.spec import JobSpec
+from tests.tiny_models import EOS_ID
+from workers.engine.engine import Engine, Result
+from workers.engine.generation import Failure, Generation, Output
+from workers.engine.loader import LoadOptions, load
+from workers.engine.text import Vocabulary
+
+# Kept between runs, since compiling is slow. A library's name holds a hash of its source.
+KERNEL_DIR = Path(tempfile.gettempdir(), f"tokenspool-test-kernels-{getpass.getuser()}")
+CPU = torch.device("cpu")
+MOST_STEPS = 5000
+
+
+class Reference:
+    """A checkpoint as transformers runs it."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32):
+        self.model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, attn_implementation="eager"
+        )
+        self._answers: dict[Any, list[int]] = {}
+
+    def greedy(self, prompt: list[int], count: int, **options: Any) -> list[int]:
+        key = (*prompt, count, repr(options))
+        if key not in self._answers:
+            ids = torch.tensor([prompt])
+            tokens = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                do_sample=False,
+                **options,
+            )
+            self._answers[key] = tokens[0, len(prompt) :].tolist()
+        return self._answers[key]
+
+    @torch.no_grad()
+    def logits(self, tokens: list[int]) -> torch.Tensor:
+        return self.model(torch.tensor([tokens])).logits[0].float()
+
+
+class Rig:
+    """A loaded model. It has one KV pool, so each new engine replaces the last."""
+
+    def __init__(self, folder: Path, kernels="auto", dtype="float32", device=CPU):
+        self.folder = folder
+        self.loaded = load(folder, LoadOptions(device, KERNEL_DIR, dtype, kernels))
+        self.model = self.loaded.model
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.loaded.vocabulary_size)
+
+    def engine(self, kv_tokens: int = 1024, step_tokens: int = 256) -> Engine:
+        return Engine(self.model, kv_tokens, step_tokens)
+
+    def job(
+        self,
+        key: Hashable,
+        spec: JobSpec,
+        logged: Iterable[int] = (),
+        eos_ids: Collection[int] = (EOS_ID,),
+    ) -> Generation:
+        return Generation(key, spec, self.vocabulary, eos_ids, logged)
+
+    def together(self, specs: list[JobSpec], engine: Engine | None = None) -> list[list[Result]]:
+        jobs = [self.job(key, spec) for key, spec in enumerate(specs)]
+        return finish(engine or self.engine(), jobs)
+
+    def alone(self, spec: JobSpec, engine: Engine | None = None, **job: Any) -> list[Result]:
+        return finish(engine or self.engine(), [self.job(0, spec, **job)])[0]
+
+
+def finish(engine: Engine, jobs: list[Generation]) -> list[list[Result]]:
+    """Add the jobs and step until all have ended. Gives each one's results."""
+    for job in jobs:
+        engine.add(job)
+    results = drain(engine)
+    return [[each for each in results if each.key == job.sequence.key] for job in jobs]
+
+
+def drain(engine: Engine) -> list[Result]:
+    results: list[Result] = []
+    for _ in range(MOST_STEPS):
+        results += engine.step()
+        if not engine.busy:
+            break
+    assert not engine.busy
+    assert not engine.scheduler.sequences
+    assert engine.scheduler.pages.free == engine.scheduler.pages.count
+    return results
+
+
+def tokens_of(results: list[Result]) -> list[int]:
+    assert not [each for each in results if isinstance(each, Failure)]
+    return [each.token for each in results]
+
+
+def text_of(outputs: list[Output]) -> str:
+    return "".join(each.text for each in outputs) + outputs[-1].held
+
+
+def random_prompt(size: int, seed: int = 0) -> list[int]:
+    """Tokens that every tiny model has, and none of them special."""
+    return torch.randint(3, 300, (size,), generator=torch.Generator().manual_seed(seed)).tolist()
