@@ -1,0 +1,61 @@
+"""With a GPU these tests run on it. Without one, Triton's interpreter runs the same kernels."""
+
+import importlib
+import os
+
+import pytest
+import torch
+import triton.language
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    # Triton's own library picks its mode on import, and transformers may have imported it already.
+    importlib.reload(triton.language.standard)
+    importlib.reload(triton.language)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, and this machine has none")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param("cuda:0", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"],
+)
+def device(request: pytest.FixtureRequest) -> torch.device:
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def dtype(request: pytest.FixtureRequest) -> torch.dtype:
+    """The interpreter has no bfloat16."""
+    return getattr(torch, request.param)
+
+
+class CountingRecorder:
+    """Records real graphs on a GPU. On a CPU a replay calls the function again, which likewise
+    sees only the tensors that it was recorded with."""
+
+    replays = 0
+
+    def __call__(self, device: torch.device):
+        from workers.engine.kernels.cuda.graphs import CudaRecorder
+
+        record = CudaRecorder(device) if device.type == "cuda" else lambda run: run
+
+        def record_counting(run):
+            replay = record(run)
+
+            def counted() -> None:
+                self.replays += 1
+                replay()
+
+            return counted
+
+        return record_counting
+
+
+@pytest.fixture
+def recorder() -> CountingRecorder:
+    return CountingRecorder()

@@ -1,0 +1,239 @@
+"""Each Triton kernel against the plain torch one."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import Tensor
+
+from workers.engine.batch import Batch, Piece, pages_for
+from workers.engine.kernels.cuda import layout, pointwise
+from workers.engine.kernels.cuda.graphs import DecodeGraphs
+from workers.engine.kernels.cuda.kernels import TritonKernels
+from workers.engine.kernels.interface import (
+    NO_TOKEN,
+    Attention,
+    Draw,
+    KvShape,
+    LlamaLayer,
+    mix,
+    rms_norm,
+)
+from workers.engine.kernels.plain import PlainKernels
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+PLAIN = PlainKernels(CPU, torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def assert_close(ours: Tensor, expected: Tensor) -> None:
+    limit = TOLERANCE[ours.dtype]
+    torch.testing.assert_close(ours.float().cpu(), expected, atol=limit, rtol=limit)
+
+
+def scattered(lengths: list[int]) -> tuple[list[list[int]], int]:
+    """Each sequence's pages, in no order, and the size of a pool with some to spare."""
+    count = sum(map(pages_for, lengths)) + 2
+    free = random.Random(0).sample(range(1, count), count - 1)
+    return [[free.pop() for _ in range(pages_for(length))] for length in lengths], count
+
+
+def batch_of(ranges: list[range], pages: list[list[int]]) -> Batch:
+    return Batch(
+        Piece([0] * len(r), r.start, own, True) for r, own in zip(ranges, pages, strict=False)
+    )
+
+
+def compare_attention(device, dtype, shape: KvShape, options: Attention, step: list[range]) -> None:
+    pages, count = scattered([each.stop for each in step])
+    plain, ours = PLAIN.kv_layer(shape, count), TritonKernels(device, dtype).kv_layer(shape, count)
+    ours.keys.fill_(torch.nan)
+    ours.values.fill_(torch.nan)
+
+    def inputs(batch: Batch) -> list[Tensor]:
+        heads = (options.heads, shape.kv_heads, shape.kv_heads)
+        sizes = (shape.key_size, shape.key_size, shape.value_size)
+        # Heads first and then transposed, as transformers hands them over.
+        made = [torch.randn(h, len(batch.slots), s) for h, s in zip(heads, sizes, strict=True)]
+        return [x.to(dtype).float().transpose(0, 1) for x in made]
+
+    # The history goes straight into the pool: computing it in the interpreter would take long.
+    history = batch_of([range(each.start) for each in step], pages)
+    q, k, v = inputs(history)
+    history.spans[:] = [span for span in history.spans if span.rows]
+    plain.attend(q, k, v, history, options)
+    ours.keys[history.slots], ours.values[history.slots] = k.to(ours.keys), v.to(ours.keys)
+
+    batch = batch_of(step, pages)
+    qkv = inputs(batch)
+    moved = options if options.sinks is None else replace(options, sinks=options.sinks.to(device))
+    out = ours.attend(*(x.to(device, dtype) for x in qkv), batch, moved)
+    assert_close(out, plain.attend(*qkv, batch, options))
+    written = int(ours.keys.isfinite().all(2).all(1).sum())
+    assert written == sum(each.stop for each in step)
+
+
+MIXED = [range(0, 37), range(150, 151), range(60, 71), range(0, 1), range(16, 17)]
+VARIANTS = {
+    "one head each": (KvShape(2, 16, 16), Attention(2, 0.25)),
+    "a group of three, of an odd size": (KvShape(2, 24, 24), Attention(6, 0.2)),
+    "one KV head for all": (KvShape(1, 16, 16), Attention(20, 0.25)),
+    "values narrower than keys": (KvShape(1, 48, 8), Attention(2, 0.15)),
+    "a window": (KvShape(1, 16, 16), Attention(2, 0.25, window=9)),
+    "a softcap": (KvShape(1, 16, 16), Attention(2, 1.0, softcap=2.0)),
+    "sinks": (KvShape(1, 16, 16), Attention(2, 0.25, window=140, sinks=torch.tensor([3.0, -1]))),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_attention_matches_for_prompts_chunks_and_lone_tokens_together(device, dtype, variant):
+    compare_attention(device, dtype, *VARIANTS[variant], MIXED)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_a_context_split_into_many_parts_gives_the_same_attention(device, window):
+    step = [range(2300, 2301), range(5, 6)]
+    extent, words = layout.lay_out(batch_of(step, scattered([2301, 6])[0]), 1)
+    assert layout.Item(*extent.view(words).parts[0].tolist()).parts > 16
+    options = Attention(2, 1.0, window)
+    compare_attention(device, torch.float32, KvShape(1, 16, 16), options, step)
+
+
+def test_parts_never_outnumber_the_room_that_a_graph_has_for_them():
+    draw = random.Random(0)
+    for rows in [1, 2, 63, 64, 65, 256] * 5:
+        lengths = [int(2 ** draw.uniform(0, 17)) for _ in range(rows)]
+        batch = Batch(Piece([0], n - 1, [0] * pages_for(n), True) for n in lengths)
+        extent, words = layout.lay_out(batch, 1, padding=draw.randrange(4))
+        work = extent.view(words)
+        items = [item for each in work.parts.tolist() if (item := layout.Item(*each)).rows]
+        assert sorted(item.first_partial + item.part for item in items) == list(range(len(items)))
+        assert len(items) == sum(item.parts for item in items[:rows])
+        assert len(work.pages) == sum(map(pages_for, lengths))
+
+
+@pytest.mark.parametrize("width", [64, 100])
+def test_the_norm_adds_the_residual_in_place(device, dtype, width):
+    hidden, change, weight = (torch.randn(*s).to(dtype) for s in [(3, width)] * 2 + [(width,)])
+    ours = hidden.to(device, copy=True)
+    alone = pointwise.add_and_norm(ours, None, weight.to(device), 0.1)
+    assert_close(alone, rms_norm(hidden.float(), weight.float(), 0.1))
+    added = pointwise.add_and_norm(ours, change.to(device), weight.to(device), 0.1)
+    assert_close(ours, hidden.float() + change.float())
+    assert_close(added, rms_norm(hidden.float() + change.float(), weight.float(), 0.1))
+
+
+def test_a_gated_linear_matches(device, dtype):
+    weight, bias, x = torch.randn(2 * 1100, 8) / 3, torch.randn(2 * 1100), torch.randn(3, 8)
+    ours = TritonKernels(device, dtype).linear(weight, bias, gated=True)(x.to(device, dtype))
+    assert_close(ours, PLAIN.linear(weight, bias, gated=True)(x))
+
+
+class Stack:
+    """One random Llama layer on some kernels: 6 heads over 2, of size 24."""
+
+    def __init__(self, kernels, head_norms: bool, pages: int):
+        random = torch.Generator().manual_seed(1)
+
+        def linear(outputs: int, inputs: int, gated: bool = False):
+            weight = torch.randn(outputs, inputs, generator=random) * inputs**-0.5
+            return kernels.linear(weight, None, gated)
+
+        def norm(size: int) -> Tensor:
+            return (torch.rand(size, generator=random) + 0.5).to(kernels.device, kernels.dtype)
+
+        shape = KvShape(2, 24, 24)
+        linears = (linear(240, 40), linear(40, 144), linear(96, 40, True), linear(40, 48))
+        of_heads = (norm(24), norm(24)) if head_norms else (None, None)
+        layer = LlamaLayer(*linears, norm(40), norm(40), *of_heads, shape, Attention(6, 0.2))
+        self.kernels, self.kv = kernels, kernels.kv_layer(shape, pages)
+        self._run = kernels.llama_layers([layer], [self.kv], 1e-2)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        device = self.kernels.device
+        angles = (batch.positions[:, None] * torch.logspace(0, -2, 12)).to(device)
+        return self._run(hidden.to(device, self.kernels.dtype), batch, angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize("head_norms", [False, True])
+def test_a_layer_with_fused_rope_and_kv_write_matches(device, dtype, head_norms):
+    pages, count = scattered([18, 3])
+    plain, ours = (Stack(k, head_norms, count) for k in (PLAIN, TritonKernels(device, dtype)))
+    for step in ([range(17), range(2)], [range(17, 18), range(2, 3)]):
+        batch = batch_of(step, pages)
+        hidden = torch.randn(len(batch.slots), 40)
+        assert_close(ours(hidden, batch), plain(hidden, batch))
+
+
+def test_replay_from_padded_buffers_matches_and_writes_no_other_slot(device, recorder):
+    pages, count = scattered([4] * 4)
+    plain = Stack(PLAIN, True, count)
+    ours = Stack(TritonKernels(device, torch.float32, recorder), True, count)
+    ours.kv.keys.fill_(torch.nan)
+    ours.kv.values.fill_(torch.nan)
+    written = 0
+    for position, rows in enumerate([4, 3, 1]):
+        batch = batch_of([range(position, position + 1)] * rows, pages)
+        hidden = torch.randn(rows, 40)
+        hidden[3:] = torch.nan  # what the padding row of the next step is left with
+        live = slice(3)
+        assert_close(ours(hidden, batch)[live], plain(hidden, batch)[live])
+        written += min(rows, 3)
+        assert int(ours.kv.keys.isfinite().all(2).all(1).sum()) == written
+    assert recorder.replays == 3
+
+
+def test_recording_writes_no_page(device, recorder):
+    seen = []
+    like = torch.zeros(8, device=device)
+    DecodeGraphs(lambda *args: seen.append(args[1]), lambda run: run(), like, 4, most_rows=5)
+    assert [work.lone_rows for work in seen] == [8, 4, 2, 1]
+    assert seen[-1].slots.tolist() == [layout.NO_SLOT]
+    assert not seen[-1].parts.any()
+
+
+def test_a_batch_that_no_graph_fits_is_left_to_the_caller(monkeypatch):
+    monkeypatch.setattr("workers.engine.kernels.cuda.graphs.LAYOUT_WORDS", 600)
+    graphs = DecodeGraphs(lambda *_: None, lambda run: run, torch.zeros(8), 4, most_rows=2)
+
+    def fits(step: list[range]) -> bool:
+        batch = batch_of(step, scattered([each.stop for each in step])[0])
+        rows = len(batch.slots)
+        return graphs.run(torch.zeros(rows, 8), batch, *torch.zeros(2, rows, 4)) is not None
+
+    assert fits([range(1)] * 2)
+    assert not fits([range(1)] * 3)
+    assert not fits([range(2)])
+    assert not fits([range(5000, 5001)])
+
+
+@pytest.mark.parametrize("size", [5, 700, 20_000])
+def test_a_draw_picks_the_plain_kernels_token_for_the_same_key(device, size):
+    ways = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.3, 0.3, 0.0), (2.0, 0.9, 0.05), (1.0, 1e-9, 0.0)]
+    draws = [Draw(*way, mix(size, row)) for row, way in enumerate(ways * 4)]
+    logits = torch.randn(len(draws), size) * 2
+    logits[:, 1::3] = -torch.inf
+    expected = PLAIN.draw(logits, draws)
+    assert expected != logits.argmax(1).tolist()
+    assert TritonKernels(device, torch.float32).draw(logits.to(device), draws) == expected
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_logits_that_hold_no_distribution_draw_no_token(device, temperature):
+    logits = torch.zeros(4, 300)
+    logits[0, 299], logits[1, 7], logits[2], logits[3, 280] = torch.nan, torch.inf, -torch.inf, 99
+    draws = [Draw(temperature, 0.5, 0.0, 2**64 - 1)] * 4
+    tokens = TritonKernels(device, torch.float32).draw(logits.to(device), draws)
+    assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 280]
+
+
+def test_a_greedy_tie_goes_to_the_first_token(device):
+    logits = torch.zeros(1, 20_000, device=device)
+    logits[0, [9000, 8300, 16_400]] = 1
+    assert TritonKernels(device, torch.float32).draw(logits, [Draw(0, 1, 0, 0)]) == [8300]

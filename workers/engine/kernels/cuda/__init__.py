@@ -1,0 +1,1 @@
+"""Kernels for CUDA devices, in the Triton language."""

@@ -1,0 +1,80 @@
+"""Replaying a decode step's layers as one CUDA graph, from buffers padded to a few fixed sizes."""
+
+import bisect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from workers.engine.batch import Batch
+from workers.engine.kernels.cuda.layout import NO_SLOT, Extent, Work, lay_out
+from workers.engine.transfer import upload
+
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+# Room for the page lists of 16 million tokens. A step with more runs without a graph.
+LAYOUT_WORDS = 2**20
+
+# (hidden, work, cos, sin); it changes hidden in place.
+Layers = Callable[[Tensor, Work, Tensor, Tensor], None]
+Replay = Callable[[], None]
+# Records a function that reads and writes only fixed tensors.
+Recorder = Callable[[Callable[[], None]], Replay]
+
+
+class CudaRecorder:
+    """Its graphs share one memory pool, which is safe since none leaves a result in it."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, run: Callable[[], None]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        # The outer context restores the stream after a failed capture; the inner one does not.
+        with torch.cuda.stream(self._stream):
+            run()  # compiles the kernels and sets up cuBLAS, which a capture may not do
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                run()
+        return graph.replay
+
+
+class DecodeGraphs:
+    def __init__(self, layers: Layers, record: Recorder, like: Tensor, half: int, most_rows: int):
+        """`like` is a row of the hidden state; `half` is the width of the cosines and sines."""
+        self._sizes = SIZES[: bisect.bisect_left(SIZES, most_rows) + 1]
+        largest = self._sizes[-1]
+        # Ordinary tensors, since a step outside inference mode may not write to others.
+        with torch.inference_mode(False):
+            self._hidden = like.new_zeros(largest, len(like))
+            self._cos = like.new_zeros(largest, half, dtype=torch.float32)
+            self._sin = torch.zeros_like(self._cos)
+            self._words = like.new_zeros(LAYOUT_WORDS, dtype=torch.int32)
+        # The largest goes first, so that the others fit in the memory that it frees.
+        self._replays = {size: self._record(layers, record, size) for size in self._sizes[::-1]}
+
+    def _record(self, layers: Layers, record: Recorder, size: int) -> Replay:
+        work = Extent(size, size, 0).view(self._words)
+        # All rows are padding while it is recorded, so that no page is written.
+        self._words.zero_()
+        work.slots.fill_(NO_SLOT)
+        hidden, cos, sin = self._hidden[:size], self._cos[:size], self._sin[:size]
+        return record(lambda: layers(hidden, work, cos, sin))
+
+    def run(self, hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor | None:
+        """The layers' output, good until the next run; or None if no graph fits the batch.
+
+        Padding rows compute on leftovers. No kernel mixes rows, and they have no slot.
+        """
+        rows = len(hidden)
+        if rows != len(batch.spans) or rows > self._sizes[-1]:
+            return None
+        size = self._sizes[bisect.bisect_left(self._sizes, rows)]
+        _, words = batch.once(("padded", size), lambda: lay_out(batch, 1, padding=size - rows))
+        if len(words) > len(self._words):
+            return None
+        self._words[: len(words)] = upload(words, hidden.device)
+        self._hidden[:rows], self._cos[:rows], self._sin[:rows] = hidden, cos, sin
+        self._replays[size]()
+        return self._hidden[:rows]

@@ -1,0 +1,139 @@
+"""The Triton kernels behind the Kernels interface. Matrix products are left to cuBLAS."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from workers.engine.batch import PAGE_TOKENS, Batch
+from workers.engine.kernels.cuda import attention, pointwise, store
+from workers.engine.kernels.cuda.draw import draw
+from workers.engine.kernels.cuda.graphs import DecodeGraphs, Recorder
+from workers.engine.kernels.cuda.layout import Work, lay_out
+from workers.engine.kernels.interface import (
+    Attention,
+    Draw,
+    KvLayer,
+    KvShape,
+    LlamaLayer,
+    LlamaLayers,
+)
+from workers.engine.transfer import upload
+
+
+def is_interpreted() -> bool:
+    """Whether TRITON_INTERPRET was set, so that the kernels run on a CPU, in numpy."""
+    return not isinstance(pointwise.gate_kernel, triton.JITFunction)
+
+
+@dataclass(frozen=True)
+class TritonLinear:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = functional.linear(x, self.weight, self.bias)
+        if not self.gated:
+            return out
+        with _current(x.device):
+            return pointwise.gate(out)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return functional.embedding(indices, self.weight)
+
+
+class TritonKvLayer:
+    def __init__(self, shape: KvShape, pages: int, dtype: torch.dtype, device: torch.device):
+        self.pages = pages
+        slots = (pages * PAGE_TOKENS, shape.kv_heads)
+        self.keys = torch.empty(*slots, shape.key_size, dtype=dtype, device=device)
+        self.values = torch.empty(*slots, shape.value_size, dtype=dtype, device=device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+        queries = q.to(self.keys.dtype).contiguous()
+        work = self.work(batch, options)
+        with _current(q.device):
+            store.store(k, v, self.keys, self.values, work.slots)
+            return attention.attend(queries, self.keys, self.values, work, options).to(q.dtype)
+
+    def work(self, batch: Batch, options: Attention) -> Work:
+        rows = attention.tile_rows(self.keys, self.values, options.heads)
+        device = self.keys.device
+
+        def derive() -> Work:
+            extent, words = lay_out(batch, rows)
+            return extent.view(upload(words, device))
+
+        return batch.once(("triton", rows, device), derive)
+
+
+class TritonKernels:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        recorder: Callable[[torch.device], Recorder] | None = None,
+    ):
+        """With a recorder, decode steps of the fused forward pass are replayed from graphs."""
+        self.name = "triton with graphs" if recorder else "triton"
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+        self._recorder = recorder
+
+    def linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> TritonLinear:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return TritonLinear(weight.to(self.device, self.dtype), bias, gated)
+
+    def kv_layer(self, shape: KvShape, pages: int) -> TritonKvLayer:
+        return TritonKvLayer(shape, pages, self.dtype, self.device)
+
+    def llama_layers(
+        self, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
+    ) -> LlamaLayers:
+        kvs, first, device = cast(Sequence[TritonKvLayer], pool), layers[0], self.device
+
+        def run_in_place(hidden: Tensor, work: Work, cos: Tensor, sin: Tensor) -> None:
+            change = None
+            for layer, kv in zip(layers, kvs, strict=True):
+                qkv = layer.qkv(pointwise.add_and_norm(hidden, change, layer.attention_norm, eps))
+                pages = (kv.keys, kv.values)
+                q = store.rotate_and_store(qkv, *pages, work.slots, (cos, sin), layer, eps)
+                change = layer.output(attention.attend(q, *pages, work, layer.attention).flatten(1))
+                normed = pointwise.add_and_norm(hidden, change, layer.mlp_norm, eps)
+                change = layer.down(layer.gate_up(normed))
+            hidden += cast(Tensor, change)
+
+        graphs = None
+        if self._recorder:
+            # Each sequence in a step has a page of its own, so a small pool needs few sizes.
+            shape = (first.attention_norm, first.shape.key_size // 2, kvs[0].pages)
+            with _current(device):
+                graphs = DecodeGraphs(run_in_place, self._recorder(device), *shape)
+
+        def run(hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
+            with _current(device):
+                out = graphs.run(hidden, batch, cos, sin) if graphs else None
+                if out is None:
+                    out, work = hidden.clone(), kvs[0].work(batch, first.attention)
+                    run_in_place(out, work, cos.contiguous(), sin.contiguous())
+                return out
+
+        return run
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self.queue_draw(logits, draws).tolist()
+
+    def queue_draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        with _current(self.device):
+            return draw(logits, draws)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the thread's current device, wherever its arguments lie."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

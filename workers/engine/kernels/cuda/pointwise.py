@@ -1,0 +1,52 @@
+"""The work between matrix products, one pass each: the residual with its norm, and the gate."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+GATE_BLOCK = 1024
+
+
+@triton.jit
+def add_and_norm_kernel(
+    hidden, change, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    x = tl.load(hidden + at, inside, 0.0)
+    if change is not None:
+        x = (x.to(tl.float32) + tl.load(change + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(hidden + at, x, inside)
+    wide = x.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + eps)
+    wide *= tl.load(weight + column, inside, 0.0).to(tl.float32)
+    tl.store(out + at, wide.to(x.dtype), inside)
+
+
+@triton.jit
+def gate_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + column, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + column, inside, 0.0).to(tl.float32)
+    result = gate * tl.sigmoid(gate) * up
+    tl.store(out + row * WIDTH + column, result.to(out.dtype.element_ty), inside)
+
+
+def add_and_norm(hidden: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """Adds `change` to `hidden` in place, and gives the sum's RMS norm."""
+    out, (rows, width) = torch.empty_like(hidden), hidden.shape
+    block = triton.next_power_of_2(width)
+    warps = min(16, max(1, block // 512))
+    add_and_norm_kernel[(rows,)](hidden, change, weight, out, eps, width, block, num_warps=warps)
+    return out
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, where each row is a gate and then an up."""
+    width = gate_up.shape[-1] // 2
+    out = gate_up.new_empty(*gate_up.shape[:-1], width)
+    grid = (out.numel() // width, triton.cdiv(width, GATE_BLOCK))
+    gate_kernel[grid](gate_up, out, width, GATE_BLOCK)
+    return out
