@@ -35,7 +35,8 @@ INLINE long head_words(const KvLayer *kv) {
     return key_words(kv) + steps_for(PAGE, kv->bf16) * value_stride(kv);
 }
 
-static void write_kv(const KvLayer *kv, long slot, long head, const float *key, const float *value) {
+static void write_kv(const KvLayer *kv, long slot, long head, const float *key,
+                     const float *value) {
     long token = slot % PAGE, stride = value_stride(kv);
     word *keys = kv->pool + (slot / PAGE * kv->kv_heads + head) * head_words(kv);
     word *values = keys + key_words(kv);
@@ -51,8 +52,11 @@ static void write_kv(const KvLayer *kv, long slot, long head, const float *key, 
     /* An even token clears its partner: what the page's last user left there may be NaN, which
        a weight of zero would not hide. So the two must be written in order. */
     word *pairs = values + token / 2 * stride;
-    if (token % 2) for (long i = 0; i < kv->value_size; i++) pairs[i] = (pairs[i] & 0xffff) | (uint32_t)to_bf16(value[i]) << 16;
-    else for (long i = 0; i < kv->value_size; i++) pairs[i] = to_bf16(value[i]);
+    if (token % 2)
+        for (long i = 0; i < kv->value_size; i++)
+            pairs[i] = (pairs[i] & 0xffff) | (uint32_t)to_bf16(value[i]) << 16;
+    else
+        for (long i = 0; i < kv->value_size; i++) pairs[i] = to_bf16(value[i]);
 }
 
 /* A span's queries for one KV head are numbered token by token, head by head. */
@@ -73,13 +77,15 @@ static float weigh(float *scores, long size, long from, long to, float softcap, 
     long begin = from / LANES * LANES, end = ROUND_UP(to, LANES);
     if (softcap)
         for (long i = begin; i < end; i += LANES)
-            AT(scores + i) = softcap - 2 * softcap / (exponential(AT(scores + i) * (2 / softcap)) + 1.0f);
+            AT(scores + i) =
+                softcap - 2 * softcap / (exponential(AT(scores + i) * (2 / softcap)) + 1.0f);
     for (long i = begin; i < from; i++) scores[i] = -INFINITY;
     for (long i = to; i < end; i++) scores[i] = -INFINITY;
     vec largest = splat(sink), sum = {0};
     for (long i = begin; i < end; i += LANES) largest = larger(AT(scores + i), largest);
     float max = max_of(largest);
-    for (long i = begin; i < end; i += LANES) sum += AT(scores + i) = exponential(AT(scores + i) - max);
+    for (long i = begin; i < end; i += LANES)
+        sum += AT(scores + i) = exponential(AT(scores + i) - max);
     memset(scores, 0, begin * sizeof(float));
     if (size > end) memset(scores + end, 0, (size - end) * sizeof(float));
     return sum_of(sum) + expf(sink - max);
@@ -101,7 +107,8 @@ static void attend_queries(const void *context, long item, int thread) {
     for (long r = 0; r < rows; r++) {
         token[r] = (queries.first + r) / group;
         head[r] = queries.kv_head * group + (queries.first + r) % group;
-        const float *q = call->q + (span.first_row + token[r]) * call->q_stride + head[r] * kv->key_size;
+        const float *q =
+            call->q + (span.first_row + token[r]) * call->q_stride + head[r] * kv->key_size;
         float *row = staged + r * call->query_stride;
         memcpy(row, q, kv->key_size * sizeof(float));
         stage(row, kv->key_size, kv->bf16);
@@ -139,15 +146,17 @@ static void attend_queries(const void *context, long item, int thread) {
         stage(row, size, kv->bf16);
     }
 
-    tile = (Tile){.rows = scores, .row_stride = call->score_stride, .column_stride = value_stride(kv),
-                  .steps = steps_for(size, kv->bf16), .pages = pages, .page_words = page_words,
+    tile = (Tile){.rows = scores, .row_stride = call->score_stride,
+                  .column_stride = value_stride(kv), .steps = steps_for(size, kv->bf16),
+                  .pages = pages, .page_words = page_words,
                   .page_steps = steps_for(PAGE, kv->bf16), .ahead = (const char *)staged};
     for (long at = 0; at < kv->value_size; at += vecs * LANES) {
         if (at + vecs * LANES > value_stride(kv)) vecs = 2;
         for (long v = 0; v < vecs; v++) tile.columns[v] = pool + key_words(kv) + at + v * LANES;
         multiply(sums, &tile, rows, vecs, kv->bf16);
         for (long r = 0; r < rows; r++) {
-            float *out = call->out + ((span.first_row + token[r]) * options->heads + head[r]) * kv->value_size;
+            long query = (span.first_row + token[r]) * options->heads + head[r];
+            float *out = call->out + query * kv->value_size;
             for (long v = 0, column = at; v < vecs; v++, column += LANES)
                 store_some(out + column, sums[r][v] / totals[r], kv->value_size - column);
         }

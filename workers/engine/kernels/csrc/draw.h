@@ -64,14 +64,16 @@ static long draw_token(const float *logits, long size, Draw draw, float *weights
     long blocks = CEIL_DIV(size, DRAW_BLOCK);
     float *sums = weights + blocks * DRAW_BLOCK, sharpness = 1 / draw.temperature;
     for (long i = 0; i < blocks * DRAW_BLOCK; i += LANES)
-        AT(weights + i) = exponential((load_some(logits + i, size - i, -INFINITY) - max) * sharpness);
+        AT(weights + i) =
+            exponential((load_some(logits + i, size - i, -INFINITY) - max) * sharpness);
     double total = sum_blocks(sums, weights, blocks, 0), nucleus = draw.top_p * total;
     float floor = nextafterf(draw.min_p, 0);
     if (floor > 0) total = sum_blocks(sums, weights, blocks, floor);
     for (long turn = 0;; turn += 2) {
         long block = pick(sums, blocks, 0, uniform(draw.key, turn) * total);
         double target = uniform(draw.key, turn + 1) * sums[block];
-        long token = block * DRAW_BLOCK + pick(weights + block * DRAW_BLOCK, DRAW_BLOCK, floor, target);
+        long first = block * DRAW_BLOCK;
+        long token = first + pick(weights + first, DRAW_BLOCK, floor, target);
         if (draw.top_p >= 1) return token;
         floor = weights[token];
         total = sum_blocks(sums, weights, blocks, floor);

@@ -44,7 +44,8 @@ static int draw_rows(DrawCall *call, long rows) {
     return 1;
 }
 
-EXPORT long draw(const float *logits, long rows, long vocabulary, const Draw *draws, int64_t *tokens) {
+EXPORT long draw(const float *logits, long rows, long vocabulary, const Draw *draws,
+                 int64_t *tokens) {
     DrawCall call = {.logits = logits, .draws = draws, .tokens = tokens, .vocabulary = vocabulary};
     ALONE(draw_rows(&call, rows));
 }

@@ -74,10 +74,12 @@ static void multiply_pair(const void *context, long item, int thread) {
             long row = first + rows * t / tiles, count = first + rows * (t + 1) / tiles - row;
             Sums sums;
             tile.rows = call->staged + row * call->stride;
-            tile.ahead = (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
+            tile.ahead =
+                (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
             multiply(sums, &tile, count, 2 * panels, layer->bf16);
             for (long r = 0; r < count; r++)
-                for (long p = 0; p < panels; p++) finish_panel(call, row + r, panel + p, sums[r] + 2 * p);
+                for (long p = 0; p < panels; p++)
+                    finish_panel(call, row + r, panel + p, sums[r] + 2 * p);
         }
     }
 }

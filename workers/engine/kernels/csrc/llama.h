@@ -46,8 +46,8 @@ static void rotate_and_write(const void *context, long item, int thread) {
 static int run_layer(const LlamaLayer *layer, const Batch *batch, float *hidden, const float *cos,
                      const float *sin, float eps) {
     static Scratch wide_scratch, mixed_scratch;
-    long rows = batch->rows;
-    float *wide = reserve(&wide_scratch, rows * MAX(layer->qkv.outputs, layer->gate_up.outputs) * 4);
+    long rows = batch->rows, widest = MAX(layer->qkv.outputs, layer->gate_up.outputs);
+    float *wide = reserve(&wide_scratch, rows * widest * 4);
     float *mixed = reserve(&mixed_scratch, rows * layer->output.inputs * 4);
     if (!wide || !mixed || !apply(&layer->qkv, hidden, rows, layer->attention_norm, eps, wide, 0))
         return 0;

@@ -57,7 +57,8 @@ static void take_items(int thread) {
 
 static void *help(void *thread) {
     for (long seen = 0;;) {
-        for (long spins = 0; team.loops == seen && spins < SPINS_BEFORE_SLEEP; spins++) relax(spins);
+        for (long spins = 0; team.loops == seen && spins < SPINS_BEFORE_SLEEP; spins++)
+            relax(spins);
         if (team.loops == seen) {
             pthread_mutex_lock(&sleep_lock);
             team.sleepers++;

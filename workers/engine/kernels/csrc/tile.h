@@ -17,7 +17,7 @@
 #define PAIR_DOT 0
 #endif
 
-/* Two vectors a row fill the registers. Few rows take four, or they would wait on their own sums. */
+/* Two vectors a row fill the registers. Few rows take four, or they wait on their own sums. */
 #define TILE_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
 #define FEW_ROWS (TILE_ROWS / 2)
 
@@ -104,7 +104,8 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
                 EACH(r, rows) {
                     words pair = *(const word *)ROW(r) + (words){0};
                     EACH(v, vecs)
-                        sums[r][v] = pair_dot(sums[r][v], pair, *(const words *)(tile->columns[v] + at));
+                        sums[r][v] =
+                            pair_dot(sums[r][v], pair, *(const words *)(tile->columns[v] + at));
                 }
             } else {
                 ACCUMULATE(first_of, 0)
@@ -125,7 +126,8 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
     X(1, 4) X(2, 4) X(3, 4) X(4, 4) X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2)
 #define DEFINE_AS(name, rows, vecs, bf16)                                                     \
     static void name(Sums out, const Tile *tile) {                                            \
-        if (rows <= (vecs == 4 ? FEW_ROWS : TILE_ROWS)) multiply_fixed(out, tile, rows, vecs, bf16); \
+        if (rows <= (vecs == 4 ? FEW_ROWS : TILE_ROWS))                                       \
+            multiply_fixed(out, tile, rows, vecs, bf16);                                      \
     }
 #define DEFINE(r, v) DEFINE_AS(f32_##r##_##v, r, v, 0) DEFINE_AS(bf16_##r##_##v, r, v, 1)
 #define ENTRY(r, v) [r][v / 4] = {f32_##r##_##v, bf16_##r##_##v},
