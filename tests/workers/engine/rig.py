@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
@@ -22,6 +23,10 @@ from workers.engine.text import Vocabulary
 KERNEL_DIR = Path(tempfile.gettempdir(), f"tokenspool-test-kernels-{getpass.getuser()}")
 CPU = torch.device("cpu")
 MOST_STEPS = 5000
+NEEDS_GPU = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 
 class Reference:

@@ -193,5 +193,14 @@ def test_a_job_that_waits_for_its_mask_can_be_removed(rig, slow_job):
     assert drain(engine) == []
 
 
+def test_a_grammars_thread_ends_with_its_job(rig):
+    before, engine, job = set(threading.enumerate()), rig.engine(), rig.job(0, PET)
+    (thread,) = [each for each in set(threading.enumerate()) - before if "grammar" in each.name]
+    finish(engine, [job])
+    del job
+    thread.join(10)
+    assert not thread.is_alive()
+
+
 def test_the_grammars_view_of_the_tokens_is_built_once(rig):
     assert rig.vocabulary.for_grammars() is rig.vocabulary.for_grammars()

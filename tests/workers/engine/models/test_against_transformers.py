@@ -6,14 +6,10 @@ import pytest
 import torch
 
 from tasks.spec import JobSpec
-from tests.workers.engine.rig import Reference, Rig, finish, random_prompt, tokens_of
+from tests.workers.engine.rig import NEEDS_GPU, Reference, Rig, finish, random_prompt, tokens_of
 
 FUSED = ["llama", "llama3", "qwen2", "qwen3", "mistral"]
 GENERAL = ["gpt2", "gemma", "gemma2", "gpt_oss"]
-NEEDS_GPU = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
 CASES = [
     pytest.param((name, kernels, device), id=f"{name}-{label}", marks=marks)
     for name in [*FUSED, *GENERAL, "smollm2"]

@@ -1,0 +1,153 @@
+"""The native kernels against the plain ones, on every instruction set that runs here."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.workers.engine.rig import CPU, KERNEL_DIR
+from workers.engine.batch import Batch, Piece, pages_for
+from workers.engine.kernels.build import InstructionSet, runnable_sets
+from workers.engine.kernels.interface import NO_TOKEN, Attention, Draw, KvShape, LlamaLayer
+from workers.engine.kernels.native import NativeKernels
+from workers.engine.kernels.plain import PlainKernels
+
+SETS = runnable_sets()
+if SETS[0].name != "avx512-bf16":
+    # Its layout and rounding, with the one instruction spelled out.
+    flags = SETS[0].flags if SETS[0].name == "avx512" else "-DLANES=16"
+    SETS.append(InstructionSet("emulated-avx512-bf16", f"{flags} -DPAIR_DOT"))
+
+# Given weights and KV that are already rounded, it is exact for both types.
+PLAIN = PlainKernels(CPU, torch.float32)
+
+
+@pytest.fixture(scope="module", params=SETS, ids=lambda each: each.name)
+def instructions(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def native(request, instructions):
+    torch.manual_seed(0)
+    return NativeKernels(instructions, request.param, 3, KERNEL_DIR)
+
+
+def noise(native, *shape):
+    """Values that the kernels' type holds exactly."""
+    return torch.randn(shape).to(native.dtype).float()
+
+
+def assert_close(ours, expected, tolerance=2e-5):
+    assert ours.shape == expected.shape
+    assert (ours - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def rounds_activations(native):
+    return native.dtype == torch.bfloat16 and native.name.endswith("bf16")
+
+
+def steps_over(lengths, seed=0):
+    """Batches that take sequences on scattered pages through chunks, then token by token."""
+    draw = random.Random(seed)
+    free = list(range(sum(map(pages_for, lengths))))
+    draw.shuffle(free)
+    pages = [[free.pop() for _ in range(pages_for(length))] for length in lengths]
+    done = [0] * len(lengths)
+    while done != lengths:
+        pieces = []
+        for i, length in enumerate(lengths):
+            if done[i] < length:
+                count = max(1, min(draw.choice([1, 2, 7, 19, 40]), length - done[i] - 3))
+                pieces.append(Piece([0] * count, done[i], pages[i], True))
+                done[i] += count
+        yield Batch(pieces)
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["ungated", "gated"])
+def test_linear_layers_match_over_odd_shapes(native, gated):
+    for outputs, inputs in [(1, 1), (3, 2), (17, 31), (64, 64), (65, 129), (130, 1537)]:
+        weight = noise(native, outputs * (1 + gated), inputs)
+        bias = noise(native, len(weight)) if inputs % 2 else None
+        ours, plain = native.linear(weight, bias, gated), PLAIN.linear(weight, bias, gated)
+        for rows in [*range(1, 10), 17, 70]:
+            x = noise(native, rows, inputs)
+            assert_close(ours(x), plain(x))
+        assert ours(x[:0]).shape == (0, outputs)
+
+
+def test_a_rows_result_is_the_same_to_the_bit_in_any_batch(native):
+    layer, x = native.linear(noise(native, 70, 67), None), torch.randn(21, 67)
+    assert torch.equal(layer(x), torch.cat([layer(part) for part in x.split([1, 2, 5, 13])]))
+
+
+def test_a_packed_weight_gives_its_rows_back(native):
+    weight, indices = noise(native, 75, 33), torch.tensor([74, 0, 31, 32, 0, 64])
+    assert torch.equal(native.linear(weight, None).rows(indices).float(), weight[indices])
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (KvShape(1, 1, 1), Attention(1, 1.0)),
+        (KvShape(3, 64, 64), Attention(9, 0.125)),
+        (KvShape(1, 7, 33), Attention(11, 0.4, window=5)),
+        (KvShape(2, 80, 96), Attention(2, 0.1, window=33, softcap=2.0)),
+        (KvShape(2, 18, 130), Attention(4, 0.3, window=16, sinks=torch.tensor([-3.0, 0, 2, 6]))),
+    ],
+    ids=["smallest", "grouped", "window", "softcap", "sinks"],
+)
+def test_attention_matches_over_odd_shapes_on_pages_that_held_nan(native, shape, options):
+    lengths = [1, 16, 37, 101]
+    pages = sum(map(pages_for, lengths))
+    ours, plain = native.kv_layer(shape, pages), PLAIN.kv_layer(shape, pages)
+    sizes = [(options.heads, shape.key_size), (shape.kv_heads, shape.key_size)]
+    sizes.append((shape.kv_heads, shape.value_size))
+    stranger = Batch([Piece([0] * pages * 16, 0, list(range(pages)), True)])
+    for pool in (ours, plain):
+        pool.attend(*(torch.full((pages * 16, *s), torch.nan) for s in sizes), stranger, options)
+    for batch in steps_over(lengths):
+        q, k, v = (noise(native, len(batch.tokens), *size) for size in sizes)
+        assert_close(
+            ours.attend(q, k, v, batch, options),
+            plain.attend(q, k, v, batch, options),
+            5e-3 if rounds_activations(native) else 2e-5,
+        )
+
+
+@pytest.mark.parametrize(("head", "norms", "window"), [(6, True, 0), (40, False, 9)])
+def test_llama_layers_match_over_odd_shapes(native, head, norms, window):
+    hidden, wide, heads, lengths = 37, 51, 6, [45, 1, 18]
+    shape = KvShape(2, head, head)
+    sizes = [((heads + 4) * head, hidden), (hidden, heads * head), (2 * wide, hidden)]
+    weights = [noise(native, *size) / 8 for size in [*sizes, (hidden, wide)]]
+    vectors = [torch.rand(size) + 0.5 for size in (hidden, hidden, head, head)]
+    runs = []
+    for kernels in (native, PLAIN):
+        linears = [kernels.linear(w, w[:, 0], gated=i == 2) for i, w in enumerate(weights)]
+        layer = LlamaLayer(*linears, *vectors, shape, Attention(heads, head**-0.5, window))
+        if not norms:
+            layer = replace(layer, query_norm=None, key_norm=None)
+        pool = [kernels.kv_layer(shape, sum(map(pages_for, lengths))) for _ in range(2)]
+        runs.append(kernels.llama_layers([layer, layer], pool, 1e-5))
+    for batch in steps_over(lengths):
+        x, angles = (
+            torch.randn(len(batch.tokens), hidden),
+            torch.randn(len(batch.tokens), head // 2),
+        )
+        ours, plain = (run(x, batch, angles.cos(), angles.sin()) for run in runs)
+        assert_close(ours, plain, 2e-2 if native.dtype == torch.bfloat16 else 2e-5)
+
+
+@pytest.mark.parametrize("size", [1, 3, 255, 257, 1000])
+def test_draws_match_token_for_token(instructions, size):
+    native = NativeKernels(instructions, torch.float32, 3, KERNEL_DIR)
+    settings = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (0.7, 0.6, 0.0), (2.0, 0.9, 0.1), (1.0, 0.0, 1.0)]
+    draws = [Draw(*each, 2**64 - 1 - key) for key, each in enumerate(settings * 20)]
+    logits = torch.randn(len(draws), size, generator=torch.Generator().manual_seed(size)) * 2
+    logits[50:, 1::2] = -torch.inf
+    logits[0:2, -1], logits[5:7, -1], logits[10:12] = torch.nan, torch.inf, -torch.inf
+    tokens = native.draw(logits, draws)
+    assert tokens == PLAIN.draw(logits, draws)
+    assert [row for row, token in enumerate(tokens) if token == NO_TOKEN] == [0, 1, 5, 6, 10, 11]

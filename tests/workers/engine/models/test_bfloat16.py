@@ -1,0 +1,54 @@
+"""In bfloat16, the logits are about as near to float32's as transformers' own are, or nearer."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from tests.workers.engine.rig import NEEDS_GPU, Reference, Rig, random_prompt
+from workers.engine.batch import Batch, Piece, pages_for
+
+TEXT = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote in his log "
+    "the names of all the ships that he could see."
+)
+# Two roundings of one computation differ by chance, so equal quality needs some room.
+ROOM = 1.1
+
+
+@pytest.fixture(scope="module")
+def yardstick(checkpoint):
+    """The float32 logits, and how far transformers' bfloat16 ones are from them."""
+
+    @cache
+    def measure(name, tokens):
+        exact = Reference(checkpoint(name)).logits(list(tokens))
+        rounded = Reference(checkpoint(name), torch.bfloat16).logits(list(tokens))
+        return exact, error(rounded, exact)
+
+    return measure
+
+
+def error(logits, exact):
+    return float((logits - exact).square().mean().sqrt())
+
+
+@pytest.mark.parametrize(
+    ("kernels", "device"),
+    [("auto", "cpu"), ("plain", "cpu"), pytest.param("plain", "cuda", marks=NEEDS_GPU)],
+)
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma", "smollm2"])
+def test_the_error_is_bounded_by_transformers_own(checkpoint, yardstick, name, kernels, device):
+    rig = Rig(checkpoint(name), kernels, "bfloat16", torch.device(device))
+    assert rig.model.kernels.name.startswith("native" if kernels == "auto" else "plain")
+    tokens = rig.tokenizer.encode(TEXT).ids if name == "smollm2" else random_prompt(200)
+    pages = list(range(pages_for(len(tokens))))
+    rig.model.allocate(len(pages))
+    ours = []
+    for start, stop in [(0, len(tokens) - 1), (len(tokens) - 1, len(tokens))]:
+        piece = Piece(tokens[start:stop], start, pages, False, range(start, stop))
+        with torch.inference_mode():
+            ours.append(rig.model.forward(Batch([piece])).cpu())
+    exact, theirs = yardstick(name, tuple(tokens))
+    print(f"{name} on {kernels}: {error(torch.cat(ours), exact):.4f}, transformers {theirs:.4f}")
+    assert 0 < error(torch.cat(ours), exact) <= ROOM * theirs

@@ -1,0 +1,171 @@
+"""The scheduler and its pages, with no model: a slot just notes the prefix that it was given."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from workers.engine.batch import PAGE_TOKENS
+from workers.engine.pages import Pages
+from workers.engine.scheduler import SCORED_ROWS, Scheduler
+from workers.engine.sequence import Sequence
+
+
+def scheduler_with(pages, step_tokens, *sequences):
+    scheduler = Scheduler(Pages(pages), step_tokens)
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return scheduler
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    scheduler.advance(plan)
+    for sequence in plan:
+        if not sequence.uncomputed:
+            sequence.tokens.append(0)
+    return {sequence.key: count for sequence, count in plan.items()}
+
+
+def assert_all_free(scheduler):
+    for sequence in list(scheduler.sequences):
+        scheduler.remove(sequence)
+    pages = scheduler.pages
+    assert pages.free == pages.count
+    assert sorted(pages.take() for _ in range(pages.count)) == list(range(pages.count))
+
+
+def slot_of(sequence, position):
+    return sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+
+class Traffic:
+    """Random jobs with common prefixes, cancels, late masks and steps that run out of memory."""
+
+    def __init__(self, seed):
+        self.draw = draw = random.Random(seed)
+        self.step_tokens = draw.choice([3, 20, 200])
+        self.scheduler = scheduler_with(draw.randint(7, 16), self.step_tokens)
+        self.pool, self.ends, self.scopes, self.owed = {}, {}, {}, {}
+        self.seen = Counter()
+
+    def arrive(self):
+        draw = self.draw
+        tokens = [draw.randrange(2)] * draw.randint(0, 60) + draw.choices([2, 3], k=20)
+        tokens, scope = tokens[: draw.randint(1, 80)], draw.choice(["", "", "other"])
+        sequence = Sequence(len(self.ends), tokens, draw.choice([0, 1, 1, 2]), scope)
+        if draw.random() < 0.25:
+            sequence.unscored = range(len(tokens) - 1)
+        self.ends[sequence] = len(tokens) + draw.randint(1, 30)
+        self.scopes[sequence], self.owed[sequence] = scope, list(sequence.unscored)
+        self.scheduler.add(sequence)
+
+    def step(self):
+        scheduler, draw = self.scheduler, self.draw
+        plan = scheduler.plan()
+        assert plan or not all(each.uncomputed for each in scheduler.sequences), "stuck"
+        assert sum(plan.values()) <= self.step_tokens
+        assert sum(len(each.scored_by(count)) for each, count in plan.items()) <= SCORED_ROWS
+        users = Counter(page for each in scheduler.sequences for page in each.pages)
+        assert scheduler.pages.free == scheduler.pages.count - len(users)
+        if plan and draw.random() < 0.02:
+            scheduler.shrink(plan)
+            return
+        for sequence, count in plan.items():
+            assert 0 < count <= sequence.uncomputed
+            computing = range(sequence.computed, sequence.computed + count)
+            for position in computing:
+                assert users[slot_of(sequence, position)[0]] == 1, "wrote to a shared page"
+                self.pool[slot_of(sequence, position)] = self.prefix(sequence, position)
+            for position in sequence.scored_by(count):
+                assert position in computing
+                assert position == self.owed[sequence].pop(0)
+        scheduler.advance(plan)
+        for sequence in list(scheduler.sequences):
+            if not sequence.uncomputed and draw.random() < 0.8:
+                self.sample(sequence)
+            elif draw.random() < 0.003:
+                scheduler.remove(sequence)
+
+    def sample(self, sequence):
+        assert not self.owed[sequence]
+        for position in range(len(sequence.tokens) - 1, -1, -5):
+            assert self.pool[slot_of(sequence, position)] == self.prefix(sequence, position)
+        sequence.tokens.append(self.draw.randrange(2))
+        if len(sequence.tokens) == self.ends[sequence]:
+            self.seen.update(ended=1, hits=bool(sequence.cached))
+            self.scheduler.remove(sequence)
+
+    def prefix(self, sequence, position):
+        return self.scopes[sequence], sequence.tokens[: position + 1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_random_traffic_every_sequence_reads_its_own_prefix_and_ends(seed):
+    traffic = Traffic(seed)
+    for _ in range(20_000):
+        if len(traffic.ends) < 60 and (
+            traffic.draw.random() < 0.2 or not traffic.scheduler.sequences
+        ):
+            traffic.arrive()
+        if not traffic.scheduler.sequences:
+            break
+        traffic.step()
+    assert not traffic.scheduler.sequences
+    assert traffic.seen["ended"]
+    assert traffic.seen["hits"]
+    assert traffic.scheduler.preemptions
+    assert_all_free(traffic.scheduler)
+
+
+def test_a_long_prompt_gets_what_decoding_leaves_of_the_budget():
+    scheduler = scheduler_with(20, 10, Sequence("short", [1, 2]), Sequence("long", [3] * 30))
+    plans = [step(scheduler) for _ in range(4)]
+    assert plans == [{"short": a, "long": b} for a, b in [(2, 8), (1, 9), (1, 9), (1, 4)]]
+    assert_all_free(scheduler)
+
+
+def test_when_pages_run_out_the_youngest_gives_its_own_back():
+    scheduler = scheduler_with(3, 100, *(Sequence(key, [key] * 16) for key in range(3)))
+    assert step(scheduler) == {0: 16, 1: 16, 2: 16}
+    assert step(scheduler) == {0: 1}
+    assert scheduler.preemptions == 2
+    assert_all_free(scheduler)
+
+
+def test_a_short_prompt_does_not_overtake_one_that_waits_for_pages():
+    running = Sequence("running", [1] * 20)
+    scheduler = scheduler_with(4, 100, running, Sequence("long", [2] * 40), Sequence("short", [3]))
+    assert step(scheduler) == {"running": 20}
+    scheduler.remove(running)
+    assert step(scheduler) == {"long": 40, "short": 1}
+    assert_all_free(scheduler)
+
+
+def test_an_urgent_sequence_takes_pages_from_a_less_urgent_one_only():
+    scheduler = scheduler_with(2, 100, Sequence("normal", [1] * 20, priority=1))
+    step(scheduler)
+    scheduler.add(Sequence("equal", [2] * 20, priority=1))
+    assert step(scheduler) == {"normal": 1}
+    scheduler.add(Sequence("urgent", [3] * 20, priority=0))
+    assert step(scheduler) == {"urgent": 20}
+    assert_all_free(scheduler)
+
+
+def test_a_prompt_that_is_all_cached_still_computes_its_last_token():
+    scheduler = scheduler_with(8, 100, Sequence("first", [1] * 32))
+    step(scheduler)
+    scheduler.add(Sequence("second", [1] * 32))
+    assert step(scheduler) == {"first": 1, "second": 16}
+    assert_all_free(scheduler)
+
+
+def test_the_prefix_unused_for_longest_is_forgotten_first_and_from_its_end():
+    scheduler = scheduler_with(6, 100)
+    sequences = [Sequence(key, [key] * size) for key, size in enumerate([32, 32, 48])]
+    for sequence in sequences:
+        scheduler.add(sequence)
+        step(scheduler)
+        scheduler.remove(sequence)
+    assert [len(scheduler.pages.find(each.page_hashes())) for each in sequences] == [1, 2, 3]
+    assert_all_free(scheduler)
