@@ -1,36 +1,19 @@
 """One job inside the engine: its sequence, its sampler, its text, and when it is done."""
 
 from collections.abc import Collection, Hashable, Iterable
-from typing import NamedTuple
 
 from torch import Tensor
 
 from tasks.errors import first_line
 from tasks.spec import JobSpec
 from workers.engine.grammar import Grammar
-from workers.engine.logprobs import Logprobs, score
+from workers.engine.logprobs import score
+from workers.engine.results import Failure, Logprobs, Output
 from workers.engine.sampler import Sampler
 from workers.engine.sequence import Sequence
 from workers.engine.text import Decoder, StopStrings, Vocabulary
 
 __all__ = ["Failure", "Generation", "Logprobs", "Output"]
-
-
-class Output(NamedTuple):
-    key: Hashable
-    token: int
-    text: str
-    held: str  # what the text would end with, were the job to end now
-    cached_tokens: int
-    finish_reason: str | None
-    logprobs: Logprobs | None = None
-    # With a job's first token: those of the prompt's tokens, from its second on.
-    prompt_logprobs: list[Logprobs] | None = None
-
-
-class Failure(NamedTuple):
-    key: Hashable
-    message: str
 
 
 class Generation:

@@ -1,16 +1,11 @@
 """How likely the model itself found a token, before any bias, penalty or grammar."""
 
-from typing import NamedTuple
-
 from torch import Tensor
+
+from workers.engine.results import Logprobs
 
 # JSON has no infinity.
 LEAST = -9999.0
-
-
-class Logprobs(NamedTuple):
-    logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprobs]:
