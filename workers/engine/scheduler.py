@@ -44,7 +44,7 @@ class Scheduler:
         for sequence in self.sequences:
             if left <= 0:
                 break
-            if sequence in plan or not sequence.uncomputed:
+            if sequence in plan:
                 continue
             if not sequence.pages:
                 if not admitting:

@@ -14,6 +14,7 @@ from tests.workers.engine.rig import Rig, drain, finish, random_prompt, text_of,
 from workers.engine import engine as engine_module
 from workers.engine.generation import Failure
 from workers.engine.grammar import Grammar
+from workers.engine.text import Vocabulary
 
 SCHEMA = {
     "type": "object",
@@ -25,7 +26,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 PET = JobSpec(
-    random_prompt(10),
+    random_prompt(16),
     100,
     temperature=1.0,
     grammar=LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False}),
@@ -90,9 +91,11 @@ def test_a_grammar_may_name_special_tokens_even_eos(rig):
     assert tokens_of(outputs) == [TURN_ID, a, EOS_ID, b]
 
 
-def test_tokens_beyond_the_tokenizers_are_never_drawn(checkpoint):
+@pytest.mark.parametrize("size", [400, None])
+def test_tokens_beyond_the_tokenizers_are_never_drawn(checkpoint, size):
     rig = Rig(checkpoint("padded"))
-    padding = range(rig.tokenizer.get_vocab_size(), rig.vocabulary.size)
+    rig.vocabulary = Vocabulary(rig.tokenizer, size)
+    padding = range(rig.tokenizer.get_vocab_size(), rig.loaded.vocabulary_size)
     assert padding
     tempted = {"logit_bias": dict.fromkeys(padding, 100.0)}
     assert_is_a_pet(rig.alone(replace(PET, **tempted)))
@@ -169,17 +172,21 @@ def test_with_only_slow_masks_left_a_step_waits_and_computes_nothing(rig, slow_j
 
 def test_a_job_that_waits_for_its_mask_can_be_preempted(rig, slow_job):
     job, release = slow_job
-    engine = rig.engine(kv_tokens=64)
+    engine = rig.engine(kv_tokens=64, step_tokens=5)
     engine.add(job)
-    engine.step()
-    rival = rig.job("rival", JobSpec(random_prompt(60), 3))
+    while job.sequence.uncomputed:
+        engine.step()
+    rival = rig.job("rival", JobSpec(random_prompt(60, 1), 1))
     rival.sequence.priority = -1
     engine.add(rival)
+    while not engine.step():
+        pass
     engine.step()
-    assert engine.scheduler.preemptions == 1
+    # The mask arrives while the prompt is half computed again, and its page is full.
+    assert (engine.scheduler.preemptions, job.sequence.computed) == (1, 5)
     release.set()
-    outputs = [each for each in drain(engine) if each.key == "slow"]
-    assert tokens_of(outputs) == tokens_of(rig.alone(PET))
+    job.grammar.mask.result()
+    assert tokens_of(drain(engine)) == tokens_of(rig.alone(PET))
 
 
 def test_a_job_that_waits_for_its_mask_can_be_removed(rig, slow_job):

@@ -14,7 +14,8 @@ from workers.engine.kernels.plain import PlainKernels
 from workers.engine.sampler import Sampler
 
 DRAWS = 4000
-LOGITS = torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2.5
+# Some dozens of likely tokens, scattered over several blocks.
+LOGITS = 3 - 0.08 * torch.randperm(600, generator=torch.Generator().manual_seed(0))
 LIKELIEST = LOGITS.argsort(descending=True).tolist()
 BASE = JobSpec([*LIKELIEST[:2], LIKELIEST[-1]], 10, temperature=1.0)
 
@@ -70,7 +71,11 @@ def assert_drawn_from(tokens, distribution):
         {"temperature": 1.5, "top_p": 0.3},
         {"min_p": 0.05},
         {"temperature": 1.4, "top_k": 40, "top_p": 0.85, "min_p": 0.08},
-        {"repetition_penalty": 1.3, "logit_bias": {LIKELIEST[0]: 2.0, 599: 7.0}, "top_p": 0.9},
+        {
+            "repetition_penalty": 1.3,
+            "logit_bias": {LIKELIEST[0]: 2.0, LIKELIEST[90]: 7.0},
+            "top_p": 0.9,
+        },
     ],
     ids=lambda options: "+".join(options) or "unchanged",
 )

@@ -30,18 +30,27 @@ STORIES = [
 class Case(NamedTuple):
     rig: Rig
     specs: list[JobSpec]
-    expected: list[list[int]]
+    expected: list[tuple[list[int], list[float]]]
 
     def check(self, engine, which=slice(None)):
         jobs = [self.rig.job(i, spec, eos_ids=()) for i, spec in enumerate(self.specs[which])]
         results = finish(engine, jobs)
-        assert [tokens_of(each) for each in results] == self.expected[which]
+        for outputs, (tokens, logprobs) in zip(results, self.expected[which], strict=True):
+            assert tokens_of(outputs) == tokens
+            # A small fault, such as a window one too wide, need not change the likeliest token.
+            assert [each.logprobs.logprob for each in outputs] == pytest.approx(logprobs, abs=1e-3)
         return results
+
+
+def answer(reference, spec):
+    tokens = reference.greedy(spec.prompt, spec.max_tokens)
+    logits = reference.logits(spec.prompt + tokens[:-1])[-len(tokens) :]
+    return tokens, logits.log_softmax(1).amax(1).tolist()
 
 
 @pytest.fixture(scope="module")
 def answers():
-    """Only the tokens are kept, since a real model's reference is large."""
+    """Only the answers are kept, since a real model's reference is large."""
     return {}
 
 
@@ -52,13 +61,13 @@ def case(request, checkpoint, answers):
     assert rig.model.name == ("transformers" if name in GENERAL else "fused")
     assert rig.model.kernels.name.startswith("native" if kernels == "auto" else "plain")
     if name == "smollm2":
-        specs = [JobSpec(rig.tokenizer.encode(story).ids[:30], 6) for story in STORIES]
+        specs = [JobSpec(rig.tokenizer.encode(story).ids[:30], 6, logprobs=0) for story in STORIES]
     else:
-        specs = [JobSpec(random_prompt(size, size), 24) for size in (45, 1, 16)]
+        specs = [JobSpec(random_prompt(size, size), 24, logprobs=0) for size in (45, 1, 16)]
     if name not in answers:
         reference = Reference(checkpoint(name))
-        answers[name] = [reference.greedy(spec.prompt, spec.max_tokens) for spec in specs]
-    assert len(set(answers[name][0])) > 4, "a loop would hide most faults"
+        answers[name] = [answer(reference, spec) for spec in specs]
+    assert len(set(answers[name][0][0])) > 4, "a loop would hide most faults"
     return Case(rig, specs, answers[name])
 
 
