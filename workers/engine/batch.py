@@ -4,6 +4,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
+
+from workers.engine.transfer import upload
 
 PAGE_TOKENS = 16
 
@@ -30,7 +33,9 @@ class Span(NamedTuple):
 
 
 class Batch:
-    def __init__(self, pieces: Iterable[Piece]):
+    def __init__(self, pieces: Iterable[Piece], drawn: Tensor | None = None):
+        """A negative token is an index into `drawn`, whose values only the device knows yet."""
+        self._drawn = drawn
         self.spans: list[Span] = []
         tokens: list[int] = []
         positions: list[int] = []
@@ -50,6 +55,17 @@ class Batch:
         # The rows to sample come first, so that they are one slice of the logits.
         self.logit_rows = torch.tensor(last_rows + scored_rows, dtype=torch.int64)
         self._derived: dict[Hashable, Any] = {}
+
+    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens, positions and logit rows on a device."""
+        tokens, positions, rows = inputs = self.tokens, self.positions, self.logit_rows
+        if device.type != "cpu":
+            joined = upload(torch.cat(inputs), device)
+            tokens, positions, rows = joined.split([len(each) for each in inputs])
+        if self._drawn is not None:
+            # A failed draw is negative too. Its sequence is about to end, so any token will do.
+            tokens = torch.where(tokens < 0, self._drawn[tokens.clamp(max=0)].clamp(min=0), tokens)
+        return tokens, positions, rows
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """Let kernels derive their view of the batch in the first layer and reuse it after."""

@@ -33,10 +33,5 @@ def useful_cpu_tokens(slots: int, context: int, kv_bytes_per_token: int) -> int:
     return min(slots * context, max(USEFUL_CPU_POOL_BYTES // kv_bytes_per_token, context))
 
 
-def sampler_bytes(slots: int, vocabulary: int) -> int:
-    """A job with a bias and penalties keeps three float32 vectors over the vocabulary."""
-    return slots * vocabulary * 3 * 4
-
-
 def in_units(size: int) -> str:
     return f"{size / GIB:.2f} GiB" if abs(size) >= GIB else f"{size / MIB:.0f} MiB"

@@ -6,6 +6,7 @@ from typing import Protocol
 import psutil
 import torch
 
+from tasks.errors import StartError
 from workers.engine import host_memory
 from workers.engine.budget import CUDA_CONTEXT_BYTES
 
@@ -54,6 +55,16 @@ class CudaMeter:
         torch.cuda.reset_peak_memory_stats(self._device)
         work()
         return torch.cuda.max_memory_reserved(self._device) + CUDA_CONTEXT_BYTES
+
+
+def check_devices(devices: Sequence[torch.device]) -> None:
+    """That they exist, and can hold one model together."""
+    named = "+".join(map(str, devices))
+    if len({device.type for device in devices}) > 1 or len(set(devices)) < len(devices):
+        raise StartError(f"A model cannot be spread over {named}; name different GPUs, as in 0+1")
+    for device in devices:
+        if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise StartError(f"There is no {device}: torch {torch.__version__} sees {count} GPUs")
 
 
 def meter_for(device: torch.device) -> Meter:

@@ -1,5 +1,11 @@
-"""The step loop: schedule, run, sample, report."""
+"""The step loop: schedule, run, sample, report.
 
+With overlap, a step's tokens are read only once the next forward pass is queued, which takes them
+straight from the device. The host then decodes, checks stops and prepares penalties and masks
+while the device works. Sampling still sees every earlier token, so the output is the same.
+"""
+
+import contextlib
 import logging
 from collections.abc import Hashable
 from concurrent import futures
@@ -9,26 +15,29 @@ from torch import Tensor
 
 from tasks.errors import first_line
 from workers.engine.batch import Batch, Piece, pages_for
-from workers.engine.generation import Failure, Generation, Output
-from workers.engine.grammar import GrammarError
-from workers.engine.kernels.interface import NO_TOKEN, Draw
-from workers.engine.logprobs import Logprobs, score
+from workers.engine.drawing import Drawing, QueueDraw, Result
+from workers.engine.generation import Failure, Generation
+from workers.engine.kernels.interface import Kernels, QueuesDraws
 from workers.engine.models.interface import Model
 from workers.engine.pages import Pages
 from workers.engine.scheduler import Plan, Scheduler
 from workers.engine.sequence import Sequence
+from workers.engine.transfer import upload
+
+__all__ = ["Engine", "Result", "is_out_of_memory"]
 
 log = logging.getLogger(__name__)
 
-Result = Output | Failure
-
 MASK_WAIT = 0.005  # seconds
+# With overlap a mask is begun just before it is needed. Most take far less than this.
+FRESH_MASK_WAIT = 0.002
 
 
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, model: Model, kv_tokens: int, step_tokens: int):
+    def __init__(self, model: Model, kv_tokens: int, step_tokens: int, overlap: bool | None = None):
+        """Steps overlap by default where the kernels can queue a draw."""
         self.model = model
         self.scheduler = Scheduler(Pages(pages_for(kv_tokens)), step_tokens)
         model.allocate(self.scheduler.pages.count)
@@ -36,6 +45,9 @@ class Engine:
         self._refused: dict[Hashable, Failure] = {}
         # Logits that wait for their grammar's mask, while the other sequences go on.
         self._parked: dict[Generation, Tensor] = {}
+        self._draw = _queue_draw_of(model.kernels)
+        self._overlap = isinstance(model.kernels, QueuesDraws) if overlap is None else overlap
+        self._unread: Drawing | None = None
 
     @property
     def busy(self) -> bool:
@@ -54,41 +66,63 @@ class Engine:
         if generation and not self._refused.pop(key, None):
             self.scheduler.remove(generation.sequence)
             self._parked.pop(generation, None)
+            if self._unread:
+                self._unread.forget(generation)
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
         """A fault of one sequence is a Failure. An exception means that the engine is broken."""
-        results: list[Result] = list(self._refused.values()) or self._run(self.scheduler.plan())
+        return self._retire(list(self._refused.values()) or self._run())
+
+    def _retire(self, results: list[Result]) -> list[Result]:
         for result in results:
             if isinstance(result, Failure) or result.finish_reason:
                 self.remove(result.key)
         return results
 
-    def _run(self, plan: Plan) -> list[Result]:
+    def _run(self) -> list[Result]:
+        earlier, self._unread = self._unread, None
+        with earlier.stand_ins() if earlier else contextlib.nullcontext():
+            plan = self.scheduler.plan()
+            pieces = {sequence: _piece(sequence, count) for sequence, count in plan.items()}
         if self._parked:
             # One that was preempted gets its logits again when it is recomputed.
             self._parked = {g: row for g, row in self._parked.items() if not g.sequence.uncomputed}
         if not plan:
-            return self._fail_oversized() or self._wait_for_masks()
-        pieces = [_piece(sequence, count) for sequence, count in plan.items()]
+            results = earlier.results() if earlier else []
+            return results or self._fail_oversized() or self._wait_for_masks()
         try:
-            logits = self.model.forward(Batch(pieces))
+            logits = self.model.forward(Batch(pieces.values(), earlier.tokens if earlier else None))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            return self._retreat(plan, error)
+            # With tokens still to read, some sequences may end; the next step tries again.
+            return earlier.results() if earlier else self._retreat(plan, error)
+        results = []
+        if earlier:
+            results = self._retire(earlier.results())
+            plan = {each: count for each, count in plan.items() if each.key in self._generations}
         self.scheduler.advance(plan)
-        ready = [self._generations[sequence.key] for sequence in plan if not sequence.uncomputed]
+        return results + self._use(pieces, logits)
+
+    def _use(self, pieces: dict[Sequence, Piece], logits: Tensor) -> list[Result]:
+        """A sequence that the token before has just ended was computed in vain: its row is None."""
+        ready = [self._generations.get(s.key) for s, piece in pieces.items() if piece.wants_logits]
         if len(logits) > len(ready):
-            self._score_prompts(plan, pieces, logits[len(ready) :])
-        if not self._parked and all(generation.can_sample for generation in ready):
-            return self._sample(ready, logits[: len(ready)]) if ready else []
-        self._parked.update((each, logits[row].clone()) for row, each in enumerate(ready))
+            self._score_prompts(pieces, logits[len(ready) :])
+        masks = [each.grammar.mask for each in ready if each and each.grammar]
+        if masks and self._overlap:
+            futures.wait(masks, FRESH_MASK_WAIT)
+        if not self._parked and all(mask.done() for mask in masks):
+            return self._sample(ready, logits[: len(ready)]) if any(ready) else []
+        self._parked.update((each, logits[row].clone()) for row, each in enumerate(ready) if each)
         return self._sample_parked()
 
-    def _score_prompts(self, plan: Plan, pieces: list[Piece], logits: Tensor) -> None:
-        parts = logits.split([len(piece.scored) for piece in pieces])
-        for sequence, piece, rows in zip(plan, pieces, parts, strict=True):
+    def _score_prompts(self, pieces: dict[Sequence, Piece], logits: Tensor) -> None:
+        parts = logits.split([len(piece.scored) for piece in pieces.values()])
+        for (sequence, piece), rows in zip(pieces.items(), parts, strict=True):
+            if not piece.scored:
+                continue
             generation = self._generations[sequence.key]
             try:
                 generation.score_prompt(rows, piece.scored)
@@ -104,28 +138,14 @@ class Engine:
     def _sample_parked(self) -> list[Result]:
         ready = [generation for generation in self._parked if generation.can_sample]
         rows = [self._parked.pop(generation) for generation in ready]
-        return self._sample(ready, torch.stack(rows)) if ready else []
+        return self._sample([*ready], torch.stack(rows)) if ready else []
 
-    def _sample(self, ready: list[Generation], logits: Tensor) -> list[Result]:
-        asked = {row: n for row, each in enumerate(ready) if (n := each.spec.logprobs) is not None}
-        raw = logits[list(asked)] if asked else None
-        draws, failures = [], {}
-        for row, generation in enumerate(ready):
-            try:
-                draws.append(generation.sampler.prepare(logits, row))
-            except Exception as error:
-                draws.append(Draw(0.0, 1.0, 0.0, 0))
-                stage = "the grammar" if isinstance(error, GrammarError) else "sampling"
-                failures[row] = _failure(generation, stage, error)
-        tokens = self.model.kernels.draw(logits, draws)
-        scores: dict[int, Logprobs] = {}
-        if raw is not None:
-            scored = score(raw, [tokens[row] for row in asked], list(asked.values()))
-            scores.update(zip(asked, scored, strict=True))
-        return [
-            failures.get(row) or _accept(generation, tokens[row], scores.get(row))
-            for row, generation in enumerate(ready)
-        ]
+    def _sample(self, ready: list[Generation | None], logits: Tensor) -> list[Result]:
+        drawing = Drawing(ready, logits, self._draw)
+        if not self._overlap:
+            return drawing.results()
+        self._unread = drawing
+        return []
 
     def _retreat(self, plan: Plan, error: Exception) -> list[Result]:
         tokens = sum(plan.values())
@@ -157,16 +177,7 @@ def _piece(sequence: Sequence, count: int) -> Piece:
     return Piece(tokens, start, sequence.pages, is_last, sequence.scored_by(count))
 
 
-def _accept(generation: Generation, token: int, logprobs: Logprobs | None) -> Result:
-    if generation.fault:
-        return Failure(generation.sequence.key, generation.fault)
-    if token == NO_TOKEN:
-        return Failure(generation.sequence.key, "sampling failed: the logits are not finite")
-    try:
-        return generation.accept(token, logprobs)
-    except Exception as error:
-        return _failure(generation, "decoding", error)
-
-
-def _failure(generation: Generation, stage: str, error: Exception) -> Failure:
-    return Failure(generation.sequence.key, f"{stage} failed: {first_line(error)}")
+def _queue_draw_of(kernels: Kernels) -> QueueDraw:
+    if isinstance(kernels, QueuesDraws):
+        return kernels.queue_draw
+    return lambda logits, draws: upload(torch.tensor(kernels.draw(logits, draws)), logits.device)

@@ -54,6 +54,10 @@ class Generation:
     def can_sample(self) -> bool:
         return self.grammar is None or self.grammar.mask.done()
 
+    @property
+    def draws_its_last(self) -> bool:
+        return len(self.sequence.tokens) + 1 >= len(self.spec.prompt) + self.spec.max_tokens
+
     def score_prompt(self, logits: Tensor, positions: range) -> None:
         """The logits at each position score the prompt's next token."""
         tokens = self.spec.prompt[positions.start + 1 : positions.stop + 1]

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 from torch import Tensor
 
 from workers.engine.text import Vocabulary
+from workers.engine.transfer import upload
 
 
 class GrammarError(Exception):
@@ -55,10 +56,11 @@ class Grammar:
         if self._must_end:
             # A job's end is logged with a token, so it needs one that has no text.
             ends = self._eos_ids or self._vocabulary.silent_tokens()
-        kept = logits[ends]
-        logits[len(banned) :] = -torch.inf
-        logits[: len(banned)].masked_fill_(banned[: len(logits)].to(logits.device), -torch.inf)
-        logits[ends] = kept
+        # The whole mask is made on the host, since indexing a GPU's row by a list waits for it.
+        whole = np.ones(len(logits), np.bool_)
+        whole[: len(banned)] = banned.numpy()[: len(logits)]
+        whole[ends] = False
+        logits.masked_fill_(upload(torch.from_numpy(whole), logits.device), -torch.inf)
 
     def _compute_mask(self) -> Mask:
         banned = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0

@@ -1,21 +1,21 @@
 """Loading a checkpoint into the fastest forward pass and kernels that pass the self-check."""
 
 import contextlib
-import ctypes
-import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from tasks.errors import first_line
+from workers.engine.devices import check_devices, return_freed_memory
 from workers.engine.engine import is_out_of_memory
-from workers.engine.kernels.build import BuildError, runnable_sets
+from workers.engine.kernels.build import BuildError, InstructionSet, runnable_sets
 from workers.engine.kernels.interface import Kernels
 from workers.engine.kernels.native import NATIVE_DTYPES, NativeKernels
 from workers.engine.kernels.plain import PlainKernels
@@ -23,9 +23,13 @@ from workers.engine.models.config import context_length, refusal
 from workers.engine.models.fused import FusedModel, can_fuse
 from workers.engine.models.general import GeneralModel
 from workers.engine.models.interface import Model
+from workers.engine.models.outline import outline
+from workers.engine.placement import Placement, place
 from workers.engine.selfcheck import SelfCheck
 
 log = logging.getLogger(__name__)
+
+MakeKernels = Callable[[torch.device], Kernels]
 
 
 class UnsupportedModelError(Exception):
@@ -39,6 +43,16 @@ class LoadOptions:
     dtype: str = "auto"
     kernels: str = "auto"
     threads: int = 1
+    more_devices: tuple[torch.device, ...] = ()  # the layers are spread over these as well
+    memory_fraction: float = 1.0  # weights beyond this share of a device are refused unread
+
+
+class Share(NamedTuple):
+    """One device's part of a model."""
+
+    device: torch.device
+    weights_bytes: int
+    kv_bytes_per_token: int
 
 
 @dataclass(frozen=True)
@@ -46,12 +60,15 @@ class Loaded:
     model: Model
     context_length: int
     vocabulary_size: int
-    weights_bytes: int
+    shares: tuple[Share, ...]
+
+    @property
+    def weights_bytes(self) -> int:
+        return sum(share.weights_bytes for share in self.shares)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        values = sum(s.kv_heads * (s.key_size + s.value_size) for s in self.model.kv_shapes)
-        return values * self.model.kernels.dtype.itemsize
+        return sum(share.kv_bytes_per_token for share in self.shares)
 
 
 def read_config(folder: Path) -> Any:
@@ -67,36 +84,65 @@ def read_config(folder: Path) -> Any:
 
 def load(folder: Path, options: LoadOptions) -> Loaded:
     config = read_config(folder)
-    dtype = _choose_dtype(config, options)
+    if options.device.type == "cpu" or not can_fuse(config):
+        return load_from(config, partial(_read_weights, folder), options)
+    # In its stored type a checkpoint stays a map of its files, and is cast on its way to the GPU.
+    return load_from(config, lambda _: _read_weights(folder, "auto"), options)
+
+
+def load_from(config: Any, read: Callable[[torch.dtype], Any], options: LoadOptions) -> Loaded:
+    """`read` gives the transformers model, afresh for each set of kernels that is tried."""
+    # A bare "cuda" would mean each thread's own current device.
+    first = torch.device("cuda:0") if options.device == torch.device("cuda") else options.device
+    devices = (first, *options.more_devices)
+    check_devices(devices)
+    if first.type == "cuda":
+        torch.cuda.set_device(first)  # or GPU 0 would get a context too
+    dtype = choose_dtype(config, options.dtype, options.device)
+    try:
+        outlined = outline(config, dtype)
+    except Exception as error:
+        raise UnsupportedModelError(f"its config.json is unusable: {first_line(error)}") from error
+    placement = place(outlined, devices, options.memory_fraction)
     problem = ""
-    for kernels in _kernels_to_try(options, dtype):
+    for make in _kernels_to_try(config, options, dtype):
+        kernels = [make(device) for device in devices]
         if problem:
-            log.warning("%s; trying the %s kernels", problem, kernels.name)
-        outcome = _build(folder, config, kernels)
-        _return_freed_memory()
+            log.warning("%s; trying the %s kernels", problem, kernels[0].name)
+        outcome = _build(config, read(dtype), placement, kernels)
+        return_freed_memory()
         if isinstance(outcome, Loaded):
             return outcome
-        problem = f"the self-check failed on the {kernels.name} kernels: {outcome}"
+        problem = f"the self-check failed on the {kernels[0].name} kernels: {outcome}"
     raise UnsupportedModelError(problem)
 
 
 @torch.no_grad()
-def _build(folder: Path, config: Any, kernels: Kernels) -> Loaded | str:
-    source = _read_weights(folder, kernels.dtype)
-    weights_bytes = sum(parameter.nbytes for parameter in source.parameters())
+def _build(config: Any, source: Any, placement: Placement, kernels: list[Kernels]) -> Loaded | str:
+    first, fused = kernels[0], can_fuse(config)
     try:
-        check = SelfCheck(source.to(kernels.device))
-        model: Model = (FusedModel if can_fuse(config) else GeneralModel)(source, kernels)
-        mismatch = check.mismatch(model)
+        # Other families may keep some weights in float32, and are read in the right type.
+        placement.move(source, first.dtype if fused else None)
+        check = SelfCheck(source, first)
+        by_layer = [kernels[home] for home in placement.homes]
+        model: Model = (FusedModel if fused else GeneralModel)(source, first, by_layer)
+        if mismatch := check.mismatch(model):
+            return mismatch
     except Exception as error:
         if is_out_of_memory(error):
-            size = f"{weights_bytes / 1e9:.1f} GB of weights"
-            raise UnsupportedModelError(f"its {size} do not fit on {kernels.device}") from error
+            size = f"{sum(placement.weights) / 1e9:.1f} GB of weights"
+            raise UnsupportedModelError(f"its {size} do not fit on {first.device}") from error
         return f"{type(error).__name__}: {first_line(error)}"
-    return mismatch or Loaded(model, context_length(config), check.vocabulary_size, weights_bytes)
+    kv_bytes = [0] * len(kernels)
+    for layer, shape in enumerate(model.kv_shapes):
+        kv_bytes[placement.homes[layer] if by_layer else 0] += (
+            shape.values_a_token * first.dtype.itemsize
+        )
+    shares = tuple(map(Share, placement.devices, placement.weights, kv_bytes))
+    return Loaded(model, context_length(config), check.vocabulary_size, shares)
 
 
-def _read_weights(folder: Path, dtype: torch.dtype) -> Any:
+def _read_weights(folder: Path, dtype: torch.dtype | str) -> Any:
     try:
         # Eager attention is the one that has every variant: softcaps and sinks too.
         with _quiet_transformers():
@@ -130,42 +176,58 @@ def _quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
 
 
-def _choose_dtype(config: Any, options: LoadOptions) -> torch.dtype:
-    if options.dtype != "auto":
-        named: torch.dtype = getattr(torch, options.dtype)
+def choose_dtype(config: Any, name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        named: torch.dtype = getattr(torch, name)
         return named
     stored: torch.dtype = config.dtype
     if stored not in (torch.float16, torch.bfloat16):
         return torch.float32
-    if options.device.type == "cpu":
+    if device.type == "cpu":
         return torch.bfloat16
     return stored if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def _kernels_to_try(options: LoadOptions, dtype: torch.dtype) -> Iterator[Kernels]:
-    native = options.device.type == "cpu" and dtype in NATIVE_DTYPES
-    runnable = runnable_sets() if native else []
+def _kernels_to_try(config: Any, options: LoadOptions, dtype: torch.dtype) -> Iterator[MakeKernels]:
+    """The fastest first. Plain torch comes last, whatever was asked for."""
+    on_gpu = options.device.type == "cuda"
+    runnable = runnable_sets() if not on_gpu and dtype in NATIVE_DTYPES else []
+    names = [*(["triton"] if on_gpu else []), *(each.name for each in runnable), "plain"]
+    if options.kernels == "triton" or (on_gpu and options.kernels == "auto"):
+        yield from _triton_kernels(on_gpu, dtype, graphs=on_gpu and can_fuse(config))
+    elif options.kernels not in ("auto", *names):
+        known = ", ".join(names)
+        raise UnsupportedModelError(f"--kernels {options.kernels} cannot run it here; use {known}")
     wanted = [each for each in runnable if options.kernels in ("auto", each.name)]
-    if not wanted and options.kernels not in ("auto", "plain"):
-        names = ", ".join([*(each.name for each in runnable), "plain"])
-        raise UnsupportedModelError(f"--kernels {options.kernels} cannot run it here; use {names}")
+    if native := _native_kernels(wanted, dtype, options):
+        yield lambda _: native
+    yield lambda device: PlainKernels(device, dtype)
+
+
+def _triton_kernels(on_gpu: bool, dtype: torch.dtype, graphs: bool) -> list[MakeKernels]:
+    try:
+        from workers.engine.kernels.cuda.graphs import CudaRecorder
+        from workers.engine.kernels.cuda.kernels import TritonKernels, is_interpreted
+    except Exception as error:
+        reason = first_line(error)
+        log.warning("Using the slower plain torch kernels, as triton does not import: %s", reason)
+        return []
+    if not on_gpu and not is_interpreted():
+        reason = "needs a GPU, or TRITON_INTERPRET=1 to try it out slowly; use auto"
+        raise UnsupportedModelError(f"--kernels triton {reason}")
+    recorders = [CudaRecorder, None] if graphs else [None]
+    return [partial(TritonKernels, dtype=dtype, recorder=each) for each in recorders]
+
+
+def _native_kernels(
+    wanted: list[InstructionSet], dtype: torch.dtype, options: LoadOptions
+) -> Kernels | None:
     failure = None
     for instructions in wanted:
         try:
-            kernels = NativeKernels(instructions, dtype, options.threads, options.kernel_dir)
+            return NativeKernels(instructions, dtype, options.threads, options.kernel_dir)
         except BuildError as error:
             failure = error
-            continue
-        failure = None
-        yield kernels
-        break
     if failure:
         log.warning("Using the slower plain torch kernels, as the native ones fail: %s", failure)
-    yield PlainKernels(options.device, dtype)
-
-
-def _return_freed_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    return None

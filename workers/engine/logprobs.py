@@ -1,5 +1,8 @@
 """How likely the model itself found a token, before any bias, penalty or grammar."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from workers.engine.results import Logprobs
@@ -10,10 +13,20 @@ LEAST = -9999.0
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprobs]:
     """For each row of logits, its token's log probability and so many alternatives."""
+    chosen = torch.tensor(tokens, device=logits.device)
+    return report(measure(logits, chosen, max(alternatives)), alternatives)
+
+
+def measure(logits: Tensor, tokens: Tensor, most: int) -> tuple[Tensor, ...]:
+    """The part of `score` that runs on the device, without waiting for it."""
     logprobs = logits.log_softmax(1).nan_to_num_(LEAST).clamp_(min=LEAST)
-    chosen = logprobs[list(range(len(tokens))), tokens].tolist()
-    best = logprobs.topk(min(max(alternatives), logits.shape[1]))
-    rows = zip(chosen, best.indices.tolist(), best.values.tolist(), alternatives, strict=True)
+    best = logprobs.topk(min(most, logits.shape[1]))
+    # A row with no token to draw has a negative one.
+    return logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0], best.indices, best.values
+
+
+def report(measured: Sequence[Tensor], alternatives: list[int]) -> list[Logprobs]:
+    rows = zip(*(each.tolist() for each in measured), alternatives, strict=True)
     return [
         Logprobs(logprob, list(zip(ids, values, strict=True))[:count])
         for logprob, ids, values, count in rows

@@ -1,11 +1,11 @@
 """Sizing an engine: measure its largest step, and give the KV pool the memory that is left."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from tasks.errors import StartError
-from workers.engine import budget, devices
+from workers.engine import budget, devices, logprobs
 from workers.engine.batch import PAGE_TOKENS, Batch, Piece, pages_for
 from workers.engine.budget import in_units
 from workers.engine.engine import is_out_of_memory
@@ -13,6 +13,8 @@ from workers.engine.kernels.interface import Draw
 from workers.engine.kernels.plain import PlainKernels
 from workers.engine.kernels.plain_attention import GATHER_TOKENS
 from workers.engine.loader import Loaded
+from workers.engine.models.interface import Model
+from workers.engine.scheduler import SCORED_ROWS
 
 # How far into a sequence the measured step lies. A whole context could take a CPU minutes.
 PROBE_CONTEXT = {"cpu": 512, "cuda": 8192}
@@ -131,14 +133,14 @@ def _check_options(fraction: float, *counts: int | None) -> None:
 def _measure(
     loaded: Loaded, fraction: float, slots: int, step_tokens: int, context: int
 ) -> list[Split]:
-    shares = [(loaded.model.kernels.device, loaded.weights_bytes, loaded.kv_bytes_per_token)]
-    meters = [devices.meter_for(device) for device, _, _ in shares]
+    shares = loaded.shares
+    meters = [devices.meter_for(share.device) for share in shares]
+    pieces = _largest_step(loaded, slots, step_tokens, context)
+    loaded.model.allocate(1)
     devices.return_freed_memory()
     before = [meter.held() for meter in meters]
     try:
-        peaks = devices.peaks(
-            meters, lambda: _run_largest_step(loaded, slots, step_tokens, context)
-        )
+        peaks = devices.peaks(meters, lambda: _run(loaded.model, pieces))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -151,6 +153,7 @@ def _measure(
     splits = []
     for (device, weights, kv), meter, held, peak in zip(shares, meters, before, peaks, strict=True):
         allowed, left = int(fraction * meter.total()), meter.held() + meter.free()
+        own_pages = len(pieces) * PAGE_TOKENS * kv
         splits.append(
             Split(
                 device=device,
@@ -159,33 +162,38 @@ def _measure(
                 crowded=left < allowed,
                 weights=weights,
                 overhead=max(0, held - weights),
-                step_peak=max(0, peak - held) + _gather_bytes(loaded, context),
+                step_peak=max(0, peak - held - own_pages) + _gather_bytes(loaded, context),
                 kv_per_token=kv,
             )
         )
-    sampling = budget.sampler_bytes(slots, loaded.vocabulary_size)
-    splits[0] = replace(splits[0], step_peak=splits[0].step_peak + sampling)
     return splits
 
 
-@torch.inference_mode()
-def _run_largest_step(loaded: Loaded, slots: int, step_tokens: int, context: int) -> None:
-    """Every slot draws a token, and one has a prompt that takes the rest of the step.
+def _largest_step(loaded: Loaded, slots: int, step_tokens: int, context: int) -> list[Piece]:
+    """Every slot draws and scores a token, and one has a scored prompt that fills the step.
 
     Each sequence has one page over and over. What it computes is nonsense, at the true cost.
     """
-    model = loaded.model
-    context = min(context, max(step_tokens, PROBE_CONTEXT[model.kernels.device.type]))
+    context = min(context, max(step_tokens, PROBE_CONTEXT[loaded.model.kernels.device.type]))
     sizes = [1] * (min(slots, step_tokens) - 1)
     while left := step_tokens - sum(sizes):
         sizes.append(min(left, context))
-    model.allocate(len(sizes))
     pieces = [
         Piece([0] * size, context - size, [page] * pages_for(context), True)
         for page, size in enumerate(sizes)
     ]
-    logits = model.forward(Batch(pieces))
-    model.kernels.draw(logits.nan_to_num_(0, 0, 0), [Draw(1.0, 0.9, 0.0, 0)] * len(logits))
+    pieces[-1] = pieces[-1]._replace(scored=range(pieces[-1].position, context)[:SCORED_ROWS])
+    return pieces
+
+
+@torch.inference_mode()
+def _run(model: Model, pieces: list[Piece]) -> None:
+    model.allocate(len(pieces))
+    logits = model.forward(Batch(pieces)).nan_to_num_(0, 0, 0)
+    # Sampling works on a copy where a job also wants the model's own probabilities.
+    adjusted = logits[: len(pieces)].clone()
+    model.kernels.draw(adjusted, [Draw(1.0, 0.9, 0.0, 0)] * len(pieces))
+    logprobs.score(logits, [0] * len(logits), [1] * len(logits))
 
 
 def _gather_bytes(loaded: Loaded, context: int) -> int:

@@ -1,7 +1,8 @@
 """Checking at load that our forward pass gives what transformers' own gives.
 
 Some models accept another attention function and then mix tokens somewhere else too. Only a
-comparison shows that. It packs two sequences, splits them over steps and scatters their pages.
+comparison shows that. It packs sequences, splits them over steps and scatters their pages. The
+last step has one token of each, so it replays a graph where the kernels have them.
 """
 
 import random
@@ -10,32 +11,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.engine.batch import Batch, Piece
+from workers.engine.batch import Batch, Piece, pages_for
+from workers.engine.kernels.interface import Draw, Kernels, QueuesDraws, mix
+from workers.engine.kernels.plain import PlainKernels
 from workers.engine.models.interface import Model
 
 LENGTHS = (21, 9)
-PAGES = ([2, 0], [1])
+# A third leaves a graph a row of padding, and this one is long enough to be split into parts.
+GPU_LENGTHS = (*LENGTHS, 140)
 # Of the logits' spread. Rounding stays several times under these; a wrong forward gives about 1.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
 class SelfCheck:
-    def __init__(self, source: Any):
+    def __init__(self, source: Any, kernels: Kernels):
         """Runs the reference now, since building our model takes the source apart."""
         vocabulary = source.get_input_embeddings().weight.shape[0]
         draw = random.Random(0)
-        self._tokens = [[draw.randrange(vocabulary) for _ in range(size)] for size in LENGTHS]
-        inputs = [torch.tensor([tokens], device=source.device) for tokens in self._tokens]
+        lengths = GPU_LENGTHS if isinstance(kernels, QueuesDraws) else LENGTHS
+        self._tokens = [[draw.randrange(vocabulary) for _ in range(size)] for size in lengths]
+        inputs = [torch.tensor([tokens], device=kernels.device) for tokens in self._tokens]
         self._expected = [source(x, use_cache=False).logits[0].float().cpu() for x in inputs]
         self.vocabulary_size: int = min(vocabulary, self._expected[0].shape[1])
 
     def mismatch(self, model: Model) -> str | None:
-        model.allocate(sum(map(len, PAGES)))
+        return self._forward_mismatch(model) or self._draw_mismatch(model.kernels)
+
+    def _forward_mismatch(self, model: Model) -> str | None:
+        counts = [pages_for(len(tokens)) for tokens in self._tokens]
+        model.allocate(sum(counts))
+        # Each sequence's pages descend, with those of the others between them.
+        free = reversed(range(sum(counts)))
+        tables: list[list[int]] = [[] for _ in counts]
+        for turn in range(max(counts)):
+            for table, count in zip(tables, counts, strict=True):
+                table += [next(free)] if turn < count else []
         ours: list[Tensor] = []
         theirs: list[Tensor] = []
         for start, stop in ((0, -4), (-4, -1), (-1, None)):
             pieces = []
-            for tokens, pages, expected in zip(self._tokens, PAGES, self._expected, strict=True):
+            for tokens, pages, expected in zip(self._tokens, tables, self._expected, strict=True):
                 pieces.append(Piece(tokens[start:stop], start % len(tokens), pages, True))
                 theirs.append(expected[start:stop][-1])
             ours.extend(model.forward(Batch(pieces)).cpu())
@@ -46,3 +61,14 @@ class SelfCheck:
         if error <= allowed:
             return None
         return f"its logits differ from transformers' by {error:.1%} ({allowed:.1%} is allowed)"
+
+    def _draw_mismatch(self, kernels: Kernels) -> str | None:
+        """A few tokens have all the weight, so that rounding cannot tip a pick."""
+        ways = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.5, 0.5, 0.0), (1.0, 0.9, 0.3)]
+        draws = [Draw(*way, mix(0, row)) for row, way in enumerate(ways)]
+        logits = torch.full((len(draws), self._expected[0].shape[1]), -torch.inf)
+        likely = logits[:, :: max(1, logits.shape[1] // 12)]
+        likely.normal_(generator=torch.Generator().manual_seed(0))
+        expected = PlainKernels(logits.device, logits.dtype).draw(logits, draws)
+        drawn = kernels.draw(logits.to(kernels.device), draws)
+        return None if drawn == expected else f"it draws the tokens {drawn} and not {expected}"

@@ -27,6 +27,10 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    def drop_last(self) -> None:
+        self.tokens.pop()
+        del self._hashes[len(self.tokens) // PAGE_TOKENS :]
+
     def scored_by(self, count: int) -> range:
         """The owed positions among the next `count` to be computed."""
         return self.unscored[: max(0, self.computed + count - self.unscored.start)]

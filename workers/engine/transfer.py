@@ -10,7 +10,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     torch does not reuse the pinned block until the copy has run.
     """
     if device.type != "cuda":
-        return host
+        return host.to(device)
     return host.pin_memory().to(device, non_blocking=True)
 
 

@@ -11,7 +11,7 @@ from tests.workers.engine.rig import CPU, KERNEL_DIR, NEEDS_GPU, random_prompt, 
 from workers.engine.kernels.build import runnable_sets
 from workers.engine.kernels.native import NativeKernels
 from workers.engine.kernels.plain import PlainKernels
-from workers.engine.sampler import Sampler
+from workers.engine.sampler import Sampler, adjust
 
 DRAWS = 4000
 # Some dozens of likely tokens, scattered over several blocks.
@@ -30,9 +30,10 @@ def kernels(request):
 def adjusted(spec, generated=(), eos_ids=(), device=CPU):
     sampler, logits = Sampler(spec, eos_ids), LOGITS[None].to(device, copy=True)
     for token in generated:
-        sampler.prepare(logits.clone(), 0)
         sampler.note(token)
-    return sampler.prepare(logits, 0), logits
+    draw = sampler.prepare(logits, 0)
+    adjust(logits, {0: sampler})
+    return draw, logits
 
 
 def transformers_distribution(spec):

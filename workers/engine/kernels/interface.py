@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class KvShape:
     kv_heads: int
     key_size: int
     value_size: int
+
+    @property
+    def values_a_token(self) -> int:
+        return self.kv_heads * (self.key_size + self.value_size)
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,14 @@ class Kernels(Protocol):
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """One token a row of float32 logits, or NO_TOKEN where they hold no distribution."""
+
+
+@runtime_checkable
+class QueuesDraws(Protocol):
+    """Kernels whose device runs apart from the host, so that the engine overlaps its steps."""
+
+    def queue_draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """What `draw` gives, left on the device and not waited for."""
 
 
 def mix(key: int, number: int) -> int:

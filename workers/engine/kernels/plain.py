@@ -48,9 +48,10 @@ class PlainKernels:
         self.dtype = self.activation_dtype = dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> PlainLinear:
-        # Copies, since a view would keep the whole checkpoint mapped.
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return PlainLinear(weight.to(self.device, self.dtype, copy=True), bias, gated)
+        # On a CPU it copies, since a view would keep the whole checkpoint mapped.
+        copy = self.device.type == "cpu"
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=copy)
+        return PlainLinear(weight.to(self.device, self.dtype, copy=copy), bias, gated)
 
     def kv_layer(self, shape: KvShape, pages: int) -> PlainKvLayer:
         return PlainKvLayer(shape, pages, self.dtype, self.device)

@@ -28,7 +28,7 @@ class PlainKvLayer:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
         slots, groups = batch.once(
-            ("plain", options.window), lambda: _plan(batch, options.window, q.device)
+            ("plain", options.window, q.device), lambda: _plan(batch, options.window, q.device)
         )
         self._keys[slots] = k.to(self._keys.dtype)
         self._values[slots] = v.to(self._values.dtype)

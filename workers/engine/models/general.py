@@ -1,6 +1,6 @@
 """Any other decoder: the transformers model itself, with our attention and linear layers in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -22,21 +22,24 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Attention], Tensor]
 class GeneralModel:
     name = "transformers"
 
-    def __init__(self, source: Any, kernels: Kernels):
+    def __init__(self, source: Any, kernels: Kernels, by_layer: Sequence[Kernels] = ()):
+        """`source` is on its devices; `by_layer` has each layer's kernels if those are several."""
         self.kernels = kernels
         self._source = source
         self._config = source.config.get_text_config()
         self._pool: list[KvLayer] = []
         AttentionInterface.register(ATTENTION_NAME, _attention)
         source.set_attn_implementation(ATTENTION_NAME)
-        source.to(kernels.device)
         self.kv_shapes: list[KvShape] = []
         self._probe()
+        self._by_layer = by_layer or [kernels] * len(self.kv_shapes)
         if kernels.device.type == "cpu":
             self._pack_linears()
 
     def allocate(self, pages: int) -> None:
-        self._pool = [self.kernels.kv_layer(shape, pages) for shape in self.kv_shapes]
+        self._pool = []  # there may be no room for both
+        for kernels, shape in zip(self._by_layer, self.kv_shapes, strict=True):
+            self._pool.append(kernels.kv_layer(shape, pages))
 
     def forward(self, batch: Batch) -> Tensor:
         return self._run(batch, lambda i, q, k, v, how: self._pool[i].attend(q, k, v, batch, how))
@@ -57,12 +60,12 @@ class GeneralModel:
             )
             return attend(layer, q, k, v, options)
 
-        device = self.kernels.device
+        tokens, positions, logit_rows = batch.inputs(self.kernels.device)
         logits: Tensor = self._source(
-            input_ids=batch.tokens[None].to(device),
-            position_ids=batch.positions[None].to(device),
+            input_ids=tokens[None],
+            position_ids=positions[None],
             use_cache=False,
-            logits_to_keep=batch.logit_rows.to(device),
+            logits_to_keep=logit_rows,
             paged_step=step,
         ).logits
         return logits[0].float()

@@ -10,7 +10,7 @@ from workers.engine.kernels.interface import Kernels, KvShape
 
 class Model(Protocol):
     name: str
-    kernels: Kernels
+    kernels: Kernels  # those of the device that has the embedding and the head
     kv_shapes: list[KvShape]
 
     def allocate(self, pages: int) -> None:

@@ -22,7 +22,10 @@ Recorder = Callable[[Callable[[], None]], Replay]
 
 
 class CudaRecorder:
-    """Its graphs share one memory pool, which is safe since none leaves a result in it."""
+    """Its graphs share one memory pool, which is safe since none leaves a result in it.
+
+    They must also be dropped together: dropping one frees its stream's cuBLAS workspace.
+    """
 
     def __init__(self, device: torch.device):
         self._device = device

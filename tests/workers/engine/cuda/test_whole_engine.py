@@ -1,0 +1,155 @@
+"""Tiny models through loader, self-check and engine on the Triton kernels."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tasks.spec import JobSpec
+from tests.tiny_models import save_tiny_model
+from tests.workers.engine.rig import KERNEL_DIR, Rig, drain, random_prompt, tokens_of
+from workers.engine import loader, selfcheck
+from workers.engine.kernels.cuda import kernels as triton_kernels
+from workers.engine.kernels.cuda import layout
+from workers.engine.kernels.cuda.kernels import TritonKernels
+from workers.engine.loader import LoadOptions, UnsupportedModelError, load
+from workers.engine.memory import size_engine
+
+BASE = JobSpec(random_prompt(15), 4)
+SPECS = [
+    BASE,
+    replace(BASE, prompt=[7], temperature=1.0, top_p=0.8, top_k=30, repetition_penalty=1.3),
+    replace(BASE, prompt=[9, 8], max_tokens=3, grammar="start: /[a-z]+/", logprobs=2),
+]
+# The interpreter runs a grid's programs one by one, so heads and layers are few.
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(autouse=True)
+def _small_grids(monkeypatch, device):
+    if device.type == "cpu":
+        monkeypatch.setattr(layout, "LEAST_SPARE_PARTS", 2)
+        monkeypatch.setattr(selfcheck, "GPU_LENGTHS", (6, 5, 7))
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("one"), num_hidden_layers=1, **SMALL)
+
+
+def try_with_graphs(monkeypatch, *recorders):
+    """What the loader tries on a GPU."""
+    makers = [partial(TritonKernels, dtype=torch.float32, recorder=each) for each in recorders]
+    monkeypatch.setattr(loader, "_triton_kernels", lambda *_, **__: makers)
+
+
+def tokens(rig: Rig) -> list[list[int]]:
+    return [tokens_of(outputs) for outputs in rig.together(SPECS, rig.engine(64, 12))]
+
+
+def test_the_fused_pass_with_graphs_and_overlap_gives_the_plain_tokens(
+    tmp_path, device, recorder, monkeypatch
+):
+    folder = save_tiny_model(tmp_path, "qwen3", **SMALL)
+    try_with_graphs(monkeypatch, recorder)
+    rig = Rig(folder, "triton", device=device)
+    assert rig.model.kernels.name == "triton with graphs"
+    assert recorder.replays == 1, "the self-check covers a graph"
+    assert tokens(rig) == tokens(Rig(folder, "plain"))
+    assert recorder.replays > 2
+
+
+def test_the_general_pass_gives_the_plain_tokens(tmp_path, device):
+    variants = {"attn_logit_softcapping": 2.0, "sliding_window": 8}
+    folder = save_tiny_model(tmp_path, "gemma2", **SMALL | variants)
+    rig = Rig(folder, "triton", device=device)
+    assert (rig.model.name, rig.model.kernels.name) == ("transformers", "triton")
+    assert tokens(rig) == tokens(Rig(folder, "plain"))
+
+
+def test_a_graph_that_replays_wrongly_gives_way_to_the_kernels_alone(
+    one_layer, device, monkeypatch, caplog
+):
+    try_with_graphs(monkeypatch, lambda device: lambda run: lambda: None, None)
+    assert Rig(one_layer, "triton", device=device).model.kernels.name == "triton"
+    assert "failed on the triton with graphs kernels: its logits differ" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "reason"),
+    [
+        ("pointwise.gate", lambda x: x.chunk(2, -1)[0], "its logits differ"),
+        ("pointwise.gate", lambda x: 1 / 0, "ZeroDivisionError"),
+        ("kernels.draw", lambda logits, draws: logits.argmax(1), "it draws the tokens"),
+    ],
+)
+def test_a_broken_kernel_gives_way_to_plain_torch(
+    one_layer, device, monkeypatch, caplog, name, broken, reason
+):
+    monkeypatch.setattr(f"workers.engine.kernels.cuda.{name}", broken)
+    assert Rig(one_layer, "triton", device=device).model.kernels.name == "plain torch"
+    assert f"failed on the triton kernels: {reason}" in caplog.text
+
+
+def test_without_triton_plain_torch_serves_with_a_warning(one_layer, device, monkeypatch, caplog):
+    monkeypatch.delitem(sys.modules, triton_kernels.__name__)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert Rig(one_layer, "triton", device=device).model.kernels.name == "plain torch"
+    assert "triton does not import" in caplog.text
+
+
+def test_triton_on_a_cpu_is_refused_unless_it_is_interpreted(one_layer, monkeypatch):
+    monkeypatch.setattr(triton_kernels, "is_interpreted", lambda: False)
+    with pytest.raises(UnsupportedModelError, match="needs a GPU, or TRITON_INTERPRET=1"):
+        Rig(one_layer, "triton")
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_the_kernels_and_graphs_by_itself(checkpoint, device, dtype):
+    rig = Rig(checkpoint("qwen3"), dtype=str(dtype).removeprefix("torch."), device=device)
+    assert rig.model.kernels.name == "triton with graphs"
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_the_gpu_only_to_read_its_tokens(checkpoint, device):
+    """torch's check sees copies and stream waits, and not the one event that a step waits on."""
+    rig = Rig(checkpoint("llama"), device=device)
+    specs = [replace(spec, max_tokens=20, min_tokens=5, logit_bias={9: 1.0}) for spec in SPECS]
+    engine = rig.engine()
+    for key, spec in enumerate(specs):
+        engine.add(rig.job(key, spec))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = drain(engine)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(tokens_of(results)) > 40
+
+
+@pytest.mark.gpu
+def test_a_full_batch_stays_within_the_memory_that_was_measured(checkpoint, device):
+    rig = Rig(checkpoint("llama"), device=device)
+    fraction = 2**31 / torch.cuda.mem_get_info(device)[1]
+    sizing = size_engine(
+        rig.loaded, memory_fraction=fraction, kv_tokens=None, concurrency=None, step_tokens=None
+    )
+    assert sizing.concurrency == 256
+    torch.cuda.reset_peak_memory_stats(device)
+    specs = [JobSpec(random_prompt(40, seed), 20, temperature=1.0) for seed in range(256)]
+    results = rig.together(specs, rig.engine(sizing.kv_tokens, sizing.step_tokens))
+    assert all(map(tokens_of, results))
+    assert sizing.kv_bytes < torch.cuda.max_memory_reserved(device) < sizing.budget_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("name", ["llama3", "gemma2"])
+def test_a_model_over_two_gpus_gives_the_same_tokens(checkpoint, device, name):
+    rig = Rig(checkpoint(name), "plain")
+    expected = tokens(rig)
+    options = LoadOptions(device, KERNEL_DIR, more_devices=(torch.device("cuda:1"),))
+    rig.model = load(rig.folder, options).model
+    assert rig.model.kernels.name.startswith("triton")
+    assert tokens(rig) == expected

@@ -1,0 +1,31 @@
+"""A model with shapes and no values, which shows its exact sizes before anything is loaded."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from workers.engine.kernels.interface import KvShape
+from workers.engine.kernels.plain import PlainKernels
+from workers.engine.models.general import GeneralModel
+
+META = torch.device("meta")
+
+
+def outline(config: Any, dtype: torch.dtype) -> Any:
+    # transformers writes the type and the attention's name into the config that it is given.
+    with META:
+        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype)
+    return model.eval()
+
+
+def weights_bytes(module: nn.Module) -> int:
+    """A tied weight counts once."""
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def outlined_kv_shapes(model: Any) -> list[KvShape]:
+    """What each layer really hands to attention, which no field of a config reliably says."""
+    return GeneralModel(model, PlainKernels(META, model.dtype)).kv_shapes
