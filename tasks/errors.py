@@ -2,11 +2,15 @@
 
 
 class StartError(Exception):
-    """A process cannot start. The message is the one line that its user sees."""
+    """A command cannot go on. The message is the one line that its user sees."""
 
 
 class RedisAwayError(Exception):
     """Redis did not answer, or cannot take writes now. The same call may work later."""
+
+    def __init__(self, message: str, *, may_have_run: bool = False):
+        super().__init__(message)
+        self.may_have_run = may_have_run
 
 
 class RedisFullError(Exception):
@@ -15,6 +19,10 @@ class RedisFullError(Exception):
 
 class QueueFullError(Exception):
     """As many jobs are waiting as the queue may hold."""
+
+
+class OwnerFullError(Exception):
+    """The API key has as many unfinished jobs as it may."""
 
 
 class KeyReusedError(Exception):

@@ -1,0 +1,50 @@
+# make run    set everything up and serve; options go in ARGS="--model NAME --port 8001"
+# make test   set everything up and run the tests; pytest's options go in ARGS too
+
+VENV ?= .venv
+BIN := $(VENV)/bin
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
+
+.PHONY: run test test-gpu lint setup setup-dev lock
+
+run: setup
+	@exec $(BIN)/tokenspool up $(ARGS)
+
+test: setup-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-gpu: $(VENV)/dev-installed
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+setup: $(VENV)/installed
+	@$(BIN)/python scripts/install_redis.py
+
+setup-dev: setup $(VENV)/dev-installed
+
+$(VENV)/installed: pyproject.toml requirements.lock
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed; name it with PYTHON=" >&2; exit 1; }
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@echo "Installing the dependencies into $(VENV). The first time takes a few minutes."
+	@$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/dev-installed: $(VENV)/installed
+	@echo "Installing the development tools"
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# torch chooses its own CUDA libraries and Triton, so they stay out of the lock.
+lock: $(VENV)/dev-installed
+	{ echo '# The versions that `make` installs. `make lock` rewrites this file.'; \
+	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' | grep -viE '^(nvidia|cuda|triton)'; \
+	} > requirements.lock

@@ -1,0 +1,196 @@
+"""Real Redis, API and worker processes on this machine, for benchmarks and tests to abuse."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+import psutil
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tokenspool.processes import die_with_parent
+from tokenspool.up.storage import find_server
+
+T = TypeVar("T")
+
+TOKENSPOOL = (sys.executable, "-m", "tokenspool")
+ROOT = Path(__file__).parent.parent
+
+
+def wait_for(condition: Callable[[], T | None], seconds: float = 60, what: str = "") -> T:
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what or condition}")
+        time.sleep(0.02)
+    return value
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def clean_environment() -> dict[str, str]:
+    """So that no setting of a real deployment reaches these processes."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("TOKENSPOOL_")}
+
+
+class Process:
+    def __init__(
+        self, command: Sequence[str], log: Path, env: dict[str, str] | None = None, cwd: Path = ROOT
+    ):
+        self.command, self._log, self._cwd = list(command), log, cwd
+        self._env = clean_environment() | (env or {})
+        self.start()
+
+    def start(self) -> None:
+        with self._log.open("ab") as log:
+            self._log_start = log.tell()
+            self.popen = subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._env,
+                cwd=self._cwd,
+                preexec_fn=die_with_parent,
+            )
+
+    @property
+    def output(self) -> str:
+        """Since its latest start."""
+        return self._log.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def says(self, pattern: str, seconds: float = 180) -> re.Match[str]:
+        def said() -> re.Match[str] | None:
+            has_ended = self.popen.poll() is not None
+            if not (found := re.search(pattern, self.output)) and has_ended:
+                raise RuntimeError(f"{self.command} ended:\n{self.output}")
+            return found
+
+        return wait_for(said, seconds, f"{pattern!r} in {self._log}")
+
+    def family(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.popen.poll() is None:
+                own = psutil.Process(self.popen.pid)
+                return [own, *own.children(recursive=True)]
+        return []
+
+    def signal_all(self, number: int) -> None:
+        for each in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.send_signal(number)
+
+    def kill(self) -> None:
+        family = self.family()
+        self.signal_all(signal.SIGKILL)
+        self.popen.wait()
+        wait_for(lambda: not any(map(is_alive, family)))
+
+    def terminate(self) -> int:
+        self.popen.terminate()
+        return self.popen.wait(60)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class RedisServer(Process):
+    def __init__(self, folder: Path, *options: str):
+        folder.mkdir()
+        self.folder, self.url = folder, f"unix://{folder}/sock"
+        self.client = redis.Redis(
+            unix_socket_path=f"{folder}/sock", decode_responses=True, retry=Retry(NoBackoff(), 0)
+        )
+        if not (program := find_server()):
+            raise RuntimeError("redis-server 7 or later is needed; `make setup` installs one")
+        where = ["--dir", str(folder), "--port", "0", "--unixsocket", f"{folder}/sock"]
+        super().__init__(
+            [program, *where, "--save", "", "--appendonly", "yes", *options], folder / "log"
+        )
+
+    def start(self) -> None:
+        super().start()
+        wait_for(self._answers, what="Redis")
+
+    def _answers(self) -> bool:
+        try:
+            return bool(self.client.ping())
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            if self.popen.poll() is not None:
+                raise RuntimeError(f"Redis ended:\n{self.output}") from None
+            return False
+
+
+class Api(Process):
+    @property
+    def url(self) -> str:
+        return self.says(r"Listening on (http://[\w.:\[\]]+)")[1]
+
+
+class Worker(Process):
+    @property
+    def id(self) -> str:
+        """It waits until the worker is serving."""
+        return self.says(r"Worker (\S+) serves")[1]
+
+
+class Rig:
+    """Everything that it starts is killed when it closes. Processes start without being awaited."""
+
+    def __init__(self) -> None:
+        # A unix socket's path must be short.
+        self._scratch = tempfile.TemporaryDirectory(prefix="rig-", dir="/tmp")
+        self.folder = Path(self._scratch.name)
+        self.processes: list[Process] = []
+        self.program: Sequence[str] = TOKENSPOOL
+        self.redis_url = ""
+
+    def redis(self, *options: str) -> RedisServer:
+        server = RedisServer(self.folder / f"redis-{len(self.processes)}", *options)
+        self.processes.append(server)
+        self.redis_url = self.redis_url or server.url
+        return server
+
+    def api(self, *options: str, port: int | None = None) -> Api:
+        """It keeps its port when it is started again."""
+        where = ["--redis-url", self.redis_url, "--port", str(port or free_port())]
+        self.processes.append(api := Api([*self.program, "api", *where, *options], self._log()))
+        return api
+
+    def worker(self, *options: str, program: Sequence[str] | None = None) -> Worker:
+        command = [*(program or [*self.program, "worker"]), "--redis-url", self.redis_url, *options]
+        self.processes.append(worker := Worker(command, self._log()))
+        return worker
+
+    def run(self, *command: str, env: dict[str, str] | None = None, cwd: Path = ROOT) -> Process:
+        self.processes.append(process := Process(command, self._log(), env, cwd))
+        return process
+
+    def _log(self) -> Path:
+        return self.folder / f"{len(self.processes)}.log"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        for process in reversed(self.processes):
+            process.kill()
+        self._scratch.cleanup()

@@ -1,0 +1,62 @@
+-- queued -> running, for the first waiting job that this worker may take.
+even_when_full()
+local card, worker, lease, low_slots = take(), take(), take(), tonumber(take())
+local running, waiting = key('running', worker), key('waiting', card)
+
+local function answer(id)
+  local job = fetch(id, {'status', 'attempts', 'priority', 'tokens', 'strikes', 'spec'})
+  return {id, job.attempts, job.priority, job.tokens, job.strikes, job.spec}
+end
+
+local mine = redis.call('HGET', running, lease)
+if mine then return answer(mine) end
+
+local held
+local function holds(kind)
+  if not held then
+    held = {suspects = 0, low = 0}
+    for _, id in ipairs(redis.call('HVALS', running)) do
+      local job = fetch(id, {'status', 'strikes', 'priority'}) or {strikes = '0'}
+      if job.strikes ~= '0' then held.suspects = held.suspects + 1 end
+      if tonumber(job.priority) == LOW then held.low = held.low + 1 end
+    end
+  end
+  return held[kind]
+end
+
+local function start(job)
+  local history = job.history
+  if tonumber(job.attempts) >= ATTEMPTS_LISTED then history = history:match('\n(.*)') end
+  redis.call('ZREM', waiting, job.id)
+  move(job, 'running')
+  redis.call('HSET', key('job', job.id), 'lease', lease, 'worker', worker,
+    'attempts', job.attempts + 1, 'tokens_before', job.tokens,
+    'history', history .. table.concat({worker, now, job.tokens}, ' '))
+  if redis.call('HSETNX', key('job', job.id), 'started', now) == 1 then
+    observe('queue_wait', job.model, now - job.created, 1)
+  end
+  redis.call('HSET', running, lease, job.id)
+  redis.call('ZADD', key('leases'), now + LEASE_MS, job.id)
+  announce(job.id, 0, '')
+  return answer(job.id)
+end
+
+-- A worker runs one suspect at a time, so that the next crash points at one job.
+local passed = 0
+for _ = 1, 2000 do
+  local id = redis.call('ZRANGE', waiting, passed, passed)[1]
+  if not id then return nil end
+  local job = fetch(id)
+  if not job then
+    redis.call('ZREM', waiting, id)
+  elseif is_overdue(job) then
+    time_out(job)
+  elseif low_slots >= 0 and tonumber(job.priority) == LOW and holds('low') >= low_slots then
+    return nil
+  elseif job.strikes ~= '0' and holds('suspects') > 0 then
+    passed = passed + 1
+  else
+    return start(job)
+  end
+end
+return nil

@@ -1,0 +1,55 @@
+-- (nothing) -> queued, for all of one request's jobs or none.
+local card, owner, idempotency, fingerprint = take(), take(), take(), take()
+local max_queued, max_open, bytes = tonumber(take()), tonumber(take()), tonumber(take())
+
+local jobs, ids = {}, {}
+for i = 1, tonumber(take()) do
+  local job = {id = take(), priority = take(), timeout = tonumber(take()), fields = {}}
+  for j = 1, tonumber(take()) do job.fields[j] = take() end
+  jobs[i], ids[i] = job, job.id
+end
+
+if redis.call('EXISTS', key('job', ids[1])) == 1 then return {'repeat', table.concat(ids, ' ')} end
+if idempotency ~= '' then
+  local earlier = hash(key('idempotency', idempotency), {'fingerprint', 'ids'})
+  if earlier.ids then
+    return earlier.fingerprint == fingerprint and {'repeat', earlier.ids} or {'key_reused'}
+  end
+end
+
+local model = redis.call('HGET', key('card', card), 'name')
+if not model then return {'card_gone'} end
+local queued = redis.call('ZCARD', key('index', '*', 'queued'))
+if max_queued >= 0 and queued + #jobs > max_queued then return {'queue_full'} end
+if max_open >= 0 and #jobs + redis.call('ZCARD', key('index', owner, 'queued'))
+    + redis.call('ZCARD', key('index', owner, 'running')) > max_open then
+  return {'owner_full'}
+end
+
+-- The last fifth of the memory is kept for the tokens of the jobs that were accepted.
+local memory = redis.pcall('INFO', 'memory')
+if type(memory) == 'string' then
+  local limit = tonumber(memory:match('\nmaxmemory:(%d+)')) or 0
+  local used = tonumber(memory:match('\nused_memory:(%d+)')) or 0
+  if limit > 0 and used + bytes > 0.8 * limit then return {'redis_full'} end
+end
+
+for i, job in ipairs(jobs) do
+  local name = key('job', job.id)
+  job.card, job.owner, job.order = card, owner, redis.call('HINCRBY', key('store'), 'order', 1)
+  redis.call('HSET', name, 'card', card, 'model', model, 'owner', owner, 'order', job.order,
+    'priority', job.priority, 'created', now, 'attempts', 0, 'history', '', 'strikes', 0,
+    'tokens', 0, 'cached', 0, 'held', '""', unpack(job.fields))
+  if job.timeout > 0 then
+    redis.call('HSET', name, 'deadline', now + job.timeout)
+    redis.call('ZADD', key('deadlines'), now + job.timeout, job.id)
+  end
+  if i == 1 and idempotency ~= '' then
+    redis.call('HSET', name, 'idempotency', idempotency)
+    redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint,
+      'ids', table.concat(ids, ' '))
+  end
+  enqueue(job)
+end
+count('jobs_submitted', model, #jobs)
+return {'stored', table.concat(ids, ' ')}

@@ -1,0 +1,86 @@
+"""Declaring a setting once, as a dataclass field, for the command line, environment and docs."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+ENVIRONMENT_PREFIX = "TOKENSPOOL_"
+
+
+def option(
+    default: T,
+    description: str,
+    parse: Callable[[str], Any] = str,
+    *,
+    metavar: str | None = None,
+    choices: Sequence[str] | None = None,
+) -> T:
+    """A default of False makes a switch, and one of () an option that may be repeated."""
+    how: dict[str, Any] = {"type": parse, "metavar": metavar, "choices": choices}
+    if default is False:
+        how = {"action": "store_true"}
+    elif default == ():
+        how |= {"action": "extend", "type": lambda text: [parse(each) for each in _items(text)]}
+    return field(default=default, metadata={"help": description, **how})
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        value = number(least, most)(text)
+        if value != int(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+        return int(value)
+
+    return parse
+
+
+def number(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
+        return value
+
+    return parse
+
+
+def variable(name: str) -> str:
+    return ENVIRONMENT_PREFIX + name.upper().replace("-", "_")
+
+
+def add_options(parser: argparse.ArgumentParser, *kinds: Any, without: Sequence[str] = ()) -> None:
+    found = {each.name: each for kind in kinds for each in fields(kind) if each.name not in without}
+    for name, each in found.items():
+        how = dict(each.metadata)
+        if each.default not in (None, (), "") and each.default is not False:
+            how["help"] += f" (default: {each.default})"
+        default = None if each.default == () else each.default
+        parser.add_argument(f"--{name.replace('_', '-')}", default=default, **how)
+
+
+def from_arguments(kind: type[T], arguments: argparse.Namespace) -> T:
+    described: Any = kind
+    given = {each.name: getattr(arguments, each.name, None) for each in fields(described)}
+    return kind(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
+    )
+
+
+def to_environment(settings: Any) -> dict[str, str]:
+    """For a child process. Its command line would show passwords to every user of the machine."""
+
+    def text(value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    return {variable(k): "" if v is None else text(v) for k, v in vars(settings).items()}
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.deployment import Deployment
+from tests.tiny_models import save_tiny_model
+from tokenspool.up.storage import find_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_program():
+    return find_server() or pytest.skip("redis-server 7 or later could not be installed here")
+
+
+@pytest.fixture
+def deployment(redis_program):
+    """Nothing runs in it yet."""
+    with Deployment() as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="session")
+def shared_deployment(redis_program):
+    with Deployment() as shared:
+        shared.http = shared.simple(worker=("--concurrency", "32"))
+        yield shared
+
+
+@pytest.fixture
+def http(shared_deployment):
+    """A client of a scripted worker that tests share. They leave no job unfinished in it."""
+    return shared_deployment.http
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_deployment(redis_program, tiny_model):
+    with Deployment() as shared:
+        shared.redis()
+        api = shared.api()
+        shared.worker("--model", str(tiny_model), "--name", "tiny", "--threads", "1")
+        shared.http = shared.client(api).until_ready()
+        yield shared
+
+
+@pytest.fixture
+def tiny_http(tiny_deployment):
+    """A client of a real worker with a tiny float32 model, which tests share."""
+    return tiny_deployment.http
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"In CI only GPU tests may be skipped: {report.longrepr}"
+    return report

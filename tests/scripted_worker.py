@@ -1,0 +1,145 @@
+"""A real worker whose tokens come from a script in the prompt. With no torch, it starts fast.
+
+Without a script it writes words that depend on the prompt, its revision and their position.
+
+    [say:"JSON string"]  that text, then EOS       [pace:0.02]  seconds between tokens
+    [hold:N]   no token after the Nth              [fail:N]     the job fails after N tokens
+    [crash]    the process dies                    [hang]       the step never returns
+    [fault]    the step raises, as a broken device does
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import time
+import zlib
+from pathlib import Path
+
+from tasks.card import Card
+from tasks.link import connect
+from tasks.logs import configure_logging
+from tasks.options import add_options, from_arguments
+from tasks.settings import WorkerSettings
+from tasks.spelling import Spelling
+from tests.tiny_models import BOS, CHAT_TEMPLATE, EOS, EOS_ID, WORDS, byte_level_tokenizer
+from workers.engine.results import Failure, Logprobs, Output
+from workers.engine.text import Decoder, StopStrings, Vocabulary
+from workers.service import serve
+
+TOKENIZER = byte_level_tokenizer()
+VOCABULARY = Vocabulary(TOKENIZER)
+WORD_IDS = [TOKENIZER.token_to_id(f"Ġ{word}") for word in WORDS.split()]
+
+
+def say(text):
+    return f"[say:{json.dumps(text)}]"
+
+
+def scripted_card(name="scripted", revision="1", context=8192, template=CHAT_TEMPLATE):
+    specials = {"bos_token": BOS, "eos_token": EOS}
+    size = TOKENIZER.get_vocab_size()
+    return Card(name, revision, context, size, TOKENIZER.to_str(), [EOS_ID], specials, template)
+
+
+def word_at(prompt, index, revision="1"):
+    return WORD_IDS[zlib.crc32(f"{prompt} {revision} {index}".encode()) % len(WORD_IDS)]
+
+
+def undisturbed(prompt, tokens, revision="1"):
+    """The text of a job with this prompt that nothing happens to."""
+    return TOKENIZER.decode([word_at(prompt, index, revision) for index in range(tokens)])
+
+
+class Script:
+    def __init__(self, key, spec, logged, revision):
+        self.key, self._spec, self._revision = key, spec, revision
+        self.prompt = TOKENIZER.decode(spec.prompt)
+        self._numbers = {k: float(v) for k, v in re.findall(r"\[(\w+):([\d.]+)\]", self.prompt)}
+        said = re.findall(r'\[say:("(?:[^"\\]|\\.)*")\]', self.prompt)
+        self._said = said and [*TOKENIZER.encode(json.loads(said[-1])).ids[1:], EOS_ID]
+        self._decoder, self._stops = Decoder(VOCABULARY), StopStrings(spec.stop)
+        self._made, self._due = 0, 0.0
+        for token in logged:
+            self._accept(token)
+
+    def advance(self):
+        if time.monotonic() < self._due or self._made == self._numbers.get("hold"):
+            return None
+        if self._made == self._numbers.get("fail"):
+            return Failure(self.key, "sampling failed: as scripted")
+        self._due = time.monotonic() + self._numbers.get("pace", 0)
+        if self._said:
+            return self._accept(self._said[self._made])
+        return self._accept(word_at(self.prompt, self._made, self._revision))
+
+    def _accept(self, token):
+        self._made += 1
+        text = self._stops.push(self._decoder.push(token))
+        held = "" if self._stops.found else self._stops.held + self._decoder.unfinished
+        reason = "length" if self._made >= self._spec.max_tokens else None
+        reason = "stop" if token == EOS_ID or self._stops.found else reason
+        logprobs = None
+        if (count := self._spec.logprobs) is not None:
+            logprobs = Logprobs(
+                -0.5, [(t, -0.5 - i) for i, t in enumerate([token, *WORD_IDS])][:count]
+            )
+        return Output(self.key, token, text, held, 0, reason, logprobs)
+
+
+class ScriptedSource:
+    def __init__(self, card, slots):
+        self.card, self.slots = card, slots
+        self.spell = Spelling(TOKENIZER)
+        self._scripts = {}
+
+    def prepare(self, key, spec, logged, priority):
+        return Script(key, spec, logged, self.card.revision)
+
+    def report(self):
+        return {"device": "cpu", "sequences": len(self._scripts)}
+
+    def enter_thread(self):
+        pass
+
+    @property
+    def busy(self):
+        return bool(self._scripts)
+
+    def add(self, script):
+        self._scripts[script.key] = script
+
+    def remove(self, key):
+        self._scripts.pop(key, None)
+
+    def step(self):
+        prompts = "".join(script.prompt for script in self._scripts.values())
+        if "[crash]" in prompts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "[hang]" in prompts:
+            time.sleep(3600)
+        if "[fault]" in prompts:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        results = [each for script in self._scripts.values() if (each := script.advance())]
+        time.sleep(0.001 if results else 0.005)
+        for result in results:
+            if isinstance(result, Failure) or result.finish_reason:
+                self.remove(result.key)
+        return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    add_options(parser, WorkerSettings)
+    parser.add_argument("--template", type=Path, help="a file with another chat template")
+    arguments = parser.parse_args()
+    settings = from_arguments(WorkerSettings, arguments)
+    configure_logging("worker", settings.log_level, settings.log_format)
+    card = scripted_card(
+        settings.name or "scripted",
+        settings.revision or "1",
+        settings.context or 8192,
+        arguments.template.read_text() if arguments.template else CHAT_TEMPLATE,
+    )
+    serve(ScriptedSource(card, settings.concurrency or 8), connect(settings.redis_url), settings)

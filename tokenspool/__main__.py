@@ -1,0 +1,7 @@
+"""`python -m tokenspool`."""
+
+import sys
+
+from tokenspool.cli import main
+
+sys.exit(main())

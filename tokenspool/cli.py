@@ -1,0 +1,109 @@
+"""The `tokenspool` command. A subcommand's module is imported only when it is the one to run."""
+
+import argparse
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from tasks.errors import StartError
+from tasks.options import variable
+
+# Each module has `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = {
+    "up": ("tokenspool.up.command", "run Redis, the API and one worker a device"),
+    "api": ("tokenspool.api", "run the API alone"),
+    "worker": ("tokenspool.worker", "run one worker alone"),
+    "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
+}
+CANNOT_START = 2
+INTERRUPTED = 130
+SWITCH_VALUES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help", "--version"):
+            print(f"tokenspool {version('tokenspool')}" if name == "--version" else _overview())
+            return 0
+        parser = parser_for(name)
+        parsed = parser.parse_args(rest)
+        _fill_from_environment(parser, parsed, rest, os.environ)
+        return int(importlib.import_module(COMMANDS[name][0]).run(parsed))
+    except StartError as error:
+        print(f"tokenspool: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return CANNOT_START
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def parser_for(name: str) -> Parser:
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"there are {', '.join(COMMANDS)}"
+        raise StartError(f"{name!r} is not a command; {hint}")
+    module, summary = COMMANDS[name]
+    parser = Parser(
+        prog=f"tokenspool {name}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # An abbreviation that works today would break when an option is added.
+        allow_abbrev=False,
+    )
+    importlib.import_module(module).add_arguments(parser)
+    return parser
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<8} {summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: tokenspool COMMAND [OPTIONS]\n\n"
+        f"Serve language models as durable jobs.\n\ncommands:\n{commands}\n\n"
+        "examples:\n"
+        "  tokenspool up\n"
+        "  tokenspool up --model Qwen/Qwen3-8B --devices 0:32,1:8\n\n"
+        f"Every option is also an environment variable: --max-queued is {variable('max_queued')}.\n"
+        "`tokenspool COMMAND --help` lists a command's options."
+    )
+
+
+def _fill_from_environment(
+    parser: argparse.ArgumentParser,
+    parsed: argparse.Namespace,
+    given: Sequence[str],
+    environment: Mapping[str, str],
+) -> None:
+    """An option that the command line does not give may come from its variable."""
+    named = {each.partition("=")[0] for each in given}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for chosen in named & action.choices.keys():
+                _fill_from_environment(action.choices[chosen], parsed, given, environment)
+        flags = [flag[2:] for flag in action.option_strings if flag.startswith("--")]
+        if flags and flags != ["help"] and not named.intersection(action.option_strings):
+            name = variable(flags[0])
+            if environment.get(name):
+                _apply(parser, parsed, action, name, environment[name])
+
+
+def _apply(
+    parser: argparse.ArgumentParser, parsed: argparse.Namespace, action: Any, name: str, text: str
+) -> None:
+    try:
+        if action.nargs != 0:
+            action(parser, parsed, parser._get_values(action, [text]))
+        elif SWITCH_VALUES[text.lower()]:
+            action(parser, parsed, None)
+    except argparse.ArgumentError as error:
+        raise StartError(f"{name}: {error.message}") from error
+    except KeyError as error:
+        raise StartError(f"{name}: {text!r} is not true or false") from error

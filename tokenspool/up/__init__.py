@@ -1,0 +1,1 @@
+"""`tokenspool up`: Redis, the API and the workers, under one supervisor."""

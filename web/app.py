@@ -1,0 +1,40 @@
+"""The Flask application."""
+
+from flask import Flask, Response, request
+from flask.json.provider import DefaultJSONProvider
+
+from web import health
+from web.errors import answer_error
+from web.jobs import routes as jobs
+from web.services import Services
+
+# A client that neither sends nor reads for this long is dropped. It can resume.
+SOCKET_SECONDS = 300
+
+
+class OrderedJson(DefaultJSONProvider):
+    sort_keys = False
+
+
+def create_app(services: Services) -> Flask:
+    app = Flask("tokenspool", static_folder=None)
+    app.json = OrderedJson(app)
+    app.url_map.strict_slashes = False
+    app.extensions["tokenspool"] = services
+    app.before_request(_limit_silence)
+    app.after_request(_forbid_sniffing)
+    app.register_error_handler(Exception, answer_error)
+    app.register_blueprint(health.routes)
+    app.register_blueprint(jobs.routes)
+    return app
+
+
+def _limit_silence() -> None:
+    if client := request.environ.get("gunicorn.socket"):
+        client.settimeout(SOCKET_SECONDS)
+
+
+def _forbid_sniffing(response: Response) -> Response:
+    """A model's text must stay text, whatever it looks like."""
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    return response

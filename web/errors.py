@@ -1,0 +1,75 @@
+"""Every failure as one JSON shape: {"error": {"message", "type", "code", "param"}}."""
+
+import logging
+from typing import Any
+
+from flask import Response, jsonify
+from werkzeug.exceptions import HTTPException
+
+from tasks.errors import CardGoneError, RedisAwayError, RedisFullError
+from web.relay.hangup import HungUpError
+
+log = logging.getLogger(__name__)
+
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+RETRY_AFTER = {429: "2", 503: "2"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ):
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+        self.headers = dict(headers or {})
+        if status in RETRY_AFTER:
+            self.headers.setdefault("Retry-After", RETRY_AFTER[status])
+
+    def describe(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = TYPES.get(self.status, usual)
+        return {"message": self.message, "type": kind, "code": self.code, "param": self.param}
+
+
+def invalid(param: str | None, message: str, code: str = "invalid_request") -> ApiError:
+    return ApiError(400, code, message, param)
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A client's value, fit for a message."""
+    text = ascii(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RedisAwayError):
+        return ApiError(503, "redis_unavailable", "Redis is not answering. Try again shortly.")
+    if isinstance(error, RedisFullError):
+        return ApiError(503, "redis_full", "Redis is near its memory limit. Try again later.")
+    if isinstance(error, CardGoneError):
+        return ApiError(503, "model_changed", "The model was replaced just now. Try again.")
+    if isinstance(error, HungUpError):
+        return ApiError(503, "shutting_down", "This API process is stopping. Try again.")
+    if isinstance(error, HTTPException):
+        headers = {name: value for name, value in error.get_headers() if name == "Allow"}
+        code = error.name.lower().replace(" ", "_")
+        return ApiError(error.code or 500, code, error.description or error.name, None, headers)
+    log.error("A request failed", exc_info=error)
+    return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
+
+
+def answer_error(error: Exception) -> tuple[Response, int, dict[str, str]]:
+    failure = as_api_error(error)
+    return jsonify(error=failure.describe()), failure.status, failure.headers

@@ -1,0 +1,59 @@
+"""A /v1/jobs body, and the job that it asks for."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field
+
+from tasks.job import NewJob
+from tasks.settings import YEAR
+from tasks.spec import Priority
+from web.errors import invalid
+from web.fields import Messages, Metadata, Sampling, Text, TokenIds, TopLogprobs
+from web.models import ServedModel
+from web.specs import USUAL, make_spec
+
+RESOLVED = ("max_tokens", "seed", *USUAL)
+# The job shows these itself, or they say nothing about its tokens.
+NOT_ECHOED = ("stream", "metadata", "max_completion_tokens")
+
+
+class JobRequest(Sampling):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: Text | TokenIds | None = Field(None, description="Text or token ids.")
+    messages: Messages | None = Field(None, description="A chat, for the model's template.")
+    model: str | None = Field(None, description="Needed when several models are served.")
+    logprobs: bool | TopLogprobs | None = Field(None, description="True, or how many alternatives.")
+    priority: Priority | None = None
+    timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
+        None, description="Seconds from submit, after which the job fails."
+    )
+    metadata: Metadata | None = None
+    stream: bool | None = None
+
+
+def make_job(
+    asked: JobRequest, body: dict[str, Any], model: ServedModel, retention: float
+) -> NewJob:
+    if asked.messages and not asked.prompt:
+        param, prompt = "messages", model.encode_chat([m.for_template() for m in asked.messages])
+    elif asked.prompt and not asked.messages:
+        param = "prompt"
+        prompt = model.encode(asked.prompt) if isinstance(asked.prompt, str) else asked.prompt
+    else:
+        raise invalid("prompt", "Send one of prompt and messages.")
+    logprobs = (
+        (0 if asked.logprobs else None) if isinstance(asked.logprobs, bool) else asked.logprobs
+    )
+    spec = make_spec(model.card, prompt, asked, param, logprobs=logprobs)
+    echo = {
+        name: value for name, value in body.items() if value is not None and name not in NOT_ECHOED
+    }
+    return NewJob(
+        spec,
+        retention,
+        request=echo | {name: getattr(spec, name) for name in RESOLVED},
+        metadata=asked.metadata or {},
+        priority=asked.priority or "normal",
+        timeout=asked.timeout,
+    )

@@ -1,0 +1,148 @@
+"""The /v1/jobs routes."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+import gevent
+from flask import Blueprint, Response, jsonify, request
+
+from tasks.errors import RedisAwayError
+from tasks.job import JOB_ID, OPEN, STATUSES
+from tasks.store import LogPage
+from web import query
+from web.body import read_body, validate
+from web.callers import caller, find_job, no_such_job
+from web.errors import invalid, quoted
+from web.fields import TOKENS
+from web.intake import accept
+from web.jobs.request import JobRequest, make_job
+from web.jobs.wire import CONTENT_TYPES, show_job, show_stream
+from web.relay.hangup import Hangup
+from web.services import services
+from web.streams import admit_reader, chunked, wire_json
+
+routes = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
+
+LONGEST_WAIT = 3600
+LONGEST_LIST = 1000
+# How long after an outage a live worker may still be filling in the end of a log.
+REFILL_SECONDS = 2.0
+
+
+@routes.post("")
+def submit() -> Response:
+    body = read_body()
+    asked = validate(JobRequest, body)
+    form = _stream_format()
+    model = services().models.choose(asked.model)
+    job = make_job(asked, body, model, services().settings.retention)
+    hangup = admit_reader() if asked.stream else None
+    [job_id], _ = accept(model.key, [job], body)
+    headers = {"Location": f"/v1/jobs/{job_id}", "X-Job-Id": job_id}
+    if hangup:
+        return _stream(job_id, 0, form, hangup, headers)
+    try:
+        response = jsonify(show_job(find_job(job_id)))
+    except RedisAwayError:
+        # It was stored, so it is accepted, whatever has happened since.
+        response = jsonify(show_job(job.as_submitted(job_id, model.key, model.card.name)))
+    response.status_code = 202
+    response.headers.update(headers)
+    return response
+
+
+@routes.get("/<job_id>")
+def get(job_id: str) -> Response:
+    seconds = query.parse_number("wait", request.args.get("wait") or "0", 0, LONGEST_WAIT)
+    job = find_job(job_id)
+    if seconds and job.is_open:
+        relay, hangup = services().relay, admit_reader()
+        for _ in relay.follow([job_id], job.last_event_id, hangup=hangup, seconds=seconds):
+            pass
+        job = find_job(job_id)
+    return jsonify(show_job(job))
+
+
+@routes.get("/<job_id>/stream")
+def stream(job_id: str) -> Response:
+    form, hangup = _stream_format(), admit_reader()
+    # A browser reconnects to its first URL, so the header knows better.
+    name = "Last-Event-ID" if request.headers.get("Last-Event-ID") else "after"
+    after = query.parse_whole(
+        name, request.headers.get(name) or request.args.get(name) or "0", 0, TOKENS
+    )
+    page = None
+    # Any error status stops an EventSource for good, so an outage is waited out in the stream.
+    with suppress(RedisAwayError):
+        page = _find_log(job_id, after)
+    if page and after > page.standing.last_event_id:
+        last = page.standing.last_event_id
+        raise invalid(name, f"{name} is {after}, and the job's last event is {last}.", "beyond_log")
+    if page and after == page.standing.last_event_id and page.standing.status not in OPEN:
+        return Response(status=204)
+    return _stream(job_id, after, form, hangup, {"X-Job-Id": job_id})
+
+
+@routes.post("/<job_id>/cancel")
+def cancel(job_id: str) -> Response:
+    services().store.cancel(find_job(job_id).id)
+    return jsonify(show_job(find_job(job_id)))
+
+
+@routes.delete("/<job_id>")
+def delete(job_id: str) -> Response:
+    services().store.delete(find_job(job_id).id)
+    return Response(status=204)
+
+
+@routes.get("")
+def list_jobs() -> Response:
+    query.refuse_others(("status", "limit", "after"), prefix="metadata.")
+    limit, after = query.whole("limit", 20, 1, LONGEST_LIST), request.args.get("after") or None
+    if after and not JOB_ID.fullmatch(after):
+        raise invalid("after", f"after must be a job's id, not {quoted(after)}.")
+    named = [name for text in request.args.getlist("status") for name in text.split(",") if name]
+    wanted = {query.one_of("status", name, STATUSES) for name in named} or STATUSES
+    filters = {k.partition(".")[2]: v for k, v in request.args.items() if k.startswith("metadata.")}
+
+    def matches(metadata: dict[str, Any]) -> bool:
+        found = {name: metadata[name] for name in filters if name in metadata}
+        return {k: v if isinstance(v, str) else wire_json(v) for k, v in found.items()} == filters
+
+    store, who = services().store, caller()
+    statuses = [status for status in STATUSES if status in wanted]
+    ids = store.newest(None if who.sees_all else who.owner, statuses, after, matches)
+    jobs = (job for job in map(store.get, ids) if job and job.status in wanted)
+    return jsonify(data=[show_job(job) for job in islice(jobs, limit)], has_more=any(jobs))
+
+
+def _stream_format() -> str:
+    return query.one_of("format", request.args.get("format") or "sse", list(CONTENT_TYPES))
+
+
+def _find_log(job_id: str, after: int) -> LogPage:
+    while True:
+        page = services().store.read(job_id, limit=0) if JOB_ID.fullmatch(job_id) else None
+        if not page or not caller().sees(page.owner):
+            raise no_such_job(job_id)
+        may_refill = services().relay.seconds_since_outage < REFILL_SECONDS
+        if after <= page.standing.last_event_id or not (
+            may_refill and page.standing.status in OPEN
+        ):
+            return page
+        gevent.sleep(0.1)
+
+
+def _stream(
+    job_id: str, after: int, form: str, hangup: Hangup, headers: dict[str, str]
+) -> Response:
+    relay, who = services().relay, caller()
+
+    def chunks() -> Generator[str, None, None]:
+        updates = relay.follow([job_id], after, hangup=hangup, sees=who.sees)
+        with closing(updates):
+            yield from show_stream(updates, form)
+
+    return chunked(chunks(), CONTENT_TYPES[form], headers)

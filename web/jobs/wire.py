@@ -1,0 +1,105 @@
+"""A job and its events as /v1/jobs shows them."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from tasks.events import End, Token
+from tasks.job import Job
+from web.relay.cursor import Lost, Status, Update
+from web.relay.hangup import HungUpError
+from web.streams import SSE, wire_json
+
+# (the event's name, its id, its data's fields as JSON without the braces) to a frame
+Frame = Callable[[str, int | None, str], str]
+
+CONTENT_TYPES = {"sse": SSE, "ndjson": "application/x-ndjson", "text": "text/plain; charset=utf-8"}
+
+
+def show_job(job: Job) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "status": job.status,
+        "model": job.model,
+        "text": job.text,
+        "finish_reason": job.finish_reason,
+        "usage": {
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": job.completion_tokens,
+            "cached_tokens": job.cached_tokens,
+        },
+        "error": show_error(job.error),
+        "queue_position": job.queue_position,
+        "attempts": job.attempts,
+        "attempt_history": [asdict(attempt) for attempt in job.history],
+        "worker": job.worker,
+        "last_event_id": job.last_event_id,
+        "priority": job.priority,
+        "metadata": job.metadata,
+        "request": job.request,
+        "stream_url": f"/v1/jobs/{job.id}/stream",
+        "cancel_url": f"/v1/jobs/{job.id}/cancel",
+        "created_at": job.created_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "expires_at": job.expires_at,
+    }
+
+
+def show_error(error: dict[str, str] | None) -> dict[str, Any] | None:
+    return {"type": "job_error", "param": None, **error} if error else None
+
+
+def show_stream(updates: Iterable[tuple[int, Update]], form: str) -> Generator[str, None, None]:
+    for _, update in updates:
+        if form == "text":
+            yield _bare_text(update)
+        else:
+            yield _frames(update, _sse if form == "sse" else _ndjson)
+        # A body that is broken off is the one error that every HTTP client notices.
+        unfinished = form == "text" and isinstance(update, End) and update.status != "completed"
+        if unfinished or isinstance(update, Lost):
+            raise HungUpError
+
+
+def _bare_text(update: Update) -> str:
+    if isinstance(update, list):
+        return "".join(token.text for token in update)
+    return update.text if isinstance(update, End) else ""
+
+
+def _frames(update: Update, frame: Frame) -> str:
+    if isinstance(update, list):
+        return "".join([frame("token", each.id, _token(each)) for each in update])
+    if isinstance(update, Status):
+        return frame("status", None, _fields(update._asdict()))
+    if isinstance(update, Lost):
+        return frame("error", None, _fields({"error": show_error(update._asdict())}))
+    data = update._asdict() | {"error": show_error(update.error)}
+    del data["id"]
+    return frame("end", update.id, _fields(data))
+
+
+def _token(token: Token) -> str:
+    fields = f'"token_id": {token.token_id}, "text": {wire_json(token.text)}'
+    if not token.logprobs:
+        return fields
+    own, *top = token.logprobs
+    others = [
+        {"token_id": each.token_id, "text": each.text, "logprob": each.logprob} for each in top
+    ]
+    return f"{fields}, {_fields({'logprob': own.logprob, 'top_logprobs': others})}"
+
+
+def _fields(data: dict[str, Any]) -> str:
+    return wire_json(data)[1:-1]
+
+
+def _sse(event: str, number: int | None, fields: str) -> str:
+    head = "" if number is None else f"id: {number}\n"
+    return f"{head}event: {event}\ndata: {{{fields}}}\n\n"
+
+
+def _ndjson(event: str, number: int | None, fields: str) -> str:
+    head = "" if number is None else f' "id": {number},'
+    return f'{{"event": "{event}",{head} {fields}}}\n'

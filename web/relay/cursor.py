@@ -1,0 +1,140 @@
+"""One reader's place in one job's log. It gives each event once, in order, or says why not."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gevent.event import Event as Signal
+
+from tasks.errors import RedisAwayError
+from tasks.events import End, Event, Token
+from tasks.job import OPEN
+from tasks.store import LogPage, Standing, Store
+
+# A reader that is further behind than this goes back to the log, so its memory is bounded.
+INBOX_EVENTS = 128
+
+
+class Status(NamedTuple):
+    status: str | None  # None: Redis has been away since the reader came
+    queue_position: int | None
+
+
+class Lost(NamedTuple):
+    """The stream cannot go on."""
+
+    code: str
+    message: str
+
+
+Update = Status | list[Token] | End | Lost
+
+GONE = Lost("job_not_found", "The job does not exist: it was deleted, or has expired.")
+REWRITTEN = Lost(
+    "log_rewritten",
+    "The job's log does not have the events that this reader has: Redis lost its last writes,"
+    " or the offset is wrong. Read the job again from the start.",
+)
+
+
+class Cursor:
+    def __init__(
+        self, store: Store, job_id: str, after: int, wake: Signal, sees: Callable[[str], bool]
+    ):
+        self._store = store
+        self.job_id = job_id
+        self._after = after
+        self._wake = wake
+        self._sees = sees  # an owner's jobs; a route cannot check that during an outage
+        self._check: int | None = None  # of the last token given
+        self._inbox: list[Event] = []
+        self._must_read = True
+        self._blocked = False  # by an outage; the patrol says when to try again
+        self._is_ahead = False  # of a log that lost its end, and may get it back
+        self._told: Status | None = None
+        self.status = Status(None, None)
+        self.is_quiet = False
+        self.is_done = False
+
+    def hear(self, event: Event) -> None:
+        self.is_quiet = False
+        if len(self._inbox) < INBOX_EVENTS and not self._is_ahead:
+            self._inbox.append(event)
+            self._wake.set()
+        else:
+            self.read_again()
+
+    def read_again(self) -> None:
+        self._must_read, self._blocked = True, False
+        self._wake.set()
+
+    def compare(self, standing: Standing | None) -> None:
+        """Take the patrol's word on where the job stands, in case a message was missed."""
+        known = (self.status.status, self._after)
+        if self._blocked or not standing or (standing.status, standing.last_event_id) != known:
+            self.read_again()
+        elif standing.queue_position != self.status.queue_position:
+            self.status = Status(standing.status, standing.queue_position)
+            self._wake.set()
+
+    def take(self) -> list[Update]:
+        """What is new. It reads at most one page, and signals if there is more."""
+        events, self._inbox = self._inbox, []
+        if self._blocked or self.is_done:
+            return []
+        if self._must_read:
+            return self._read()
+        events = [event for event in events if event.id > self._after]
+        if any(event.id != number for number, event in enumerate(events, self._after + 1)):
+            return self._read()
+        return self._give(events)
+
+    def _read(self) -> list[Update]:
+        self._must_read = False
+        try:
+            # From the last event given, to see that the log still has that very event.
+            page = self._store.read(self.job_id, max(self._after, 1))
+        except RedisAwayError:
+            self._must_read = self._blocked = True
+            return []
+        events = self._continuation(page) if page and self._sees(page.owner) else GONE
+        if isinstance(events, Lost):
+            self.is_done = True
+            return [events]
+        return self._give(events)
+
+    def _continuation(self, page: LogPage) -> list[Event] | Lost:
+        status, position, last_event_id = page.standing
+        events = page.events
+        if status in OPEN:
+            self.status = Status(status, position)
+        self._is_ahead = last_event_id < self._after
+        if self._is_ahead:
+            return [] if status in OPEN else REWRITTEN
+        if self._after:
+            given = events.pop(0)
+            if isinstance(given, End):
+                self.is_done = True
+                return [] if self._check is None else REWRITTEN
+            if self._check not in (None, given.check):
+                return REWRITTEN
+            self._check = given.check
+        if self._after + len(events) < last_event_id:
+            self.read_again()
+        return events
+
+    def _give(self, events: list[Event]) -> list[Update]:
+        updates: list[Update] = []
+        if self.status.status and self.status != self._told:
+            self._told = self.status
+            updates.append(self.status)
+        if not events:
+            return updates
+        last = events[-1]
+        self._after = last.id
+        if tokens := [event for event in events if isinstance(event, Token)]:
+            self._check = tokens[-1].check
+            updates.append(tokens)
+        if isinstance(last, End):
+            self.is_done = True
+            updates.append(last)
+        return updates

@@ -1,0 +1,46 @@
+"""Noticing that a client has left. Without a watch on its socket, only a second write shows it."""
+
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import gevent
+from gevent.event import Event as Signal
+
+READABLE = 1
+
+
+class HungUpError(ConnectionResetError):
+    """Raised in a response, it makes gunicorn drop the connection with the body unfinished."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ECONNRESET, "the stream was broken off")
+
+
+class Hangup:
+    def __init__(self, client: socket.socket | None):
+        self._client = client
+        self.happened = False
+
+    @contextmanager
+    def watch(self, wake: Signal) -> Iterator[None]:
+        if not (client := self._client):
+            yield
+            return
+
+        def look() -> None:
+            # Data is a pipelined request. It would keep the watcher firing, so either way it stops.
+            watcher.stop()
+            try:
+                self.happened = not client.recv(1, socket.MSG_PEEK)
+            except OSError:
+                self.happened = True
+            wake.set()
+
+        watcher = gevent.get_hub().loop.io(client.fileno(), READABLE)
+        watcher.start(look)
+        try:
+            yield
+        finally:
+            watcher.close()

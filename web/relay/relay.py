@@ -1,0 +1,128 @@
+"""Following jobs: what every dialect's stream, and every wait, is made from."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Generator, Sequence
+from itertools import count
+
+import gevent
+from gevent.event import Event as Signal
+
+from tasks.errors import RedisAwayError
+from tasks.link import Link
+from tasks.store import Store
+from web.relay.cursor import Cursor, Update
+from web.relay.hangup import Hangup, HungUpError
+from web.relay.subscriptions import Subscriptions
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE = 10.0
+PATROL_EVERY = 0.5
+QUIET_PATROLS = 4
+JOBS_A_GLANCE = 250
+
+
+class Relay:
+    def __init__(self, link: Link, store: Store):
+        self._store = store
+        self._subscriptions = Subscriptions(link)
+        self._resumable: set[Signal] = set()
+        self._is_closing = False
+        self.readers = 0
+
+    def start(self) -> None:
+        gevent.spawn(self._subscriptions.run)
+        gevent.spawn(self._patrol)
+
+    def close(self) -> None:
+        """Break off the streams whose readers can resume them at another process."""
+        self._is_closing = True
+        for wake in self._resumable:
+            wake.set()
+
+    @property
+    def seconds_since_outage(self) -> float:
+        broke_at = self._subscriptions.broke_at
+        return float("inf") if broke_at is None else time.monotonic() - broke_at
+
+    def follow(
+        self,
+        job_ids: Sequence[str],
+        after: int = 0,
+        *,
+        hangup: Hangup,
+        sees: Callable[[str], bool] = lambda owner: True,
+        resumable: bool = True,
+        seconds: float = float("inf"),
+    ) -> Generator[tuple[int, Update], None, None]:
+        """Each job's updates, with its index, until all have ended or `seconds` have passed.
+
+        A job's last update is an End or a Lost. After ten quiet seconds a Status is repeated.
+        It raises HungUpError when the client leaves, or, if `resumable`, when this process does.
+        """
+        wake = Signal()
+        cursors = [Cursor(self._store, job_id, after, wake, sees) for job_id in job_ids]
+        spoke_at = time.monotonic()
+        stop_at = spoke_at + seconds
+        with self._attached(cursors, wake, resumable), hangup.watch(wake):
+            while True:
+                wake.clear()
+                if hangup.happened or (resumable and self._is_closing):
+                    raise HungUpError
+                for index, cursor in enumerate(cursors):
+                    for update in cursor.take():
+                        yield index, update
+                        spoke_at = time.monotonic()
+                now = time.monotonic()
+                if now >= stop_at or all(cursor.is_done for cursor in cursors):
+                    return
+                if now >= spoke_at + KEEP_ALIVE:
+                    yield next((i, c.status) for i, c in enumerate(cursors) if not c.is_done)
+                    spoke_at = now
+                wake.wait(min(spoke_at + KEEP_ALIVE, stop_at) - now)
+
+    @contextlib.contextmanager
+    def _attached(
+        self, cursors: list[Cursor], wake: Signal, resumable: bool
+    ) -> Generator[None, None, None]:
+        self.readers += 1
+        if resumable:
+            self._resumable.add(wake)
+        for cursor in cursors:
+            self._subscriptions.add(cursor)
+        try:
+            yield
+        finally:
+            self.readers -= 1
+            self._resumable.discard(wake)
+            for cursor in cursors:
+                self._subscriptions.remove(cursor)
+
+    def _patrol(self) -> None:
+        """Nothing is heard when a queue moves up, a job expires or a message is lost."""
+        for turn in count():
+            looked_at = 0
+            try:
+                with contextlib.suppress(RedisAwayError):
+                    looked_at = self._look(at_quiet=turn % QUIET_PATROLS == 0)
+            except Exception:
+                log.exception("The relay's patrol failed")
+            # With thousands of waiting readers, positions come less often, and tokens as soon.
+            gevent.sleep(max(PATROL_EVERY, looked_at / 2000))
+
+    def _look(self, at_quiet: bool) -> int:
+        watched = self._subscriptions.cursors
+        job_ids = []
+        for job_id, cursors in watched.items():
+            if any(c.status.status != "running" or (at_quiet and c.is_quiet) for c in cursors):
+                job_ids.append(job_id)
+            for cursor in cursors if at_quiet else ():
+                cursor.is_quiet = True
+        for start in range(0, len(job_ids), JOBS_A_GLANCE):
+            some = job_ids[start : start + JOBS_A_GLANCE]
+            for job_id, standing in zip(some, self._store.glance(some), strict=True):
+                for cursor in watched.get(job_id, ()):
+                    cursor.compare(standing)
+        return len(job_ids)

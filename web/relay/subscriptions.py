@@ -1,0 +1,103 @@
+"""The process's one pub/sub connection, fanned out to the cursors of each job."""
+
+import json
+import logging
+import time
+from typing import Any
+
+import gevent
+import redis
+from gevent.queue import Empty, Queue
+
+from tasks.events import load_event
+from tasks.link import Link, key
+from web.relay.cursor import Cursor
+
+log = logging.getLogger(__name__)
+
+CHANNEL = key("events", "")
+# Well within the connection's timeout, so that silence means a dead line.
+PING_EVERY = 0.5
+MESSAGES_A_TURN = 256
+
+
+class Subscriptions:
+    def __init__(self, link: Link):
+        self._link = link
+        self.cursors: dict[str, set[Cursor]] = {}
+        self._commands: Queue[tuple[str, ...]] | None = None
+        self.broke_at: float | None = None
+
+    def add(self, cursor: Cursor) -> None:
+        if cursor.job_id not in self.cursors:
+            self.cursors[cursor.job_id] = set()
+            self._send("SUBSCRIBE", cursor.job_id)
+        self.cursors[cursor.job_id].add(cursor)
+
+    def remove(self, cursor: Cursor) -> None:
+        self.cursors[cursor.job_id].remove(cursor)
+        if not self.cursors[cursor.job_id]:
+            del self.cursors[cursor.job_id]
+            self._send("UNSUBSCRIBE", cursor.job_id)
+
+    def run(self) -> None:
+        while True:
+            try:
+                self._listen()
+            except (redis.RedisError, OSError) as error:
+                log.debug("The pub/sub connection is down: %s", error)
+            except Exception:
+                log.exception("The pub/sub connection failed")
+            self.broke_at = time.monotonic()
+            gevent.sleep(0.2)
+
+    def _send(self, command: str, job_id: str) -> None:
+        if self._commands is not None:
+            self._commands.put((command, CHANNEL + job_id))
+
+    def _listen(self) -> None:
+        connection = self._link.pool.get_connection()
+        self._commands = Queue()
+        for job_id in self.cursors:
+            self._send("SUBSCRIBE", job_id)
+        sender = gevent.spawn(_keep_sending, connection, self._commands, gevent.getcurrent())
+        try:
+            while True:
+                # Under a flood the socket never blocks, and the readers must still get their turn.
+                for _ in range(MESSAGES_A_TURN):
+                    self._dispatch(connection.read_response())
+                gevent.sleep(0)
+        finally:
+            self._commands = None
+            sender.kill(block=False)
+            connection.disconnect()
+            self._link.pool.release(connection)
+
+    def _dispatch(self, reply: Any) -> None:
+        if reply[0] not in ("message", "subscribe"):
+            return
+        if not (cursors := self.cursors.get(reply[1][len(CHANNEL) :])):
+            return
+        number, _, stored = reply[2].partition(" ") if reply[0] == "message" else ("0", "", "")
+        if number == "0":
+            # The job's status changed, or events may have passed before the subscription held.
+            for cursor in cursors:
+                cursor.read_again()
+        else:
+            event = load_event(int(number), json.loads(stored))
+            for cursor in cursors:
+                cursor.hear(event)
+
+
+def _keep_sending(connection: Any, commands: "Queue[tuple[str, ...]]", listener: Any) -> None:
+    """One greenlet writes, since two may not wait on one socket."""
+    try:
+        while True:
+            try:
+                batch = [commands.get(timeout=PING_EVERY)]
+            except Empty:
+                batch = [("PING",)]
+            batch += [commands.get() for _ in range(commands.qsize())]
+            connection.send_packed_command(connection.pack_commands(batch))
+    except (redis.RedisError, OSError) as error:
+        gevent.kill(listener, error)

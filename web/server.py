@@ -1,0 +1,109 @@
+"""Serving the application with gunicorn and gevent."""
+
+import contextlib
+import gc
+import logging
+import os
+import resource
+import socket
+import time
+from typing import Any
+
+import gevent
+from gunicorn.app.base import BaseApplication
+from gunicorn.glogging import Logger
+from gunicorn.workers.ggevent import GeventWorker
+
+from tasks.settings import ApiSettings
+
+log = logging.getLogger(__name__)
+
+# Beyond the readers' own, so that a full process still answers, if only with a 429.
+SPARE_CONNECTIONS = 2000
+ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+class OurLogger(Logger):  # type: ignore[misc]
+    def setup(self, cfg: Any) -> None:
+        """Its lines go through our handler. It has no access log, as URLs may hold tokens."""
+        self.error_log.propagate = True
+        self.error_log.addFilter(_is_ours_to_mend)
+
+    def access(self, *arguments: Any) -> None:
+        pass
+
+
+class Worker(GeventWorker):  # type: ignore[misc]
+    """It stops as soon as its requests are done. gunicorn's own also waits for idle connections."""
+
+    requests = 0
+
+    def handle_request(self, *arguments: Any) -> None:
+        self.requests += 1
+        try:
+            super().handle_request(*arguments)
+        finally:
+            self.requests -= 1
+
+    def handle_exit(self, *arguments: Any) -> None:
+        super().handle_exit(*arguments)
+        gevent.get_hub().loop.run_callback_threadsafe(gevent.spawn, self._stop)
+
+    def _stop(self) -> None:
+        if application := getattr(self, "wsgi", None):
+            services = application.extensions["tokenspool"]
+            services.relay.close()
+            deadline = time.monotonic() + services.settings.grace
+            while self.requests and time.monotonic() < deadline:
+                gevent.sleep(0.02)
+        os._exit(0)
+
+
+class Server(BaseApplication):  # type: ignore[misc]
+    def __init__(self, settings: ApiSettings, listener: socket.socket, after_fork: Any):
+        self._settings = settings
+        self._options = {
+            "bind": f"fd://{listener.detach()}",
+            "worker_class": Worker,
+            "logger_class": OurLogger,
+            "worker_connections": settings.max_readers + SPARE_CONNECTIONS,
+            # Longer than proxies and clients keep an idle connection, so they close it first.
+            "keepalive": 75,
+            "graceful_timeout": int(settings.grace) + 2,
+            "control_socket_disable": True,
+            "post_fork": lambda arbiter, worker: after_fork(),
+        }
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> Any:
+        """It runs in gunicorn's child. Importing here keeps the parent small."""
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        from web.app import create_app
+        from web.services import Services
+
+        services = Services(self._settings)
+        services.start()
+        application = create_app(services)
+        # What was imported stays for good. A full collection over it would stall every stream.
+        gc.freeze()
+        return application
+
+
+def allow_open_files(settings: ApiSettings) -> None:
+    wanted = settings.max_readers + 2 * SPARE_CONNECTIONS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    possible = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, possible), hard))
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < settings.max_readers:
+        log.warning("Only %d files may be open, fewer than --max-readers; raise ulimit -n", limit)
+
+
+def _is_ours_to_mend(record: logging.LogRecord) -> bool:
+    """A client that went silent is no fault of the server."""
+    return not (record.exc_info and isinstance(record.exc_info[1], TimeoutError))

@@ -1,0 +1,35 @@
+"""What the routes of one API process share."""
+
+from flask import current_app
+
+from tasks.address import RedisAddress
+from tasks.broker import Dispatcher, create_celery
+from tasks.link import Link
+from tasks.reaper import start_reaper
+from tasks.registry import Registry
+from tasks.settings import ApiSettings
+from tasks.store import Store
+from web.models import Models
+from web.relay.relay import Relay
+
+
+class Services:
+    def __init__(self, settings: ApiSettings):
+        address = RedisAddress.parse(settings.redis_url)
+        self.settings = settings
+        self.link = Link.to(address)
+        self.store = Store(self.link)
+        self.registry = Registry(self.link)
+        self.dispatcher = Dispatcher(create_celery(address))
+        self.models = Models(self.registry)
+        self.relay = Relay(self.link, self.store)
+
+    def start(self) -> None:
+        """Start what runs between requests."""
+        self.relay.start()
+        start_reaper(self.link, self.dispatcher)
+
+
+def services() -> Services:
+    found: Services = current_app.extensions["tokenspool"]
+    return found

@@ -1,0 +1,42 @@
+"""Starting a worker. What can fail quickly is tried before torch takes its seconds to load."""
+
+import logging
+import os
+import signal
+from typing import NoReturn
+
+from tasks.link import connect
+from tasks.settings import WorkerSettings
+from workers.hardware import parse_device
+
+log = logging.getLogger(__name__)
+
+# Libraries read these when they are imported.
+ENVIRONMENT = {
+    # OpenMP threads that spin between calls take the cores from the kernels, Redis and the API.
+    "GOMP_SPINCOUNT": "1000",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def run_worker(settings: WorkerSettings) -> NoReturn:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))  # It holds no job yet.
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if settings.device != "auto":
+        parse_device(settings.device)
+    link = connect(settings.redis_url)
+
+    from workers.checkpoint import find_config
+
+    folder = find_config(settings.model, settings.revision)
+
+    from workers.model import ModelSource
+    from workers.service import serve
+
+    serve(ModelSource(folder, settings), link, settings)
