@@ -1,5 +1,6 @@
 """What this process holds of a device's memory, and what is left of it."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -81,5 +82,11 @@ def peaks(meters: Sequence[Meter], work: Callable[[], object]) -> list[int]:
 
 
 def return_freed_memory() -> None:
-    host_memory.return_freed_memory()
+    gc.collect()
+    return_free_blocks()
+
+
+def return_free_blocks() -> None:
+    """Give the system what the allocators keep for reuse."""
+    host_memory.trim_heap()
     torch.cuda.empty_cache()

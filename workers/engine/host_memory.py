@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,8 +40,7 @@ def resident_peak(work: Callable[[], object]) -> int:
     return max(peak, resident())
 
 
-def return_freed_memory() -> None:
-    gc.collect()
+def trim_heap() -> None:
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

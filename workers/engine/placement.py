@@ -33,11 +33,14 @@ class Placement:
             for layer, device in zip(layers, devices, strict=True)
             for module in layer.modules()
         }
+        moved: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in source.modules():
             device = targets.get(module, self.devices[0])
-            for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.to(device, cast_to)
-            for name, buffer in module.named_buffers(recurse=False):
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight not in moved:
+                    moved[weight] = nn.Parameter(weight.to(device, cast_to), requires_grad=False)
+                setattr(module, name, moved[weight])
+            for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
         for layer, device in zip(layers, devices, strict=True):
             layer.register_forward_pre_hook(partial(_bring_inputs, device), with_kwargs=True)

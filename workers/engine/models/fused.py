@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.engine.batch import Batch
+from workers.engine.devices import return_free_blocks
 from workers.engine.kernels.interface import (
     Attention,
     Kernels,
@@ -47,8 +48,8 @@ class FusedModel:
         self._layers: list[tuple[Kernels, LlamaLayer]] = []
         for index, own in enumerate(by_layer or [kernels] * config.num_hidden_layers):
             self._layers.append((own, _convert(own, decoder.layers.pop(0), config, index)))
-            # The blocks of the parts are too small for the next merged weight, and would pile up.
-            torch.cuda.empty_cache()
+            # What a layer leaves behind is too small for the next merged weight, and would pile up.
+            return_free_blocks()
         self.kv_shapes = [layer.shape for _, layer in self._layers]
         self._stages: list[tuple[torch.device, LlamaLayers]] = []
 

@@ -26,6 +26,7 @@ def weights_bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def outlined_kv_shapes(model: Any) -> list[KvShape]:
+def outlined_kv_shapes(config: Any) -> list[KvShape]:
     """What each layer really hands to attention, which no field of a config reliably says."""
-    return GeneralModel(model, PlainKernels(META, model.dtype)).kv_shapes
+    dtype = torch.bfloat16  # the only one in which torch traces experts without values
+    return GeneralModel(outline(config, dtype), PlainKernels(META, dtype)).kv_shapes
