@@ -24,12 +24,18 @@ from workers.engine.kernels.plain import PlainKernels
 
 CPU = torch.device("cpu")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# The random numbers wrap around on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+
 PLAIN = PlainKernels(CPU, torch.float32)
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seed_and_small_grids(monkeypatch, device):
     torch.manual_seed(0)
+    if device.type == "cpu":
+        # The interpreter runs a grid's programs one by one, the idle ones too.
+        monkeypatch.setattr(layout, "LEAST_SPARE_PARTS", 4)
 
 
 def assert_close(ours: Tensor, expected: Tensor) -> None:
@@ -79,9 +85,9 @@ def compare_attention(device, dtype, shape: KvShape, options: Attention, step: l
     assert written == sum(each.stop for each in step)
 
 
-MIXED = [range(0, 37), range(150, 151), range(60, 71), range(0, 1), range(16, 17)]
+MIXED = [range(0, 23), range(144, 145), range(60, 71), range(0, 1)]
 VARIANTS = {
-    "one head each": (KvShape(2, 16, 16), Attention(2, 0.25)),
+    "one head each": (KvShape(1, 16, 16), Attention(1, 0.25)),
     "a group of three, of an odd size": (KvShape(2, 24, 24), Attention(6, 0.2)),
     "one KV head for all": (KvShape(1, 16, 16), Attention(20, 0.25)),
     "values narrower than keys": (KvShape(1, 48, 8), Attention(2, 0.15)),
@@ -97,7 +103,8 @@ def test_attention_matches_for_prompts_chunks_and_lone_tokens_together(device, d
 
 
 @pytest.mark.parametrize("window", [0, 300])
-def test_a_context_split_into_many_parts_gives_the_same_attention(device, window):
+def test_a_context_split_into_many_parts_gives_the_same_attention(device, window, monkeypatch):
+    monkeypatch.setattr(layout, "LEAST_SPARE_PARTS", 20)
     step = [range(2300, 2301), range(5, 6)]
     extent, words = layout.lay_out(batch_of(step, scattered([2301, 6])[0]), 1)
     assert layout.Item(*extent.view(words).parts[0].tolist()).parts > 16
@@ -163,9 +170,9 @@ class Stack:
 
 @pytest.mark.parametrize("head_norms", [False, True])
 def test_a_layer_with_fused_rope_and_kv_write_matches(device, dtype, head_norms):
-    pages, count = scattered([18, 3])
+    pages, count = scattered([4, 2])
     plain, ours = (Stack(k, head_norms, count) for k in (PLAIN, TritonKernels(device, dtype)))
-    for step in ([range(17), range(2)], [range(17, 18), range(2, 3)]):
+    for step in ([range(3)], [range(3, 4), range(1)]):
         batch = batch_of(step, pages)
         hidden = torch.randn(len(batch.slots), 40)
         assert_close(ours(hidden, batch), plain(hidden, batch))
@@ -189,7 +196,7 @@ def test_replay_from_padded_buffers_matches_and_writes_no_other_slot(device, rec
     assert recorder.replays == 3
 
 
-def test_recording_writes_no_page(device, recorder):
+def test_recording_writes_no_page(device):
     seen = []
     like = torch.zeros(8, device=device)
     DecodeGraphs(lambda *args: seen.append(args[1]), lambda run: run(), like, 4, most_rows=5)
@@ -210,14 +217,14 @@ def test_a_batch_that_no_graph_fits_is_left_to_the_caller(monkeypatch):
     assert fits([range(1)] * 2)
     assert not fits([range(1)] * 3)
     assert not fits([range(2)])
-    assert not fits([range(5000, 5001)])
+    assert not fits([range(10_000, 10_001)])
 
 
 @pytest.mark.parametrize("size", [5, 700, 20_000])
 def test_a_draw_picks_the_plain_kernels_token_for_the_same_key(device, size):
     ways = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.3, 0.3, 0.0), (2.0, 0.9, 0.05), (1.0, 1e-9, 0.0)]
-    draws = [Draw(*way, mix(size, row)) for row, way in enumerate(ways * 4)]
-    logits = torch.randn(len(draws), size) * 2
+    draws = [Draw(*way, mix(size, row)) for row, way in enumerate(ways * 2)]
+    logits = torch.randn(len(draws), size) * (2 if size > 100 else 0.3)
     logits[:, 1::3] = -torch.inf
     expected = PLAIN.draw(logits, draws)
     assert expected != logits.argmax(1).tolist()

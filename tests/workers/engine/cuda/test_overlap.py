@@ -1,6 +1,7 @@
 """Overlapped steps give what plain ones give. Any kernels can overlap, so these use the CPU's."""
 
 import random
+import threading
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from tests.tiny_models import EOS_ID
 from tests.workers.engine.rig import Rig, drain, finish, random_prompt, text_of, tokens_of
 from workers.engine.drawing import Drawing
 from workers.engine.engine import Engine
+from workers.engine.grammar import Grammar
 from workers.engine.results import Failure
 
 BASE = JobSpec(random_prompt(12), 40, temperature=1.0)
@@ -89,6 +91,21 @@ def test_the_next_forward_pass_is_queued_before_a_token_is_read(rig, monkeypatch
     monkeypatch.setattr(Drawing, "results", lambda self: events.append("read") or read(self))
     rig.alone(replace(BASE, max_tokens=3), overlapped(rig))
     assert events == ["run", "run", "read", "run", "read", "read"]
+
+
+def test_a_slow_grammar_holds_up_no_other_job(rig, cases, monkeypatch):
+    specs, expected = cases
+    release, compute = threading.Event(), Grammar._compute_mask
+    monkeypatch.setattr(Grammar, "_compute_mask", lambda self: release.wait(60) and compute(self))
+    engine = overlapped(rig)
+    engine.add(rig.job("slow", specs[5]))
+    engine.add(rig.job("free", BASE))
+    early = [output for _ in range(11) for output in engine.step()]
+    release.set()
+    assert [output.key for output in early] == ["free"] * 10
+    outputs = early + drain(engine)
+    assert_same([each for each in outputs if each.key == "slow"], expected[5])
+    assert_same([each for each in outputs if each.key == "free"], expected[0])
 
 
 def test_a_page_that_ended_in_a_stand_in_is_cached_under_its_real_tokens(rig):

@@ -17,6 +17,9 @@ from workers.engine.kernels.cuda.kernels import TritonKernels
 from workers.engine.loader import LoadOptions, UnsupportedModelError, load
 from workers.engine.memory import size_engine
 
+# The random numbers wrap around on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+
 BASE = JobSpec(random_prompt(15), 4)
 SPECS = [
     BASE,

@@ -48,14 +48,15 @@ class DecodeGraphs:
         """`like` is a row of the hidden state; `half` is the width of the cosines and sines."""
         self._sizes = SIZES[: bisect.bisect_left(SIZES, most_rows) + 1]
         largest = self._sizes[-1]
-        # Ordinary tensors, since a step outside inference mode may not write to others.
+        # Tensors made in inference mode cannot be written outside it. That goes for these
+        # buffers, and for the random state that torch makes at a capture.
         with torch.inference_mode(False):
             self._hidden = like.new_zeros(largest, len(like))
             self._cos = like.new_zeros(largest, half, dtype=torch.float32)
             self._sin = torch.zeros_like(self._cos)
             self._words = like.new_zeros(LAYOUT_WORDS, dtype=torch.int32)
-        # The largest goes first, so that the others fit in the memory that it frees.
-        self._replays = {size: self._record(layers, record, size) for size in self._sizes[::-1]}
+            # The largest goes first, so that the others fit in the memory that it frees.
+            self._replays = {size: self._record(layers, record, size) for size in self._sizes[::-1]}
 
     def _record(self, layers: Layers, record: Recorder, size: int) -> Replay:
         work = Extent(size, size, 0).view(self._words)
