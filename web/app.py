@@ -6,6 +6,7 @@ from flask.json.provider import DefaultJSONProvider
 from web import health
 from web.errors import answer_error
 from web.jobs import routes as jobs
+from web.openai import routes as openai
 from web.services import Services
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
@@ -26,6 +27,7 @@ def create_app(services: Services) -> Flask:
     app.register_error_handler(Exception, answer_error)
     app.register_blueprint(health.routes)
     app.register_blueprint(jobs.routes)
+    app.register_blueprint(openai.routes)
     return app
 
 

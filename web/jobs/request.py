@@ -11,6 +11,7 @@ from web.errors import invalid
 from web.fields import Messages, Metadata, Sampling, Text, TokenIds, TopLogprobs
 from web.models import ServedModel
 from web.specs import USUAL, make_spec
+from web.structured import ResponseFormat, format_grammar
 
 RESOLVED = ("max_tokens", "seed", *USUAL)
 # The job shows these itself, or they say nothing about its tokens.
@@ -24,6 +25,7 @@ class JobRequest(Sampling):
     messages: Messages | None = Field(None, description="A chat, for the model's template.")
     model: str | None = Field(None, description="Needed when several models are served.")
     logprobs: bool | TopLogprobs | None = Field(None, description="True, or how many alternatives.")
+    response_format: ResponseFormat | None = None
     priority: Priority | None = None
     timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
         None, description="Seconds from submit, after which the job fails."
@@ -45,7 +47,8 @@ def make_job(
     logprobs = (
         (0 if asked.logprobs else None) if isinstance(asked.logprobs, bool) else asked.logprobs
     )
-    spec = make_spec(model.card, prompt, asked, param, logprobs=logprobs)
+    grammar = format_grammar(asked.response_format)
+    spec = make_spec(model.card, prompt, asked, param, logprobs=logprobs, grammar=grammar)
     echo = {
         name: value for name, value in body.items() if value is not None and name not in NOT_ECHOED
     }

@@ -1,0 +1,98 @@
+"""A chat completion's body, and the jobs that it asks for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tasks.job import NewJob
+from web.callers import Caller
+from web.errors import invalid
+from web.fields import MESSAGES, Message, Strict, TopLogprobs
+from web.openai.fields import Choices
+from web.openai.jobs import Order, within_size
+from web.openai.tools import TOOLS, Function, Mode, Toolbox, past_call
+from web.openai.turn import TurnRequest, plan_turn
+from web.services import Services
+from web.specs import make_spec
+from web.structured import ResponseFormat, asked_schema
+
+
+class CalledFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Strict):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Message):
+    tool_calls: list[ToolCall] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        calls = [
+            past_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()
+        ]
+        return super().for_template() | ({"tool_calls": calls} if calls else {})
+
+
+class ChatTool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedChatTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[ChatTool], Field(max_length=TOOLS)]
+
+
+class ChatToolSubset(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedChatTools
+
+
+class ChatRequest(TurnRequest):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MESSAGES, fail_fast=True)]
+    n: Choices | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    response_format: ResponseFormat | None = None
+    tools: Annotated[list[ChatTool], Field(max_length=TOOLS)] | None = None
+    tool_choice: Mode | ChatTool | ChatToolSubset | None = None
+    reasoning_effort: str | None = Field(None, description="For the template. none: no thinking.")
+    modalities: list[Literal["text"]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def toolbox(self) -> Toolbox:
+        offered = [tool.function for tool in self.tools or ()]
+        choice, several = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, ChatTool):
+            return Toolbox.of(offered, "required", [choice.function.name], several=False)
+        if isinstance(choice, ChatToolSubset):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return Toolbox.of(offered, choice.allowed_tools.mode, names, several)
+        return Toolbox.of(offered, choice, None, several)
+
+
+def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+    asked = ChatRequest.read(body)
+    if asked.top_logprobs and not asked.logprobs:
+        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
+    order = Order.of(asked, body, services, caller)
+    how = asked.template_variables(asked.reasoning_effort)
+    if asked.continue_final_message:
+        how |= {"continue_final_message": True, "add_generation_prompt": False}
+    elif asked.add_generation_prompt is False:
+        how["add_generation_prompt"] = False
+    messages = [message.for_template() for message in asked.messages]
+    turn = plan_turn(
+        order.model, messages, asked.toolbox(), asked_schema(asked.response_format), how
+    )
+    logprobs = asked.top_logprobs or 0 if asked.logprobs else None
+    spec = make_spec(
+        order.model.card, turn.prompt, asked, "messages", logprobs=logprobs, grammar=turn.grammar
+    )
+    view = {"kind": "chat", "reading": turn.reading, "logprobs": bool(asked.logprobs)}
+    return order.model.key, within_size(order.jobs(spec, view, asked.n or 1))

@@ -1,0 +1,119 @@
+"""What chat completions and completions share: one job a choice, under one id, with usage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, ClassVar
+
+from tasks.events import End, Token
+from tasks.job import Job
+from tasks.store import Store
+from web.callers import no_such_job
+from web.errors import ApiError
+from web.foreground import check_completed
+from web.openai.jobs import created, public_id
+from web.relay.cursor import Lost, Status, Update
+from web.streams import wire_json
+
+KEEP_ALIVE = ": keep-alive\n\n"
+DONE = "data: [DONE]\n\n"
+
+
+class Choice(ABC):
+    """One job's log as a choice. It is used once: for `whole`, or for a stream."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    reasoning_tokens = 0
+
+    def __init__(self, index: int, job_id: str, view: dict[str, Any], store: Store):
+        self.index, self.job_id, self.view, self.store = index, job_id, view, store
+        self._head = self._tail = ""
+
+    def open(self, head: str, tail: str) -> None:
+        """A chunk is a choice's JSON between these two."""
+        self._head, self._tail = head, tail
+
+    def chunk(self, **fields: Any) -> str:
+        choice = {"index": self.index, "logprobs": None, "finish_reason": None, **fields}
+        return self._head + wire_json(choice) + self._tail
+
+    def around_text(self, **fields: Any) -> tuple[str, str]:
+        """What goes before and after a text's JSON in a chunk, found where `fields` have a NUL."""
+        before, _, after = self.chunk(**fields).rpartition(wire_json("\0"))
+        return before, after
+
+    def counted(self, usage: dict[str, int]) -> dict[str, int]:
+        """A prompt counts once, however many choices it has."""
+        shared = {"prompt_tokens": 0, "cached_tokens": 0} if self.view["choice"] else {}
+        return usage | shared | {"reasoning_tokens": self.reasoning_tokens}
+
+    @abstractmethod
+    def chunks(self, tokens: list[Token]) -> str: ...
+
+    @abstractmethod
+    def last_chunks(self, end: End) -> str: ...
+
+    @abstractmethod
+    def whole(self, tokens: list[Token], end: End) -> dict[str, Any]: ...
+
+
+def show_whole(kind: type[Choice], jobs: Sequence[Job], store: Store) -> dict[str, Any]:
+    choices = [kind(index, job.id, job.view, store) for index, job in enumerate(jobs)]
+    shown, counts = [], []
+    for choice in choices:
+        events = list(store.events(choice.job_id))
+        if not events or not isinstance(end := events[-1], End):
+            raise no_such_job(choice.job_id)
+        check_completed(end)
+        tokens = [event for event in events if isinstance(event, Token)]
+        shown.append({"index": choice.index, **choice.whole(tokens, end)})
+        counts.append(choice.counted(end.usage))
+    return _envelope(choices[0], kind.whole_object) | {"choices": shown, "usage": _usage(counts)}
+
+
+def show_stream(
+    choices: Sequence[Choice], updates: Iterable[tuple[int, Update]], with_usage: bool
+) -> Generator[str, None, None]:
+    head = f"data: {wire_json(_envelope(choices[0], choices[0].chunk_object))[:-1]}"
+    for choice in choices:
+        choice.open(head + ', "choices": [', '], "usage": null}\n\n' if with_usage else "]}\n\n")
+    counts = []
+    try:
+        for index, update in updates:
+            if isinstance(update, list):
+                yield choices[index].chunks(update) or KEEP_ALIVE
+            elif isinstance(update, Status):
+                yield KEEP_ALIVE
+            else:
+                check_completed(update)
+                assert not isinstance(update, Lost)
+                yield choices[index].last_chunks(update)
+                counts.append(choices[index].counted(update.usage))
+    except ApiError as error:
+        # With no [DONE] after it, even a client that passes over this sees no success.
+        yield f"data: {wire_json({'error': error.describe()})}\n\n"
+        return
+    usage = f'{head}, "choices": [], "usage": {wire_json(_usage(counts))}}}\n\n'
+    yield usage + DONE if with_usage else DONE
+
+
+def _envelope(first: Choice, name: str) -> dict[str, Any]:
+    return {
+        "id": public_id(first.id_prefix, first.job_id),
+        "object": name,
+        "created": created(first.job_id),
+        "model": first.view["model"],
+    }
+
+
+def _usage(counts: list[dict[str, int]]) -> dict[str, Any]:
+    total = {name: sum(each[name] for each in counts) for name in counts[0]}
+    return {
+        "prompt_tokens": total["prompt_tokens"],
+        "completion_tokens": total["completion_tokens"],
+        "total_tokens": total["prompt_tokens"] + total["completion_tokens"],
+        "prompt_tokens_details": {"cached_tokens": total["cached_tokens"]},
+        "completion_tokens_details": {"reasoning_tokens": total["reasoning_tokens"]},
+    }

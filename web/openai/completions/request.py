@@ -1,0 +1,74 @@
+"""A completion's body, and the jobs that it asks for."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tasks.job import NewJob
+from tasks.spelling import Spelling
+from web.callers import Caller
+from web.errors import invalid
+from web.fields import TOKENS, WHOLE, Text, TokenIds, TopLogprobs
+from web.openai.fields import Choices, OpenAiRequest, unsupported
+from web.openai.jobs import Order, within_size
+from web.services import Services
+from web.specs import make_spec
+from web.structured import ResponseFormat, format_grammar
+
+JOBS = 2048
+USUAL_TOKENS = 16
+Several = Field(min_length=1, max_length=JOBS, fail_fast=True)
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: Text | TokenIds | Annotated[list[Text], Several] | Annotated[list[TokenIds], Several]
+    max_tokens: Annotated[int, Field(ge=0, le=TOKENS), WHOLE] | None = Field(
+        None, description="Default: 16. With echo it may be 0."
+    )
+    n: Choices | None = None
+    best_of: Choices | None = Field(None, description="Only 1, or the same as n.")
+    echo: bool | None = None
+    logprobs: TopLogprobs | None = None
+    response_format: ResponseFormat | None = None
+    add_special_tokens: bool | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+    asked = CompletionRequest.read(body)
+    if (asked.best_of or 1) not in (1, asked.n):
+        raise unsupported("best_of", "Ask for n choices with logprobs.", "best_of other than n")
+    if asked.max_tokens == 0 and not asked.echo:
+        raise invalid("max_tokens", "max_tokens must be at least 1, unless echo is true.")
+    if (count := len(asked.prompts) * (asked.n or 1)) > JOBS:
+        raise invalid("prompt", f"The prompts times n are {count:,} jobs; the limit is {JOBS:,}.")
+    order = Order.of(asked, body, services, caller)
+    return order.model.key, within_size(_jobs(asked, order))
+
+
+def _jobs(asked: CompletionRequest, order: Order) -> Iterator[NewJob]:
+    model, grammar = order.model, format_grammar(asked.response_format)
+    is_scored = bool(asked.echo) and asked.logprobs is not None
+    more = {"logprobs": asked.logprobs, "prompt_logprobs": is_scored, "grammar": grammar}
+    for given in asked.prompts:
+        prompt = given
+        if isinstance(given, str):
+            prompt = model.encode(given, add_special_tokens=asked.add_special_tokens is not False)
+        usual = max(1, min(USUAL_TOKENS, model.card.context_length - len(prompt)))
+        # A job has at least one token, so for max_tokens 0 it makes one that is not shown.
+        tokens = usual if asked.max_tokens is None else max(asked.max_tokens, 1)
+        spec = make_spec(
+            model.card, prompt, asked.model_copy(update={"max_tokens": tokens}), **more
+        )
+        view: dict[str, Any] = {"kind": "completion", "logprobs": asked.logprobs is not None}
+        if asked.echo:
+            is_text = isinstance(given, str)
+            view["echo"] = given if is_text else model.tokenizer.decode(prompt, False)
+            view["first_token"] = Spelling(model.tokenizer)(prompt[0]).decode("latin-1")
+            view["only_echo"] = asked.max_tokens == 0
+        yield from order.jobs(spec, view, asked.n or 1, prompt=given)

@@ -1,0 +1,90 @@
+"""A job's log as a choice of a completion."""
+
+import codecs
+from typing import Any
+
+from tasks.events import End, Token
+from tasks.store import Store
+from web.foreground import patiently
+from web.openai.choices import Choice
+from web.openai.logprobs import columns, token_name
+from web.streams import wire_json
+
+
+class TextChoice(Choice):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, index: int, job_id: str, view: dict[str, Any], store: Store):
+        super().__init__(index, job_id, view, store)
+        self._owes_echo = "echo" in view
+        self._only_echo = view.get("only_echo", False)
+        self._offset = len(view.get("echo", ""))
+
+    def open(self, head: str, tail: str) -> None:
+        super().open(head, tail)
+        self._before, self._after = self.around_text(text="\0")
+
+    def chunks(self, tokens: list[Token]) -> str:
+        echo = self.chunk(**patiently(self._echo)) if self._owes_echo else ""
+        self._owes_echo = False
+        if self._only_echo:
+            return echo
+        if self.view["logprobs"]:
+            return echo + "".join(self.chunk(**self._part([token])) for token in tokens)
+        return echo + "".join([self._before + wire_json(t.text) + self._after for t in tokens])
+
+    def last_chunks(self, end: End) -> str:
+        return self.chunk(**self._ending(end))
+
+    def whole(self, tokens: list[Token], end: End) -> dict[str, Any]:
+        parts = [self._echo()] if self._owes_echo else []
+        parts += [] if self._only_echo else [self._part(tokens)]
+        ending, tables = self._ending(end), [part["logprobs"] for part in parts]
+        text = "".join(part["text"] for part in (*parts, ending))
+        joined = tables[0] and {k: [v for table in tables for v in table[k]] for k in tables[0]}
+        return ending | {"text": text, "logprobs": joined}
+
+    def counted(self, usage: dict[str, int]) -> dict[str, int]:
+        return super().counted(usage | {"completion_tokens": 0} if self._only_echo else usage)
+
+    def _ending(self, end: End) -> dict[str, Any]:
+        text, reason = ("", "length") if self._only_echo else (end.text, end.finish_reason)
+        return {"text": text, "finish_reason": reason}
+
+    def _part(self, tokens: list[Token]) -> dict[str, Any]:
+        text = "".join(token.text for token in tokens)
+        if not self.view["logprobs"]:
+            return {"text": text, "logprobs": None}
+        rows = [token.logprobs for token in tokens if token.logprobs]
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(token.text)
+        return {"text": text, "logprobs": columns(rows, offsets)}
+
+    def _echo(self) -> dict[str, Any]:
+        text = self.view["echo"]
+        if not self.view["logprobs"]:
+            return {"text": text, "logprobs": None}
+        first = self.view["first_token"].encode("latin-1")
+        rows = self.store.prompt_logprobs(self.job_id)
+        table = columns(rows, _offsets(text, [first, *(row[0].content for row in rows)]))
+        # Nothing comes before the first token, so it has no probability.
+        firsts = {"tokens": token_name(first), "token_logprobs": None, "top_logprobs": None}
+        for name, value in firsts.items():
+            table[name].insert(0, value)
+        return {"text": text, "logprobs": table}
+
+
+def _offsets(text: str, spellings: list[bytes]) -> list[int]:
+    """A tokenizer may have put a BOS or a space before the text. Those take up none of it."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    offsets, at = [], 0
+    for spelling in spellings:
+        offsets.append(at)
+        piece = decoder.decode(spelling)
+        if not at and not text.startswith(piece):
+            piece = piece[1:] if text.startswith(piece[1:]) else ""
+        at = min(at + len(piece), len(text))
+    return offsets

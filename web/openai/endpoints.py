@@ -1,0 +1,38 @@
+"""OpenAI's generating routes as functions, which need no HTTP request. Batches run on these."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tasks.job import Job, NewJob
+from web.callers import Caller
+from web.openai.chat import request as chat
+from web.openai.chat.wire import ChatChoice
+from web.openai.choices import show_whole
+from web.openai.completions import request as completions
+from web.openai.completions.wire import TextChoice
+from web.openai.jobs import public_id
+from web.services import Services
+
+
+class Endpoint(NamedTuple):
+    """`prepare` gives a body's card and jobs, `answer` the body for them once they have ended.
+
+    Both raise ApiError: `answer` does for a chat or a completion whose job did not complete.
+    """
+
+    prepare: Callable[[dict[str, Any], Services, Caller], tuple[str, list[NewJob]]]
+    answer: Callable[[list[Job], Services], dict[str, Any]]
+
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint(
+        chat.prepare, lambda jobs, services: show_whole(ChatChoice, jobs, services.store)
+    ),
+    "/v1/completions": Endpoint(
+        completions.prepare, lambda jobs, services: show_whole(TextChoice, jobs, services.store)
+    ),
+}
+
+
+def response_id(job_id: str) -> str:
+    return public_id("resp_", job_id)

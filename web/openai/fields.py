@@ -1,0 +1,78 @@
+"""The request fields that OpenAI's routes share, and those that are refused."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from tasks.settings import YEAR
+from tasks.spec import Priority
+from web.body import validate
+from web.errors import invalid
+from web.fields import WHOLE, Metadata, Sampling, Strict
+
+CHOICES = 128
+Choices = Annotated[int, Field(ge=1, le=CHOICES), WHOLE]
+
+USE_FORMAT = "Use a JSON Schema as the response format."
+# Ignoring one of these would give an answer to another question than the one asked.
+REFUSED = {
+    "audio": "Only text is generated.",
+    "moderation": "",
+    "web_search_options": "",
+    "functions": "Use tools.",
+    "function_call": "Use tool_choice.",
+    "suffix": "",
+    "conversation": "Use previous_response_id.",
+    "context_management": "",
+    "chat_template": "The model's own template is used.",
+    "use_beam_search": "",
+    "truncate_prompt_tokens": "A prompt is never cut.",
+    "include_stop_str_in_output": "",
+    "stop_token_ids": "Use stop.",
+    "allowed_token_ids": "Use logit_bias.",
+    "bad_words": "Use logit_bias.",
+    "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
+    "structured_outputs": USE_FORMAT,
+    **{f"guided_{kind}": USE_FORMAT for kind in ("json", "regex", "choice", "grammar")},
+}
+TIERS: dict[str | None, Priority] = {"flex": "low", "priority": "high", "fast": "high"}
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+class OpenAiRequest(Sampling):
+    """Unknown fields are ignored."""
+
+    refused: ClassVar[dict[str, str]] = REFUSED
+
+    model: str | None = Field(None, description="Needed when several models are served.")
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    metadata: Metadata | None = None
+    service_tier: str | None = Field(None, description="flex is low priority, priority is high.")
+    priority: Priority | Literal[0] | None = None
+    timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
+        None, description="Seconds from submit, after which the job fails."
+    )
+
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        for name, advice in cls.refused.items():
+            if body.get(name) or body.get(name) == {}:
+                raise unsupported(name, advice)
+        return validate(cls, body)
+
+    @property
+    def asked_priority(self) -> Priority | None:
+        return self.priority or TIERS.get(self.service_tier)
+
+
+def unsupported(param: str, advice: str = "", what: str = "") -> Exception:
+    message = f"{what or param} is not supported. {advice}".strip()
+    return invalid(param, message, "unsupported_parameter")
+
+
+def as_sent(value: BaseModel) -> dict[str, Any]:
+    return value.model_dump(by_alias=True, exclude_none=True)

@@ -1,0 +1,95 @@
+"""The grammar of an assistant's turn: its reasoning, then an answer or tool calls."""
+
+import json
+from typing import Any
+
+from web.openai.habits import Habits
+from web.openai.reading import CALL, END_CALL, END_THINK, THINK
+from web.openai.tools import Function, Toolbox
+from web.structured import ANY_OBJECT, checked, json_rule
+
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def turn_grammar(
+    habits: Habits, thinking: str | None, tools: Toolbox, schema: dict[str, Any] | None, param: str
+) -> str | None:
+    """None if the model may write what it likes. `param` is the field that `schema` came from."""
+    binds_calls = bool(tools.offered) and (
+        tools.is_forced
+        or not tools.may_call_several
+        or tools.allowed != tools.offered
+        or any(each.strict for each in tools.allowed)
+    )
+    if schema is None and not binds_calls:
+        return None
+    rules = {"TEXT": "/(?s:.+)/", "SPACE": r"/[ \n]{1,4}/"}
+    ways = []
+    if schema is not None and not tools.is_forced:
+        rules["answer"] = json_rule(schema)
+        ways.append("answer")
+        if tools.allowed:
+            checked(f"start: {rules['answer']}", param)
+    if tools.allowed:
+        rules |= _calls(habits, tools)
+        ways.append("calls")
+    if schema is None and not tools.is_forced:
+        ways = [_free_text(habits, rules)]
+    rules["turn"] = " | ".join(ways)
+    rules["start"] = f"{_thought(habits, thinking, rules)} turn"
+    lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    return checked(lark, "tools" if tools.allowed else param)
+
+
+def _calls(habits: Habits, tools: Toolbox) -> dict[str, str]:
+    key = "parameters" if habits.call_format == "llama" else "arguments"
+    rules, bodies = {}, []
+    for index, function in enumerate(tools.allowed):
+        rules[f"arguments_{index}"] = json_rule(_arguments(function, tools))
+        head = json.dumps(f'{{"name": "{function.name}", "{key}": ')
+        bodies.append(f'{head} arguments_{index} "}}"')
+    rules["body"] = " | ".join(bodies)
+    if habits.call_format != "hermes":
+        return rules | {"calls": "body"}
+    opener = _mark(habits, CALL)
+    rules["opened"] = rf'"\n" body "\n" {_mark(habits, END_CALL)}'
+    rules["opened"] += rf' ("\n" {opener} opened)?' if tools.may_call_several else ""
+    return rules | {"calls": f"{opener} opened"}
+
+
+def _arguments(function: Function, tools: Toolbox) -> dict[str, Any]:
+    if not (tools.is_forced or function.strict):
+        return ANY_OBJECT
+    if not (schema := function.parameters):
+        return NO_ARGUMENTS
+    # A schema allows keys that it does not name, which no function wants.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return ANY_OBJECT | closed | schema
+
+
+def _free_text(habits: Habits, rules: dict[str, str]) -> str:
+    """Any text, up to where a call begins."""
+    if "calls" not in rules:
+        return "TEXT"
+    if habits.call_format != "hermes":
+        rules["PROSE"] = r"/\s*[^{\s](?s:.*)/"
+        return "PROSE | calls"
+    return f"TEXT | {_text_until(habits, CALL, 'lead', rules)} opened"
+
+
+def _thought(habits: Habits, thinking: str | None, rules: dict[str, str]) -> str:
+    if not thinking:
+        return ""
+    rest = f"{_text_until(habits, END_THINK, 'thought', rules)} SPACE?"
+    return rest if thinking == "open" else f"({_mark(habits, THINK)} {rest})?"
+
+
+def _text_until(habits: Habits, mark: str, name: str, rules: dict[str, str]) -> str:
+    if mark in habits.mark_ids:
+        return f"TEXT? {_mark(habits, mark)}"
+    rules[f"{name}[lazy]"] = f"TEXT? {_mark(habits, mark)}"
+    return name
+
+
+def _mark(habits: Habits, mark: str) -> str:
+    return f"<[{habits.mark_ids[mark]}]>" if mark in habits.mark_ids else json.dumps(mark)

@@ -1,0 +1,81 @@
+"""How a model writes tool calls and reasoning, found by trying its chat template."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from web.errors import ApiError
+from web.models import ServedModel
+from web.openai.reading import MARKS, THINK
+
+QUESTION = {"role": "user", "content": "?"}
+PROBE = {
+    "name": "probe_offered",
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
+}
+# Mistral's template insists on an id of nine characters.
+PAST_CALL = {
+    "id": "012345678",
+    "type": "function",
+    "function": {"name": "probe_called", "arguments": {}},
+}
+HISTORY = [
+    QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [PAST_CALL]},
+    {"role": "tool", "tool_call_id": "012345678", "content": "probe_result"},
+]
+HERMES = re.compile(r"<tool_call>\s*\{")
+LLAMA = re.compile(r'"name":\s*"probe_called",\s*"parameters"|"name": function name, "parameters"')
+# Qwen3-Coder and GLM use Hermes's tag, with no JSON in it.
+NOT_JSON = re.compile(r"<function=|<arg_key>")
+
+
+@dataclass(frozen=True)
+class Habits:
+    shows_tools: bool
+    shows_calls: bool  # those of earlier turns, and their results
+    call_format: Literal["hermes", "llama"] | None
+    thinks: bool
+    mark_ids: dict[str, int]  # the tags that are tokens of their own
+    silent_marks: dict[str, str]  # those of them that have no text in a log, by id
+
+
+_known: WeakKeyDictionary[ServedModel, Habits] = WeakKeyDictionary()
+
+
+def habits_of(model: ServedModel) -> Habits:
+    if model not in _known:
+        _known[model] = _find(model)
+    return _known[model]
+
+
+def _find(model: ServedModel) -> Habits:
+    offer, history = _render(model, [QUESTION]), _render(model, HISTORY)
+    shows_tools, both = "probe_offered" in offer, offer + history
+    call_format: Literal["hermes", "llama"] | None = None
+    if shows_tools and LLAMA.search(both):
+        call_format = "llama"
+    elif shows_tools and (
+        HERMES.search(both) or ("<tool_call>" in both and not NOT_JSON.search(both))
+    ):
+        call_format = "hermes"
+    added = model.tokenizer.get_added_tokens_decoder()
+    marks = {number: token for number, token in added.items() if token.content in MARKS}
+    mark_ids = {token.content: number for number, token in marks.items()}
+    return Habits(
+        shows_tools,
+        "probe_called" in history and "probe_result" in history,
+        call_format,
+        THINK in mark_ids or "think>" in str(model.card.chat_template),
+        mark_ids,
+        {str(number): token.content for number, token in marks.items() if token.special},
+    )
+
+
+def _render(model: ServedModel, messages: list[Any]) -> str:
+    try:
+        return model.render(messages, tools=[{"type": "function", "function": PROBE}])
+    except ApiError:
+        return ""

@@ -1,0 +1,82 @@
+"""The jobs that an OpenAI request makes, and the ids and times that are shown for them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tasks.job import NewJob
+from tasks.spec import JobSpec
+from web.callers import Caller
+from web.errors import invalid
+from web.jobs.request import NOT_ECHOED, RESOLVED
+from web.models import ServedModel
+from web.openai.fields import OpenAiRequest
+from web.services import Services
+
+REQUEST_CHARACTERS = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that was read, and the model that it names."""
+
+    asked: OpenAiRequest
+    body: dict[str, Any]
+    model: ServedModel
+    retention: float
+    caller: Caller
+
+    @classmethod
+    def of(
+        cls, asked: OpenAiRequest, body: dict[str, Any], services: Services, caller: Caller
+    ) -> "Order":
+        model = services.models.choose(asked.model)
+        return cls(asked, body, model, services.settings.retention, caller)
+
+    def jobs(
+        self, spec: JobSpec, view: dict[str, Any], choices: int = 1, **own: Any
+    ) -> Iterator[NewJob]:
+        """One for each choice. `own` are the fields in which they differ from the request."""
+        known = type(self.asked).model_fields.keys() - NOT_ECHOED
+        echo = {k: v for k, v in self.body.items() if v is not None and k in known} | own
+        usual = "low" if self.caller.highest_priority == "low" else "normal"
+        for index in range(choices):
+            seed = spec.seed + index
+            each = replace(spec, seed=seed if seed < 2**64 else seed - 2**64)
+            yield NewJob(
+                each,
+                self.retention,
+                request=echo | {name: getattr(each, name) for name in RESOLVED},
+                metadata=self.asked.metadata or {},
+                priority=self.asked.asked_priority or usual,  # type: ignore[arg-type]
+                timeout=self.asked.timeout,
+                view={**view, "model": self.model.card.name, "choice": index},
+            )
+
+
+def within_size(jobs: Iterable[NewJob]) -> list[NewJob]:
+    """Each job holds its own copy of the request, so a small body can ask for gigabytes."""
+    kept: list[NewJob] = []
+    size = 0
+    for job in jobs:
+        if kept:
+            size += sum(len(str(each)) for each in job.stored_fields().values())
+        if size > REQUEST_CHARACTERS:
+            message = f"The request's jobs are over {REQUEST_CHARACTERS:,} bytes in all. Split it."
+            raise invalid("n", message)
+        kept.append(job)
+    return kept
+
+
+def public_id(prefix: str, job_id: str) -> str:
+    return prefix + job_id.removeprefix("job_")
+
+
+def call_id(job_id: str, index: int) -> str:
+    """OpenAI refuses one over 40 characters, should the conversation move there."""
+    return f"call_{job_id[-24:]}{index}"
+
+
+def created(job_id: str) -> int:
+    """From the id, so that every reader shows the same time without asking Redis."""
+    return int(job_id[4:18], 16) // 10**6

@@ -1,0 +1,97 @@
+"""The functions that a request offers, and which of them the model may or must call."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from web.errors import invalid, quoted
+from web.fields import Strict
+from web.structured import JsonSchema
+
+TOOLS = 512
+Mode = Literal["none", "auto", "required"]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
+class Function(Strict):
+    name: Name
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool | None = Field(None, description="Enforce the parameters with tool_choice auto.")
+
+    def for_template(self) -> dict[str, Any]:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        shown = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": shown}
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    offered: list[Function] = field(default_factory=list)
+    allowed: list[Function] = field(default_factory=list)
+    is_forced: bool = False
+    may_call_several: bool = True
+
+    @classmethod
+    def of(
+        cls, offered: list[Function], mode: Mode, only: list[str] | None, several: bool
+    ) -> "Toolbox":
+        names = [each.name for each in offered]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise invalid("tools", f"tools: two are named {quoted(twice)}.")
+        for name in only or ():
+            if name not in names:
+                raise invalid("tool_choice", f"tool_choice: {quoted(name)} is not among the tools.")
+        allowed = [each for each in offered if only is None or each.name in only]
+        if mode == "required" and not allowed:
+            raise invalid("tool_choice", "tool_choice asks for a call, and there are no tools.")
+        # A model that sees tools may write a call, so with "none" it sees none.
+        return cls() if mode == "none" else cls(offered, allowed, mode == "required", several)
+
+
+def with_tools_in_text(messages: list[dict[str, Any]], tools: Toolbox) -> list[dict[str, Any]]:
+    """For a template that has no place for tools. Not every template takes a system message."""
+    listing = "\n".join(_dumps(each.for_template()["function"]) for each in tools.offered)
+    offer = (
+        f"You can call these functions:\n{listing}\n"
+        'To call one, answer with {"name": ..., "arguments": {...}} and nothing else.'
+    )
+    first, *others = messages
+    parts = (first["content"], offer) if first["role"] == "system" else (offer, first["content"])
+    return [first | {"content": "\n\n".join(parts)}, *others]
+
+
+def with_calls_in_text(messages: list[dict[str, Any]], tagged: bool) -> list[dict[str, Any]]:
+    """For a template that would drop earlier calls, or refuse their results."""
+    plain: list[dict[str, Any]] = []
+    follows_result = False
+    for message in messages:
+        calls = [_dumps(call["function"]) for call in message.get("tool_calls", ())]
+        lines = [f"<tool_call>\n{call}\n</tool_call>" for call in calls] if tagged else calls
+        content = "\n".join(filter(None, [message["content"], *lines]))
+        if message["role"] != "tool":
+            plain.append(
+                {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
+            )
+        elif follows_result:
+            plain[-1]["content"] += f"\nThe next function returned: {content}"
+        else:
+            plain.append({"role": "user", "content": f"The function returned: {content}"})
+        follows_result = message["role"] == "tool"
+    return plain
+
+
+def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """Templates write the arguments as JSON themselves, so they want them parsed."""
+    try:
+        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        _dumps(parsed).encode()
+    except (ValueError, RecursionError):
+        parsed = arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,85 @@
+"""From a conversation to the prompt and grammar of the assistant's next turn."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from pydantic import Field
+from transformers import PreTrainedTokenizerFast
+
+from web.errors import invalid, quoted
+from web.models import ServedModel
+from web.openai.fields import OpenAiRequest
+from web.openai.grammar import turn_grammar
+from web.openai.habits import Habits, habits_of
+from web.openai.reading import END_THINK, THINK
+from web.openai.tools import Toolbox, with_calls_in_text, with_tools_in_text
+
+# These steer the renderer and not the template. One of them would run a client's own template.
+RESERVED = {
+    *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
+    *("messages", "conversations", "param"),
+} - {"documents"}
+
+
+class TurnRequest(OpenAiRequest):
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the chat template, such as enable_thinking."
+    )
+
+    def template_variables(self, effort: str | None) -> dict[str, Any]:
+        given = self.chat_template_kwargs or {}
+        if name := next((name for name in given if name in RESERVED), None):
+            message = f"chat_template_kwargs: {quoted(name)} is not a template's variable."
+            raise invalid("chat_template_kwargs", message)
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return (thinking if effort else {}) | given
+
+
+class Turn(NamedTuple):
+    prompt: list[int]
+    grammar: str | None
+    reading: dict[str, Any]  # for a Reader; empty when the text is all answer
+
+
+def plan_turn(
+    model: ServedModel,
+    messages: list[dict[str, Any]],
+    tools: Toolbox,
+    schema: dict[str, Any] | None,
+    how: dict[str, Any],
+    params: tuple[str, str] = ("messages", "response_format"),
+) -> Turn:
+    """`how` goes to the template. `params` name the fields of `messages` and `schema`."""
+    habits = habits_of(model)
+    is_tagged = habits.call_format == "hermes"
+    if tools.offered and not tools.is_forced and not habits.call_format:
+        raise _no_auto(model, habits)
+    if not habits.shows_calls:
+        messages = with_calls_in_text(messages, is_tagged)
+    if tools.offered and habits.shows_tools:
+        how = how | {"tools": [each.for_template() for each in tools.offered]}
+    elif tools.offered:
+        messages = with_tools_in_text(messages, tools)
+    text = model.render(messages, params[0], **how)
+    prompt = model.encode(text, params[0], add_special_tokens=False)
+
+    reading: dict[str, Any] = {}
+    if habits.thinks and not text.rstrip().endswith(END_THINK):
+        reading["thinking"] = "open" if text.rstrip().endswith(THINK) else "may"
+    if tools.offered:
+        reading["calls"] = "tagged" if is_tagged else "bare"
+        reading["names"] = [each.name for each in tools.allowed]
+    if reading:
+        reading["marks"] = habits.silent_marks
+    grammar = turn_grammar(habits, reading.get("thinking"), tools, schema, params[1])
+    return Turn(prompt, grammar, reading)
+
+
+def _no_auto(model: ServedModel, habits: Habits) -> Exception:
+    why = "writes calls in a format that is not read here" if habits.shows_tools else "has no tools"
+    message = (
+        f"The chat template of {model.card.name} {why}, so tool_choice cannot be auto."
+        " Set it to required, or name a function."
+    )
+    return invalid("tool_choice", message, "tools_not_supported")
