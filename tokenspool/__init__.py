@@ -1,1 +1,39 @@
-"""The tokenspool command."""
+"""The tokenspool command, and the Python client: `from tokenspool import Client, AsyncClient`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tokenspool.client.data import End, Event, Job, Token, Usage
+from tokenspool.client.errors import (
+    ApiError,
+    JobFailedError,
+    TokenspoolError,
+    UnreachableError,
+    WaitTimeoutError,
+)
+
+__all__ = [
+    "ApiError",
+    "AsyncClient",
+    "Client",
+    "End",
+    "Event",
+    "Job",
+    "JobFailedError",
+    "Token",
+    "TokenspoolError",
+    "UnreachableError",
+    "Usage",
+    "WaitTimeoutError",
+]
+
+if TYPE_CHECKING:
+    from tokenspool.client.asynchronous import AsyncClient
+    from tokenspool.client.blocking import Client
+else:
+
+    def __getattr__(name: str) -> type:
+        """Every command imports this package, and the API must patch `ssl` before it is loaded."""
+        if module := {"Client": "blocking", "AsyncClient": "asynchronous"}.get(name):
+            return getattr(importlib.import_module(f"tokenspool.client.{module}"), name)
+        raise AttributeError(f"module 'tokenspool' has no attribute {name!r}")

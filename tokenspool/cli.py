@@ -17,6 +17,11 @@ COMMANDS = {
     "up": ("tokenspool.up.command", "run Redis, the API and one worker a device"),
     "api": ("tokenspool.api", "run the API alone"),
     "worker": ("tokenspool.worker", "run one worker alone"),
+    "submit": ("tokenspool.commands.submit", "start a job and stream its text"),
+    "stream": ("tokenspool.commands.stream", "stream a job's text, from any token on"),
+    "status": ("tokenspool.commands.status", "show where a job stands"),
+    "cancel": ("tokenspool.commands.cancel", "cancel jobs"),
+    "jobs": ("tokenspool.commands.jobs", "list jobs, newest first"),
     "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
 }
 CANNOT_START = 2
@@ -70,7 +75,8 @@ def _overview() -> str:
         f"Serve language models as durable jobs.\n\ncommands:\n{commands}\n\n"
         "examples:\n"
         "  tokenspool up\n"
-        "  tokenspool up --model Qwen/Qwen3-8B --devices 0:32,1:8\n\n"
+        "  tokenspool up --model Qwen/Qwen3-8B --devices 0:32,1:8\n"
+        '  tokenspool submit "Why is the sky blue?"\n\n'
         f"Every option is also an environment variable: --max-queued is {variable('max_queued')}.\n"
         "`tokenspool COMMAND --help` lists a command's options."
     )

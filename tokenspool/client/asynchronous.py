@@ -1,0 +1,96 @@
+"""The client for asyncio. Its methods mean what those of `Client` mean."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import httpx2
+
+from tokenspool.client import calls
+from tokenspool.client.calls import BaseClient, Call, OnStatus, job_path
+from tokenspool.client.data import Event, Job, JobFields
+from tokenspool.client.retries import Retries, Trouble
+
+
+class AsyncClient(BaseClient[httpx2.AsyncClient]):
+    async def submit(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Unpack[JobFields],
+    ) -> Job:
+        return Job.load(await self._send(calls.submitting(prompt, fields, idempotency_key)))
+
+    async def get(self, job_id: str) -> Job:
+        return Job.load(await self._send(Call("GET", job_path(job_id))))
+
+    async def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        waits = self._waits(job_id, timeout)
+        while not (job := Job.load(await self._send(next(waits)))).has_ended:
+            pass
+        return calls.unless_failed(job)
+
+    async def cancel(self, job_id: str) -> Job:
+        return Job.load(await self._send(Call("POST", job_path(job_id, "/cancel"))))
+
+    async def list(
+        self,
+        status: str | Sequence[str] = (),
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[Job]:
+        pages = calls.Pages(status, metadata, limit)
+        for call in pages.calls():
+            for job in pages.take(await self._send(call)):
+                yield job
+
+    async def stream(
+        self, job_id: str, after: int = 0, *, on_status: OnStatus | None = None
+    ) -> AsyncGenerator[Event, None]:
+        reading = calls.Reading(job_id, after, self._contact, on_status)
+        while True:
+            trouble: Trouble = calls.broken_off()
+            try:
+                async with self._http.stream(**reading.reconnect()) as response:
+                    if reading.is_stream(response):
+                        async for data in response.aiter_bytes():
+                            for event in reading.take(data):
+                                yield event
+                    else:
+                        await response.aread()
+                        trouble = response
+            except httpx2.TransportError as error:
+                trouble = error
+            if reading.has_ended:
+                return
+            if isinstance(trouble, httpx2.Response) and trouble.status_code == 204:
+                calls.unless_failed(await self.get(job_id))
+                return
+            await asyncio.sleep(reading.retries.pause_after(trouble))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        await self.close()
+
+    async def _send(self, call: Call) -> Any:
+        retries = Retries(self._contact, call.deadline)
+        while True:
+            try:
+                response = await self._http.request(call.method, call.path, **call.options)
+            except httpx2.TransportError as error:
+                await asyncio.sleep(retries.pause_after(error))
+                continue
+            if response.is_success:
+                retries.succeeded()
+                return calls.body_of(response)
+            await asyncio.sleep(retries.pause_after(response))
+
+    def _connect(self, options: dict[str, Any]) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(**options)

@@ -1,0 +1,195 @@
+"""The requests of the client and what their answers mean, apart from how they are sent."""
+
+import json
+import math
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import httpx2
+
+from tokenspool.client.data import End, Event, Job, JobFields, Token
+from tokenspool.client.errors import ApiError, JobFailedError, WaitTimeoutError
+from tokenspool.client.retries import Contact, Retries, not_ours
+
+Connection = TypeVar("Connection", httpx2.Client, httpx2.AsyncClient)
+OnStatus = Callable[[str | None, int | None], object]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+CONNECT_SECONDS = 5.0
+# Below the idle limit of common proxies.
+WAIT_SECONDS = 20.0
+PAGE_JOBS = 100
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    path: str
+    options: dict[str, Any] = field(default_factory=dict)  # for httpx2
+    deadline: float = math.inf
+
+
+class BaseClient(Generic[Connection]):
+    _http: Connection
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        patience: float = 600,
+        first_patience: float = 10,
+        stall: float = 30,
+        **http_options: Any,
+    ):
+        """`url` and `api_key` default to TOKENSPOOL_URL and TOKENSPOOL_API_KEY.
+
+        A request is tried again for `patience` seconds, or for `first_patience` while the server
+        has never been reached. A line that is silent for `stall` seconds counts as dropped.
+        Other options, such as `verify` or `proxy`, go to httpx2.
+        """
+        base = _base_url(url or os.environ.get("TOKENSPOOL_URL") or DEFAULT_URL)
+        headers = dict(http_options.pop("headers", {}))
+        if key := (api_key or os.environ.get("TOKENSPOOL_API_KEY", "")).strip():
+            if not (key.isascii() and key.isprintable()):
+                raise ValueError("The API key has characters that a header cannot hold.")
+            headers["Authorization"] = f"Bearer {key}"
+        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self._stall = stall
+        self._contact = Contact(self.url, patience, min(patience, first_patience))
+        usual = {
+            "timeout": httpx2.Timeout(stall, connect=CONNECT_SECONDS),
+            # Each open stream holds a connection, and must not keep a cancel waiting for one.
+            "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            # A proxy in the environment cannot reach this machine's loopback.
+            "trust_env": base.host not in ("127.0.0.1", "localhost", "::1"),
+        }
+        self._http = self._connect(usual | http_options | {"base_url": base, "headers": headers})
+
+    def _connect(self, options: dict[str, Any]) -> Connection:
+        raise NotImplementedError
+
+    def _waits(self, job_id: str, timeout: float | None) -> Iterator[Call]:
+        """One long poll after another, until the time is over."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            seconds = max(0, min(WAIT_SECONDS, deadline - time.monotonic()))
+            limit = httpx2.Timeout(seconds + self._stall, connect=CONNECT_SECONDS)
+            options = {"params": {"wait": f"{seconds:.3f}"}, "timeout": limit}
+            yield Call("GET", job_path(job_id), options, deadline)
+            if time.monotonic() >= deadline:
+                raise WaitTimeoutError(f"{job_id} did not end within {timeout} s. It goes on.")
+
+
+def _base_url(url: str) -> httpx2.URL:
+    try:
+        base = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+    except httpx2.InvalidURL as error:
+        raise ValueError(f"The server's URL is not valid: {error}") from error
+    if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
+        raise ValueError(f"The server's URL must look like {DEFAULT_URL}.")
+    # The base URL that OpenAI's client takes is as good.
+    return base.copy_with(path=base.path.rstrip("/").removesuffix("/v1") or "/")
+
+
+def job_path(job_id: str, action: str = "") -> str:
+    # An empty id, or one of dots, would name another route.
+    return f"/v1/jobs/{quote(job_id.strip() or ' ', safe='').replace('.', '%2E')}{action}"
+
+
+def creating(path: str, body: Mapping[str, Any], idempotency_key: str | None = None) -> Call:
+    """Every try carries the same key, so that they make one job or batch between them."""
+    key = quote(idempotency_key or uuid.uuid4().hex)
+    headers = {"Idempotency-Key": key, "Content-Type": "application/json"}
+    given = {name: value for name, value in body.items() if value is not None}
+    return Call("POST", path, {"content": json.dumps(given), "headers": headers})
+
+
+def submitting(prompt: str | Sequence[int] | None, fields: JobFields, key: str | None) -> Call:
+    return creating("/v1/jobs", {"prompt": prompt, **fields}, key)
+
+
+def body_of(response: httpx2.Response) -> Any:
+    try:
+        return response.json() if response.content else None
+    except ValueError:
+        raise not_ours(response) from None
+
+
+def unless_failed(job: Job) -> Job:
+    if job.error:
+        raise JobFailedError(job.id, job.error)
+    return job
+
+
+class Pages:
+    """A place in the list of jobs."""
+
+    def __init__(
+        self, status: str | Sequence[str], metadata: Mapping[str, Any] | None, limit: int | None
+    ):
+        self._left = math.inf if limit is None else limit
+        self._query = {"status": status if isinstance(status, str) else ",".join(status)}
+        for name, value in (metadata or {}).items():
+            self._query[f"metadata.{name}"] = value if isinstance(value, str) else json.dumps(value)
+
+    def calls(self) -> Iterator[Call]:
+        while self._left > 0:
+            query = {**self._query, "limit": min(self._left, PAGE_JOBS)}
+            yield Call("GET", "/v1/jobs", {"params": query})
+
+    def take(self, page: dict[str, Any]) -> list[Job]:
+        jobs = [Job.load(each) for each in page["data"]]
+        self._left = self._left - len(jobs) if page["has_more"] else 0
+        if jobs:
+            self._query["after"] = jobs[-1].id
+        return jobs
+
+
+class Reading:
+    """A place in a job's stream, which outlasts each connection."""
+
+    def __init__(self, job_id: str, after: int, contact: Contact, on_status: OnStatus | None):
+        self._job_id = job_id
+        self._after = after
+        self._on_status = on_status
+        self._partial = b""
+        self.retries = Retries(contact)
+        self.has_ended = False
+
+    def reconnect(self) -> dict[str, Any]:
+        """What was left of a line that the last connection broke off comes again."""
+        self._partial = b""
+        query = {"format": "ndjson", "after": self._after}
+        return {"method": "GET", "url": job_path(self._job_id, "/stream"), "params": query}
+
+    def is_stream(self, response: httpx2.Response) -> bool:
+        if response.status_code == 200 and "ndjson" not in response.headers.get("Content-Type", ""):
+            raise not_ours(response)
+        return response.status_code == 200
+
+    def take(self, data: bytes) -> Iterator[Event]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        for event in map(json.loads, filter(None, lines)):
+            self.retries.succeeded()
+            kind = event["event"]
+            if kind == "status" and self._on_status:
+                self._on_status(event["status"], event["queue_position"])
+            elif kind == "error":
+                code = event["error"]["code"]
+                status = 404 if code == "job_not_found" else 409
+                raise ApiError(status, code, event["error"]["message"])
+            elif kind in ("token", "end") and event["id"] > self._after:
+                self._after, self.has_ended = event["id"], kind == "end"
+                yield End.load(event) if self.has_ended else Token.load(event)
+                if event.get("error"):
+                    raise JobFailedError(self._job_id, event["error"])
+
+
+def broken_off() -> httpx2.TransportError:
+    return httpx2.ReadError("the stream stopped before the job's end")

@@ -1,0 +1,105 @@
+"""What the client sends and gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, TypedDict
+
+Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+
+
+class JobFields(TypedDict, total=False):
+    """A job's request, beside its prompt. None is as good as an absent field."""
+
+    messages: Sequence[Mapping[str, Any]] | None
+    model: str | None
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    logprobs: bool | int | None
+    ignore_eos: bool | None
+    response_format: Mapping[str, Any] | None
+    priority: Literal["high", "normal", "low"] | None
+    timeout: float | None
+    metadata: Mapping[str, Any] | None
+    webhook_url: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    # As the server sent it, with any fields that are newer than this client.
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+    @classmethod
+    def load(cls, raw: dict[str, Any]) -> Self:
+        known: dict[str, Any] = {each.name: raw.get(each.name) for each in fields(cls)}
+        if known.get("usage"):
+            known["usage"] = Usage.load(known["usage"])
+        return cls(**known | {"raw": raw})
+
+
+@dataclass(frozen=True)
+class Usage(Answer):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Job(Answer):
+    id: str
+    status: Status
+    model: str
+    text: str
+    finish_reason: str | None
+    usage: Usage
+    error: dict[str, Any] | None
+    queue_position: int | None
+    attempts: int
+    worker: str | None
+    last_event_id: int
+    priority: str
+    metadata: dict[str, Any]
+    request: dict[str, Any]
+    webhook: dict[str, Any] | None
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+    expires_at: float | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Token(Answer):
+    id: int
+    token_id: int
+    text: str
+    logprob: float | None
+    top_logprobs: list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class End(Answer):
+    """A stream's last event. Its text is what was still held back, most often nothing."""
+
+    id: int
+    status: Status
+    finish_reason: str
+    text: str
+    usage: Usage
+    error: dict[str, Any] | None
+
+
+Event = Token | End

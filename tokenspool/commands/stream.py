@@ -1,0 +1,101 @@
+"""`tokenspool stream`."""
+
+import argparse
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tasks.options import whole
+from tokenspool.cli import INTERRUPTED
+from tokenspool.client.data import End, Event
+from tokenspool.client.errors import JobFailedError, UnreachableError
+from tokenspool.commands import session
+from tokenspool.commands.session import EXIT_CODES, command_line, tell, write, write_json
+
+if TYPE_CHECKING:
+    from tokenspool.client.blocking import Client
+
+ENDINGS = (
+    "exit codes: 0 completed, 1 failed, 2 refused, 3 cancelled, 4 server unavailable,\n"
+    "130 detached by Ctrl-C (the job goes on)"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="the job")
+    parser.add_argument(
+        "--after", type=whole(0, 10**9), default=0, metavar="N", help="skip the first N tokens"
+    )
+    session.add_connection(
+        parser,
+        "print each event as a line of JSON",
+        'tokenspool stream "$id"',
+        'tokenspool stream "$id" --after 120 >> answer.txt',
+    )
+    parser.epilog = f"{parser.epilog}\n\n{ENDINGS}"
+
+
+@session.reporting
+def run(arguments: argparse.Namespace) -> int:
+    with session.connect(arguments) as client:
+        return follow(client, arguments.id, arguments.after, arguments)
+
+
+class Printer:
+    def __init__(self, job_id: str, after: int, as_json: bool):
+        self._job_id = job_id
+        self._as_json = as_json
+        self._position: int | None = None
+        self._is_mid_line = False
+        self.after = after
+        self.end: End | None = None
+
+    def show_status(self, status: str | None, position: int | None) -> None:
+        # Every job is first in the queue for an instant.
+        if position and position != (self._position or 1) and not self._is_mid_line:
+            tell(f"Waiting: number {position} in the queue.")
+            self._position = position
+
+    def show(self, event: Event) -> None:
+        self.after, self.end = event.id, event if isinstance(event, End) else None
+        if self._as_json:
+            write_json({**event.raw, "job_id": self._job_id})
+        elif event.text:
+            write(event.text)
+            self._is_mid_line = not event.text.endswith("\n")
+
+    def end_line(self) -> None:
+        """On stderr, so that what stdout has is the job's text and nothing else."""
+        if self._is_mid_line and sys.stdout.isatty():
+            tell("")
+
+
+def follow(
+    client: "Client",
+    job_id: str,
+    after: int,
+    arguments: argparse.Namespace,
+    is_interrupted: bool = False,
+) -> int:
+    printer = Printer(job_id, after, arguments.json)
+    try:
+        try:
+            if is_interrupted:
+                raise KeyboardInterrupt
+            with suppress(JobFailedError):
+                for event in client.stream(job_id, after, on_status=printer.show_status):
+                    printer.show(event)
+        finally:
+            printer.end_line()
+    except (KeyboardInterrupt, UnreachableError, BrokenPipeError) as error:
+        resume = command_line(arguments, "stream", job_id, "--after", str(printer.after))
+        tell("Detached. The job goes on.")
+        tell(f"  resume: {resume}")
+        tell(f"  cancel: {command_line(arguments, 'cancel', job_id)}")
+        if isinstance(error, KeyboardInterrupt):
+            return INTERRUPTED
+        raise
+    end = printer.end or client.get(job_id)
+    why = end.error["message"] if end.error else end.finish_reason
+    tell(f"{job_id} {end.status} after {end.usage.completion_tokens} tokens ({why})")
+    return EXIT_CODES[end.status]
