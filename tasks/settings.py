@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tasks.exposure import is_loopback, parse_api_key, parse_host_name, parse_origin
 from tasks.options import number, option, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +40,20 @@ class ApiSettings(ProcessSettings):
         number(0, 3600),
         metavar="SECONDS",
     )
+    api_key: str = option(
+        "", "an admin key; with any key set, requests need one", parse_api_key, metavar="KEY"
+    )
+    allow_no_key: bool = option(False, "listen beyond loopback even though no key is set")
+    allowed_host: tuple[str, ...] = option(
+        (), "a further host name to answer to while no key is set", parse_host_name, metavar="NAME"
+    )
+    cors_origin: tuple[str, ...] = option(
+        (), "an origin whose pages may call the API, or *", parse_origin, metavar="ORIGIN"
+    )
+
+    @property
+    def may_go_without_key(self) -> bool:
+        return self.allow_no_key or is_loopback(self.host)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     monkey.patch_all()
     from tasks.link import connect
+    from tokenspool.keyless import check_keys
     from web.server import Server, allow_open_files
 
     configure_logging("api", settings.log_level, settings.log_format)
@@ -38,7 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
         if is_alone
         else socket.socket(fileno=arguments.listen_fd)
     )
-    connect(settings.redis_url).pool.disconnect()
+    link = connect(settings.redis_url)
+    if is_alone:
+        check_keys(settings, link)
+    link.pool.disconnect()
     allow_open_files(settings)
     if is_alone:
         log.info("Listening on %s", url_of(listener))

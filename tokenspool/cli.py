@@ -23,6 +23,7 @@ COMMANDS = {
     "cancel": ("tokenspool.commands.cancel", "cancel jobs"),
     "jobs": ("tokenspool.commands.jobs", "list jobs, newest first"),
     "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
+    "keys": ("tokenspool.keys", "create, list and revoke API keys"),
 }
 CANNOT_START = 2
 INTERRUPTED = 130

@@ -4,6 +4,7 @@ from flask import Flask, Response, request
 from flask.json.provider import DefaultJSONProvider
 
 from web import health
+from web.access import gate, origins
 from web.errors import answer_error
 from web.jobs import routes as jobs
 from web.openai import routes as openai
@@ -23,6 +24,8 @@ def create_app(services: Services) -> Flask:
     app.url_map.strict_slashes = False
     app.extensions["tokenspool"] = services
     app.before_request(_limit_silence)
+    app.before_request(gate.admit)
+    app.after_request(origins.share)
     app.after_request(_forbid_sniffing)
     app.register_error_handler(Exception, answer_error)
     app.register_blueprint(health.routes)

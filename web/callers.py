@@ -16,6 +16,7 @@ class Caller:
     sees_all: bool = True
     max_open: int | None = None
     highest_priority: Priority = "high"
+    by_token: bool = False  # which is good for one use of one job
 
     def sees(self, owner: str) -> bool:
         return self.sees_all or owner == self.owner

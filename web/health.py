@@ -2,6 +2,7 @@
 
 from flask import Blueprint, Response, jsonify
 
+from web.access.gate import public
 from web.errors import ApiError
 from web.services import services
 
@@ -9,11 +10,13 @@ routes = Blueprint("health", __name__)
 
 
 @routes.get("/health")
+@public
 def health() -> Response:
     return jsonify(status="ok")
 
 
 @routes.get("/ready")
+@public
 def ready() -> Response:
     served = [each for each in services().registry.models().values() if each.workers]
     if not served:

@@ -22,6 +22,8 @@ KEY_CHARACTERS = 1024
 def accept(card: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitted:
     """Store all of one request's jobs, or none. For a retry, it gives those of the first try."""
     settings, who = services().settings, caller()
+    if who.highest_priority == "low" and not body.get("priority"):
+        jobs = [replace(j, priority="low") if j.priority == "normal" else j for j in jobs]
     if any(PRIORITIES.index(j.priority) < PRIORITIES.index(who.highest_priority) for j in jobs):
         message = f"This API key's highest priority is {who.highest_priority}."
         raise invalid("priority", message, "priority_not_allowed")

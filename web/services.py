@@ -4,11 +4,14 @@ from flask import current_app
 
 from tasks.address import RedisAddress
 from tasks.broker import Dispatcher, create_celery
+from tasks.keys import REFRESH_EVERY
 from tasks.link import Link
 from tasks.reaper import start_reaper
 from tasks.registry import Registry
 from tasks.settings import ApiSettings
 from tasks.store import Store
+from web.access.keyring import Keyring
+from web.chores import repeat
 from web.models import Models
 from web.relay.relay import Relay
 
@@ -23,10 +26,12 @@ class Services:
         self.dispatcher = Dispatcher(create_celery(address))
         self.models = Models(self.registry)
         self.relay = Relay(self.link, self.store)
+        self.keyring = Keyring(self.link, settings)
 
     def start(self) -> None:
         """Start what runs between requests."""
         self.relay.start()
+        repeat(self.keyring.refresh, REFRESH_EVERY)
         start_reaper(self.link, self.dispatcher)
 
 

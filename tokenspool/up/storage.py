@@ -69,7 +69,18 @@ def own_redis(data_dir: Path) -> Iterator[tuple[str, Child]]:
         except StartError:
             _check_alive(child, folder)
             raise
+        (folder / "url").write_text(url)
+        stack.callback((folder / "url").unlink, missing_ok=True)
         yield url, child
+
+
+def running_redis(data_dir: Path) -> str | None:
+    """The URL of the Redis of an `up` that runs in this folder now."""
+    with contextlib.suppress(OSError, StartError):
+        url = (data_dir / "redis" / "url").read_text()
+        connect(url, patience=0).pool.disconnect()
+        return url
+    return None
 
 
 def _check_alive(child: Child, folder: Path) -> None:

@@ -19,6 +19,7 @@ from tasks.options import to_environment
 from tasks.registry import Registry
 from tasks.settings import ApiSettings, WorkerSettings
 from tokenspool.cli import CANNOT_START
+from tokenspool.keyless import check_keys
 from tokenspool.processes import listen, url_of
 from tokenspool.up.child import Child, stop
 from tokenspool.up.devices import plan_workers
@@ -38,7 +39,6 @@ def supervise(own: UpSettings, api: ApiSettings, worker: WorkerSettings) -> int:
         # nohup's choice to ignore a hang-up stands.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: asked_to_stop.append(number))
-    plans = plan_workers(worker.device if own.devices == "auto" else own.devices, worker)
 
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(api.host, api.port))
@@ -46,8 +46,11 @@ def supervise(own: UpSettings, api: ApiSettings, worker: WorkerSettings) -> int:
         if not url:
             url, child = stack.enter_context(own_redis(Path(own.data_dir).expanduser().absolute()))
             redis.append(child)
+        link = connect(url)
+        needs_key, registry = check_keys(api, link), Registry(link)
+        plans = plan_workers(worker.device if own.devices == "auto" else own.devices, worker)
+        if redis:
             log.info("Redis is at %s", url)
-        registry = Registry(connect(url))
 
         servers: list[Child] = []
         stack.callback(stop, servers, 10)
@@ -67,7 +70,7 @@ def supervise(own: UpSettings, api: ApiSettings, worker: WorkerSettings) -> int:
                 each.keep_running()
             if not is_ready and _have_joined(workers, registry) and _answers(listener):
                 is_ready = True
-                print(_welcome(url_of(listener), worker.name or worker.model), flush=True)
+                print(_welcome(url_of(listener), worker.name or worker.model, needs_key), flush=True)
             time.sleep(LOOK_EVERY)
         log.info("Stopping")
     return 0
@@ -106,8 +109,10 @@ def _answers(listener: socket.socket) -> bool:
     return False
 
 
-def _welcome(url: str, model: str) -> str:
+def _welcome(url: str, model: str, needs_key: bool) -> str:
     question = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     body = json.dumps(question | {"max_tokens": 200, "stream": True})
-    curl = f"curl -N '{url}/v1/jobs?format=text' -d '{body}'"
-    return f"\n{model} is ready at {url}. Try it:\n\n  {curl}\n"
+    header = ' -H "Authorization: Bearer $TOKENSPOOL_API_KEY"' if needs_key else ""
+    curl = f"curl -N '{url}/v1/jobs?format=text'{header} -d '{body}'"
+    invitation = "With a key in TOKENSPOOL_API_KEY, try it" if needs_key else "Try it"
+    return f"\n{model} is ready at {url}. {invitation}:\n\n  {curl}\n"

@@ -88,7 +88,11 @@ def stream(job_id: str) -> Response:
 @routes.post("/<job_id>/cancel")
 def cancel(job_id: str) -> Response:
     services().store.cancel(find_job(job_id).id)
-    return jsonify(show_job(find_job(job_id)))
+    job = find_job(job_id)
+    if caller().by_token:
+        # The token is for cancelling, not for reading.
+        return jsonify(id=job.id, status=job.status, finish_reason=job.finish_reason)
+    return jsonify(show_job(job))
 
 
 @routes.delete("/<job_id>")

@@ -6,6 +6,7 @@ from typing import Any
 
 from tasks.events import End, Token
 from tasks.job import Job
+from web.access.gate import job_url
 from web.relay.cursor import Lost, Status, Update
 from web.relay.hangup import HungUpError
 from web.streams import SSE, wire_json
@@ -37,8 +38,8 @@ def show_job(job: Job) -> dict[str, Any]:
         "priority": job.priority,
         "metadata": job.metadata,
         "request": job.request,
-        "stream_url": f"/v1/jobs/{job.id}/stream",
-        "cancel_url": f"/v1/jobs/{job.id}/cancel",
+        "stream_url": job_url(job, "stream"),
+        "cancel_url": job_url(job, "cancel"),
         "created_at": job.created_at,
         "started_at": job.started_at,
         "finished_at": job.finished_at,

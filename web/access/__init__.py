@@ -1,0 +1,1 @@
+"""Who may use the API: keys, job tokens, origins and host names."""

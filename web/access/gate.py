@@ -1,0 +1,86 @@
+"""Letting a request in. Every route needs a key, once there is one, unless it is marked here."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from flask import Response, current_app, g, request
+
+from tasks.errors import RedisAwayError
+from tasks.job import Job
+from web.access import origins
+from web.access.keyring import Keyring
+from web.callers import Caller
+from web.errors import ApiError
+from web.services import services
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+_PUBLIC: set[Callable[..., Any]] = set()
+# The routes that a job's token opens, and the use that the token must be for.
+TOKEN_USES: dict[str | None, str] = {"jobs.stream": "stream", "jobs.cancel": "cancel"}
+
+
+def public(view: View) -> View:
+    """For a route that needs no key. It goes below the route's own decorator."""
+    _PUBLIC.add(view)
+    return view
+
+
+def job_url(job: Job, use: str) -> str:
+    keyring, path = services().keyring, f"/v1/jobs/{job.id}/{use}"
+    return f"{path}?token={keyring.sign(use, job.id, job.owner)}" if keyring.is_locked else path
+
+
+@dataclass(frozen=True)
+class Unchecked(Caller):
+    """A reader whose key cannot be looked up until Redis is back. Its stream waits for that."""
+
+    identify: Callable[[], Caller] = field(kw_only=True)
+
+    def sees(self, owner: str) -> bool:
+        with suppress(ApiError, RedisAwayError):
+            return self.identify().sees(owner)
+        return False
+
+
+def admit() -> Response | None:
+    shared, endpoint = services(), request.endpoint
+    with suppress(RedisAwayError):
+        if not shared.keyring.is_locked:
+            origins.refuse_strangers(shared.settings)
+    if preflight := origins.answer_preflight(shared.settings):
+        return preflight
+    if current_app.view_functions.get(endpoint or "") in _PUBLIC:
+        return None
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    identify = partial(
+        _identify, shared.keyring, secret.strip() if scheme.lower() == "bearer" else ""
+    )
+    if (use := TOKEN_USES.get(endpoint)) and (token := request.args.get("token")):
+        identify = partial(identify, (token, use, (request.view_args or {})["job_id"]))
+    try:
+        g.caller = identify()
+    except RedisAwayError:
+        if use != "stream":
+            raise
+        g.caller = Unchecked(sees_all=False, identify=identify)
+    return None
+
+
+def _identify(keyring: Keyring, secret: str, token: tuple[str, str, str] | None = None) -> Caller:
+    if secret and (key := keyring.find(secret)):
+        return Caller(key.id, key.admin, key.max_jobs, key.highest_priority)
+    if not keyring.is_locked:
+        return Caller()
+    if token and (owner := keyring.owner_of(*token)) is not None:
+        return Caller(owner, sees_all=False, by_token=True)
+    if secret:
+        code, message = "invalid_api_key", "This API key is not known, or has been revoked."
+    elif token:
+        code, message = "invalid_token", "The token is for another job or use, or was revoked."
+    else:
+        code, message = "missing_api_key", "Send an API key, as 'Authorization: Bearer KEY'."
+    raise ApiError(401, code, message, headers={"WWW-Authenticate": "Bearer"})
