@@ -24,6 +24,7 @@ COMMANDS = {
     "jobs": ("tokenspool.commands.jobs", "list jobs, newest first"),
     "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
     "keys": ("tokenspool.keys", "create, list and revoke API keys"),
+    "health": ("tokenspool.health", "check this host's worker, or an API"),
 }
 CANNOT_START = 2
 INTERRUPTED = 130

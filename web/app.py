@@ -7,6 +7,7 @@ from web import health
 from web.access import gate, origins
 from web.errors import answer_error
 from web.jobs import routes as jobs
+from web.monitoring import routes as monitoring
 from web.openai import routes as openai
 from web.services import Services
 
@@ -30,6 +31,7 @@ def create_app(services: Services) -> Flask:
     app.register_error_handler(Exception, answer_error)
     app.register_blueprint(health.routes)
     app.register_blueprint(jobs.routes)
+    app.register_blueprint(monitoring.routes)
     app.register_blueprint(openai.routes)
     return app
 

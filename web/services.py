@@ -13,6 +13,7 @@ from tasks.store import Store
 from web.access.keyring import Keyring
 from web.chores import repeat
 from web.models import Models
+from web.monitoring.tally import REPORT_EVERY, Tally
 from web.relay.relay import Relay
 
 
@@ -27,11 +28,13 @@ class Services:
         self.models = Models(self.registry)
         self.relay = Relay(self.link, self.store)
         self.keyring = Keyring(self.link, settings)
+        self.tally = Tally(self.link, self.relay)
 
     def start(self) -> None:
         """Start what runs between requests."""
         self.relay.start()
         repeat(self.keyring.refresh, REFRESH_EVERY)
+        repeat(self.tally.report, REPORT_EVERY)
         start_reaper(self.link, self.dispatcher)
 
 

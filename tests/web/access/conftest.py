@@ -1,0 +1,33 @@
+from itertools import count
+
+import pytest
+
+from tasks.keys import Keys
+from tasks.link import connect
+from tests.deployment import Deployment
+
+NAMES = count()
+
+
+@pytest.fixture(scope="module")
+def locked(redis_program):
+    """A deployment with an --api-key, whose `admin` sends it and whose `anonymous` does not."""
+    with Deployment() as rig:
+        options = ("--api-key", "the-admin-key", "--cors-origin", "HTTPS://App.example:443/")
+        rig.anonymous = rig.simple(*options, "--log-level", "debug", worker=("--log-level=debug",))
+        rig.admin = rig.client(rig.first_api, headers={"Authorization": "Bearer the-admin-key"})
+        rig.keys = Keys(connect(rig.redis_url))
+        yield rig
+
+
+@pytest.fixture
+def user(locked):
+    """It makes a client with a new key."""
+
+    def make(**limits):
+        secret, key = locked.keys.create(f"user-{next(NAMES)}", **limits)
+        client = locked.client(locked.first_api, headers={"Authorization": f"Bearer {secret}"})
+        client.secret, client.key = secret, key
+        return client
+
+    return make

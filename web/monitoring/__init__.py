@@ -1,0 +1,1 @@
+"""What the deployment is doing: /metrics and /v1/status."""
