@@ -1,0 +1,120 @@
+"""Workers die, freeze, hang and are replaced, under open streams."""
+
+import signal
+
+import pytest
+
+from benchmarks.rig import wait_for
+from tests.deployment import logged, take_tokens, text_of
+from tests.scripted_worker import undisturbed
+
+SLOW = "[pace:0.02]"
+
+
+def outcomes(job):
+    return [attempt["outcome"] for attempt in job["attempt_history"]]
+
+
+@pytest.mark.parametrize(
+    ("number", "outcome"), [(signal.SIGTERM, "released"), (signal.SIGKILL, "worker_lost")]
+)
+def test_an_open_stream_goes_on_when_its_worker_ends(deployment, number, outcome):
+    http = deployment.simple()
+    job_id = http.submit(f"{SLOW}[hold:100]", max_tokens=200)
+    with http.follow(job_id) as events:
+        first = take_tokens(events, 3)
+        heir = deployment.scripted_worker().id
+        deployment.first_worker.signal_all(number)
+        wait_for(lambda: http.job(job_id)["worker"] == heir)
+        first += take_tokens(events, 97)
+        job = http.cancel(job_id)
+        assert text_of(first + logged(events)) == undisturbed(f"{SLOW}[hold:100]", 100)
+    assert outcomes(job) == [outcome, "cancelled"]
+    assert deployment.first_worker.popen.wait(30) == (0 if outcome == "released" else -9)
+    wait_for(lambda: [worker["id"] for worker in http.workers()] == [heir])
+
+
+def test_a_frozen_worker_that_wakes_writes_nothing_and_takes_new_work(deployment):
+    http = deployment.simple(worker=("--concurrency", "1", "--step-timeout", "3"))
+    frozen, job_id = deployment.first_worker, http.submit(SLOW, max_tokens=150)
+    with http.follow(job_id) as events:
+        first = take_tokens(events, 3)
+        frozen.signal_all(signal.SIGSTOP)
+        heir = deployment.scripted_worker()
+        wait_for(lambda: http.job(job_id)["worker"] == heir.id)
+        frozen.signal_all(signal.SIGCONT)
+        assert text_of(first + logged(events)) == undisturbed(SLOW, 150)
+    assert outcomes(http.job(job_id)) == ["worker_lost", "completed"]
+    heir.terminate()
+    assert http.run("next", max_tokens=1)["worker"] == frozen.id
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"), [("[hang]", "--step-timeout"), ("[fault]", "CUDA error")]
+)
+def test_a_broken_engine_gives_up_its_jobs_and_the_worker_exits(deployment, script, reason):
+    http = deployment.simple(worker=("--step-timeout", "1"))
+    http.until_tokens(mate := http.submit("[hold:1]"), 1)
+    http.submit(script)
+    assert deployment.first_worker.popen.wait(30) == 1
+    assert reason in deployment.first_worker.output
+    assert (http.job(mate)["status"], outcomes(http.job(mate))) == ("queued", ["worker_failed"])
+    assert http.get("/ready").status_code == 503
+
+
+@pytest.mark.parametrize("script", ["[crash]", "[fault]"])
+def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_complete(deployment, script):
+    http, worker = deployment.simple(), deployment.first_worker
+    mates = [http.submit(SLOW, max_tokens=60) for _ in range(3)]
+    poison = http.submit(script)
+
+    def all_have_ended():
+        if worker.popen.poll() is not None:
+            worker.start()
+        return all(http.job(each)["finished_at"] for each in [poison, *mates])
+
+    wait_for(all_have_ended, 120)
+    job = http.job(poison)
+    assert (job["status"], job["attempts"], job["error"]["code"]) == (
+        "failed",
+        3,
+        "too_many_attempts",
+    )
+    assert {http.job(each)["text"] for each in mates} == {undisturbed(SLOW, 60)}
+
+
+def test_no_job_mixes_two_revisions_tokens(deployment):
+    http = deployment.simple()
+    http.until_tokens(old := http.submit(SLOW, max_tokens=100), 3)
+    deployment.first_worker.terminate()
+    deployment.scripted_worker("--revision", "2")
+    http.until_ready()
+    assert http.run("new", max_tokens=9)["text"] == undisturbed("new", 9, revision="2")
+    assert http.job(old)["status"] == "queued"
+    deployment.first_worker.start()
+    assert http.result(old)["text"] == undisturbed(SLOW, 100, revision="1")
+
+
+def test_in_float32_a_job_taken_over_equals_an_undisturbed_one(deployment, tiny_model):
+    deployment.redis()
+    http = deployment.client(deployment.api())
+    workers = [deployment.worker("--model", str(tiny_model), "--threads", "1") for _ in range(2)]
+    wait_for(lambda: len(http.workers()) == 2, 180)
+    penalties = {"presence_penalty": 0.4, "frequency_penalty": 0.2, "repetition_penalty": 1.2}
+    ways = [{"temperature": 0}, {"seed": 5, "top_p": 0.9}, {"seed": 6, **penalties}]
+    requests = [{"prompt": "once", "max_tokens": 1500, "ignore_eos": True, **way} for way in ways]
+    # Until its last character fails to come, all of the text is half of a stop string.
+    text = http.run(**requests[0])["text"]
+    requests.append(requests[0] | {"stop": text[:1000] + "\U0010ffff"})
+    expected = [http.events(http.submit(**each)) for each in requests]
+
+    workers[1].signal_all(signal.SIGSTOP)
+    wait_for(lambda: len(http.workers()) == 1)
+    ids = [http.submit(**each) for each in requests]
+    http.until_tokens(ids[-1], 5)
+    workers[0].kill()
+    workers[1].signal_all(signal.SIGCONT)
+    for job_id, events in zip(ids, expected, strict=True):
+        assert http.events(job_id)[:-1] == events[:-1]
+        assert http.job(job_id)["text"] == text_of(events)
+    assert outcomes(http.job(ids[-1])) == ["worker_lost", "completed"]

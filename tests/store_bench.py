@@ -1,0 +1,85 @@
+"""The store with a clock that tests move, and short ways to drive it."""
+
+import secrets
+import time
+
+from tasks.card import Card
+from tasks.events import Token, next_check, store_token
+from tasks.job import NewJob
+from tasks.leases import Append, Leases
+from tasks.link import Link, key
+from tasks.reaper import reap
+from tasks.registry import Registry
+from tasks.spec import JobSpec
+from tasks.store import Admission, Store
+
+CARD = Card("model", "1", 1000, 500, "{}")
+
+
+class SteppedLink(Link):
+    """Its scripts read the time from a key. It starts tomorrow, so that no key expires meanwhile."""
+
+    def __init__(self, pool):
+        super().__init__(pool)
+        self.now = int(time.time()) + 86400
+        self.advance(0)
+
+    def source(self, verb):
+        source = super().source(verb)
+        assert source.count("redis.call('TIME')") == 1
+        return source.replace("redis.call('TIME')", "{redis.call('GET', 'clock'), 0}")
+
+    def advance(self, seconds):
+        self.now += seconds
+        with self.client() as client:
+            client.set("clock", self.now)
+
+
+def stored_tokens(token_ids, check=0):
+    tokens = []
+    for token_id in token_ids:
+        check = next_check(check, token_id)
+        tokens.append((store_token(token_id, f"<{token_id}>", check), f"<{token_id}>"))
+    return tokens
+
+
+class Bench:
+    def __init__(self, link, card=CARD):
+        self.link, self.card = link, card
+        self.store, self.registry = Store(link), Registry(link)
+        link.run("prepare", 1)
+        self.registry.publish(card)
+
+    def worker(self, name="w1"):
+        return Leases(self.link, self.card.key, name)
+
+    def new_job(self, retention=3600, spec=None, **fields):
+        return NewJob(spec or JobSpec([1, 2, 3], 100), retention, **fields)
+
+    def submit(self, admission=None, **fields):
+        jobs = [self.new_job(**fields)]
+        return self.store.submit(self.card.key, jobs, admission or Admission()).ids[0]
+
+    def claim(self, worker="w1", **options):
+        return self.worker(worker).claim(secrets.token_hex(8), **options)
+
+    def append(self, claim, after, token_ids, **more):
+        append = Append(claim.job_id, claim.lease, after, stored_tokens(token_ids), **more)
+        return self.worker().append([append])[0]
+
+    def token_ids(self, job_id):
+        return [each.token_id for each in self.store.events(job_id) if isinstance(each, Token)]
+
+    def wait(self, seconds, beating=()):
+        """Time passes, with a reaper at work. `beating` are (worker, slots, leases)."""
+        lacking = {}
+        for step in [2] * (seconds // 2) + [1] * (seconds % 2):
+            self.link.advance(step)
+            for name, slots, leases in beating:
+                self.worker(name).beat(slots, {}, leases)
+            lacking = reap(self.link)
+        return lacking
+
+    def keys(self):
+        with self.link.client() as client:
+            return set(client.keys(key("*")))
