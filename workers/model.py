@@ -118,7 +118,15 @@ def _load(
     folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int
 ) -> Loaded:
     kernel_dir = Path(settings.kernel_dir).expanduser()
-    options = LoadOptions(devices[0], kernel_dir, settings.dtype, settings.kernels, threads)
+    options = LoadOptions(
+        device=devices[0],
+        more_devices=tuple(devices[1:]),
+        memory_fraction=settings.memory_fraction,
+        kernel_dir=kernel_dir,
+        dtype=settings.dtype,
+        kernels=settings.kernels,
+        threads=threads,
+    )
     try:
         read_config(folder)
         fetch_weights(settings.model, folder)
