@@ -9,9 +9,9 @@ USUAL_PORTS = {("http", ":80"), ("https", ":443")}
 
 
 def parse_api_key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,1024}", text.strip()):
+    if not re.fullmatch(r"[!-~]{0,1024}", text.strip()):
         # The text may be a real key, so it is not repeated.
-        raise argparse.ArgumentTypeError("a key is 1 to 1024 ASCII characters, with no space")
+        raise argparse.ArgumentTypeError("a key is up to 1024 ASCII characters, with no space")
     return text.strip()
 
 

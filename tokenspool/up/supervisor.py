@@ -70,7 +70,8 @@ def supervise(own: UpSettings, api: ApiSettings, worker: WorkerSettings) -> int:
                 each.keep_running()
             if not is_ready and _have_joined(workers, registry) and _answers(listener):
                 is_ready = True
-                print(_welcome(url_of(listener), worker.name or worker.model, needs_key), flush=True)
+                model = worker.name or worker.model
+                print(_welcome(url_of(listener), model, needs_key), flush=True)
             time.sleep(LOOK_EVERY)
         log.info("Stopping")
     return 0
