@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_args
 
 from tasks.events import compact
 from tasks.spec import PRIORITIES, JobSpec, Priority
+from tasks.webhook import Webhook
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -17,9 +18,13 @@ OPEN = ("queued", "running")
 JOB_ID = re.compile(r"job_[0-9a-f]{40}")
 
 
-def new_job_id() -> str:
+def new_id(prefix: str) -> str:
     """The time, so that ids sort and a deleted job is still a cursor; then 104 random bits."""
-    return f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(13)}"
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(13)}"
+
+
+def new_job_id() -> str:
+    return new_id("job_")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class NewJob:
     # What a dialect needs to show the job again. The store does not look inside.
     view: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=new_job_id)
+    webhook: Webhook | None = None
 
     def as_submitted(self, job_id: str, card: str, model: str, owner: str = "") -> "Job":
         """The job as it was stored, for when Redis went away before it could be read back."""
@@ -50,6 +56,7 @@ class NewJob:
             "metadata": compact(self.metadata),
             "view": compact(self.view),
             "retention": math.ceil(self.retention * 1000),
+            **(self.webhook.stored_fields() if self.webhook else {}),
         }
 
 
@@ -88,6 +95,7 @@ class Job:
     started_at: float | None
     finished_at: float | None
     expires_at: float | None
+    webhook: dict[str, Any] | None = None  # how its delivery stands
 
     @property
     def is_open(self) -> bool:
@@ -124,13 +132,14 @@ class Job:
             started_at=_seconds(stored["started"]),
             finished_at=_seconds(stored["finished"]),
             expires_at=_seconds(stored["expires"]),
+            webhook=json.loads(stored["delivery"] or "null"),
         )
 
 
 STORED_FIELDS = (
     *("status", "model", "card", "owner", "priority", "held", "prompt_tokens", "tokens", "cached"),
     *("finish_reason", "error", "attempts", "history", "worker", "request", "metadata", "view"),
-    *("created", "started", "finished", "expires"),
+    *("created", "started", "finished", "expires", "delivery"),
 )
 
 

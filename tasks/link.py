@@ -46,9 +46,13 @@ class Link:
     def source(self, verb: str) -> str:
         buckets = ", ".join(map(str, BUCKETS_MS))
         constants = f"local PREFIX, BUCKETS_MS = '{PREFIX}', {{{buckets}}}\n"
-        return constants + "".join((SCRIPTS / f"{n}.lua").read_text() for n in ("prelude", verb))
+        # The scripts of a folder may share a prelude of their own.
+        script = SCRIPTS / f"{verb}.lua"
+        preludes = dict.fromkeys(folder / "prelude.lua" for folder in (SCRIPTS, script.parent))
+        parts = [*filter(Path.exists, preludes), script]
+        return constants + "".join(part.read_text() for part in parts)
 
-    def run(self, verb: str, *arguments: str | int) -> Any:
+    def run(self, verb: str, *arguments: str | int | bytes) -> Any:
         if verb not in self._scripts:
             source = self.source(verb)
             self._scripts[verb] = hashlib.sha1(source.encode()).hexdigest(), source
@@ -146,6 +150,6 @@ def connect(url: str, patience: float = 2.0) -> Link:
             return link
 
 
-def _call(connection: Any, *command: str | int) -> Any:
+def _call(connection: Any, *command: str | int | bytes) -> Any:
     connection.send_command(*command)
     return connection.read_response()

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from tasks.errors import StartError
 from tasks.exposure import is_loopback, parse_api_key, parse_host_name, parse_origin
 from tasks.options import number, option, whole
+from tasks.webhook import allowed_target, webhook_secret, webhook_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_SLOTS = 2048
@@ -50,6 +52,25 @@ class ApiSettings(ProcessSettings):
     cors_origin: tuple[str, ...] = option(
         (), "an origin whose pages may call the API, or *", parse_origin, metavar="ORIGIN"
     )
+    batch_retention: float = option(
+        7 * 86400,
+        "how long an upload is kept, and a batch and its results after its end",
+        number(1, YEAR),
+        metavar="SECONDS",
+    )
+    webhook_url: str = option(
+        "", "the webhook of jobs and batches that name none", webhook_url, metavar="URL"
+    )
+    webhook_secret: str = option(
+        "", "signs webhooks, which need it: whsec_BASE64", webhook_secret, metavar="SECRET"
+    )
+    webhook_allow: tuple[str, ...] = option(
+        (), "a private host or network that webhooks may reach", allowed_target, metavar="HOST"
+    )
+
+    def __post_init__(self) -> None:
+        if self.webhook_url and not self.webhook_secret:
+            raise StartError("--webhook-url needs --webhook-secret, to sign its events")
 
     @property
     def may_go_without_key(self) -> bool:

@@ -5,6 +5,8 @@ from flask.json.provider import DefaultJSONProvider
 
 from web import health
 from web.access import gate, origins
+from web.batches import file_routes as files
+from web.batches import routes as batches
 from web.errors import answer_error
 from web.jobs import routes as jobs
 from web.monitoring import routes as monitoring
@@ -31,6 +33,8 @@ def create_app(services: Services) -> Flask:
     app.register_error_handler(Exception, answer_error)
     app.register_blueprint(health.routes)
     app.register_blueprint(jobs.routes)
+    app.register_blueprint(files.routes)
+    app.register_blueprint(batches.routes)
     app.register_blueprint(monitoring.routes)
     app.register_blueprint(openai.routes)
     return app

@@ -38,6 +38,10 @@ def parse_object(raw: bytes | str) -> dict[str, Any]:
         raise invalid(None, f"The body is not valid JSON: {error}", "invalid_json") from error
     if not isinstance(body, dict):
         raise invalid(None, "The body must be a JSON object.", "invalid_json")
+    return check_object(body)
+
+
+def check_object(body: dict[str, Any]) -> dict[str, Any]:
     _check_values(body, "", 0)
     return body
 

@@ -15,6 +15,7 @@ from tasks.store import Admission, Submitted
 from web.callers import caller
 from web.errors import ApiError, invalid
 from web.services import services
+from web.webhooks.guard import with_webhook
 
 KEY_CHARACTERS = 1024
 
@@ -28,6 +29,7 @@ def accept(card: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitted
         message = f"This API key's highest priority is {who.highest_priority}."
         raise invalid("priority", message, "priority_not_allowed")
     jobs = [replace(job, spec=replace(job.spec, cache_scope=who.owner)) for job in jobs]
+    jobs = with_webhook(jobs, body.get("webhook_url") or settings.webhook_url, settings)
     admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body))
     try:
         submitted = services().store.submit(card, jobs, admission)
@@ -38,8 +40,7 @@ def accept(card: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitted
         message = f"This API key may have {who.max_open} unfinished jobs. Try again later."
         raise ApiError(429, "too_many_jobs", message) from None
     except KeyReusedError:
-        message = "This Idempotency-Key was used before, with another request."
-        raise ApiError(422, "idempotency_key_reused", message, "Idempotency-Key") from None
+        raise key_reused() from None
     except RedisAwayError as error:
         if not error.may_have_run:
             raise
@@ -58,6 +59,11 @@ def idempotency(body: dict[str, Any]) -> tuple[str, str]:
         raise invalid("Idempotency-Key", message)
     meaning = {k: v for k, v in body.items() if v is not None and not k.startswith("stream")}
     return _digest([caller().owner, key]), _digest([request.path, meaning])
+
+
+def key_reused() -> ApiError:
+    message = "This Idempotency-Key was used before, with another request."
+    return ApiError(422, "idempotency_key_reused", message, "Idempotency-Key")
 
 
 def _digest(value: object) -> str:

@@ -84,10 +84,14 @@ class Server(BaseApplication):  # type: ignore[misc]
         for name, value in ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         from web.app import create_app
+        from web.batches.feeder import Feeder
         from web.services import Services
+        from web.webhooks.courier import Courier
 
         services = Services(self._settings)
         services.start()
+        Feeder(services).start()
+        Courier(services.link, self._settings).start()
         application = create_app(services)
         # What was imported stays for good. A full collection over it would stall every stream.
         gc.freeze()

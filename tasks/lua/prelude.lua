@@ -21,6 +21,15 @@ local function even_when_full()
   redis.call('DEL', key('nothing'))
 end
 
+-- The last fifth of the memory is kept for the tokens of the jobs that were accepted.
+local function has_room(bytes)
+  local memory = redis.pcall('INFO', 'memory')
+  if type(memory) ~= 'string' then return true end
+  local limit = tonumber(memory:match('\nmaxmemory:(%d+)')) or 0
+  local used = tonumber(memory:match('\nused_memory:(%d+)')) or 0
+  return limit == 0 or used + bytes <= 0.8 * limit
+end
+
 local function hash(name, fields)
   local values, found = redis.call('HMGET', name, unpack(fields)), {}
   for i, field in ipairs(fields) do found[field] = values[i] or nil end
@@ -108,6 +117,15 @@ local function keys_of(job)
   return names
 end
 
+-- A delivery holds all that its event needs, since it may outlive its job or batch.
+local function notify(subject, id, status, reason)
+  local webhook = redis.call('HGET', subject, 'webhook')
+  if not webhook then return end
+  redis.call('HSET', key('delivery', id), 'subject', subject, 'webhook', webhook, 'created', now,
+    'status', status, 'reason', reason, 'metadata', redis.call('HGET', subject, 'metadata'))
+  redis.call('ZADD', key('deliveries'), now, id)
+end
+
 local function finish(job, status, reason, problem)
   if job.lease then close_attempt(job, reason == 'timeout' and reason or status) end
   redis.call('ZREM', key('waiting', job.card), job.id)
@@ -121,6 +139,7 @@ local function finish(job, status, reason, problem)
     ',"usage":{"prompt_tokens":', job.prompt_tokens, ',"completion_tokens":', job.tokens,
     ',"cached_tokens":', job.cached, '},"error":', problem or 'null', '}',
   }))
+  notify(key('job', job.id), job.id, status, reason)
   for _, name in ipairs(keys_of(job)) do redis.call('PEXPIREAT', name, expires) end
   redis.call('ZADD', key('expiry'), expires, table.concat({job.id, status, job.owner}, ' '))
   redis.call('ZADD', key('cards'), 'XX', 'GT', expires, job.card)

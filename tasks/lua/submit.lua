@@ -25,14 +25,7 @@ if max_open >= 0 and #jobs + redis.call('ZCARD', key('index', owner, 'queued'))
     + redis.call('ZCARD', key('index', owner, 'running')) > max_open then
   return {'owner_full'}
 end
-
--- The last fifth of the memory is kept for the tokens of the jobs that were accepted.
-local memory = redis.pcall('INFO', 'memory')
-if type(memory) == 'string' then
-  local limit = tonumber(memory:match('\nmaxmemory:(%d+)')) or 0
-  local used = tonumber(memory:match('\nused_memory:(%d+)')) or 0
-  if limit > 0 and used + bytes > 0.8 * limit then return {'redis_full'} end
-end
+if not has_room(bytes) then return {'redis_full'} end
 
 for i, job in ipairs(jobs) do
   local name = key('job', job.id)

@@ -31,6 +31,7 @@ class JobRequest(Sampling):
         None, description="Seconds from submit, after which the job fails."
     )
     metadata: Metadata | None = None
+    webhook_url: str | None = Field(None, description="It gets one event, at the job's end.")
     stream: bool | None = None
 
 

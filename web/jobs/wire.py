@@ -18,6 +18,17 @@ CONTENT_TYPES = {"sse": SSE, "ndjson": "application/x-ndjson", "text": "text/pla
 
 
 def show_job(job: Job) -> dict[str, Any]:
+    return show_outcome(job) | {
+        "expires_at": job.expires_at,
+        "queue_position": job.queue_position,
+        "webhook": job.webhook,
+        "stream_url": job_url(job, "stream"),
+        "cancel_url": job_url(job, "cancel"),
+    }
+
+
+def show_outcome(job: Job) -> dict[str, Any]:
+    """What still holds once the job is gone, as it is in a batch's results."""
     return {
         "id": job.id,
         "status": job.status,
@@ -30,7 +41,6 @@ def show_job(job: Job) -> dict[str, Any]:
             "cached_tokens": job.cached_tokens,
         },
         "error": show_error(job.error),
-        "queue_position": job.queue_position,
         "attempts": job.attempts,
         "attempt_history": [asdict(attempt) for attempt in job.history],
         "worker": job.worker,
@@ -38,12 +48,9 @@ def show_job(job: Job) -> dict[str, Any]:
         "priority": job.priority,
         "metadata": job.metadata,
         "request": job.request,
-        "stream_url": job_url(job, "stream"),
-        "cancel_url": job_url(job, "cancel"),
         "created_at": job.created_at,
         "started_at": job.started_at,
         "finished_at": job.finished_at,
-        "expires_at": job.expires_at,
     }
 
 

@@ -1,0 +1,29 @@
+-- (nothing) -> validating.
+local id, owner, input, idempotency, fingerprint = take(), take(), take(), take(), take()
+local window, max_open, sees_all = tonumber(take()), tonumber(take()), take() == '1'
+local name = key('batch', id)
+
+if redis.call('EXISTS', name) == 1 then return {'stored', id} end
+if idempotency ~= '' then
+  local earlier = hash(key('idempotency', idempotency), {'fingerprint', 'ids'})
+  if earlier.ids then
+    return earlier.fingerprint == fingerprint and {'stored', earlier.ids} or {'key_reused'}
+  end
+end
+local file = hash(key('file', input), {'owner', 'purpose'})
+if not file.owner or not (sees_all or file.owner == owner) then return {'no_file'} end
+if file.purpose ~= 'batch' then return {'not_input'} end
+if redis.call('SCARD', key('open_batches', owner)) >= max_open then return {'owner_full'} end
+if not has_room(0) then return {'redis_full'} end
+
+redis.call('HSET', name, 'status', 'validating', 'owner', owner, 'input', input, 'created', now,
+  'deadline', now + window, 'line', 0, 'offset', 0, unpack(ARGV, taken + 1))
+if idempotency ~= '' then
+  redis.call('HSET', name, 'idempotency', idempotency)
+  redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint, 'ids', id)
+end
+use_file(input, id)
+catalogue('ZADD', 'batch', id, owner)
+redis.call('SADD', key('open_batches', owner), id)
+redis.call('ZADD', key('feeding'), now, id)
+return {'stored', id}

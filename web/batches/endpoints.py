@@ -1,0 +1,36 @@
+"""The routes that a batch's lines may name: OpenAI's, and /v1/jobs."""
+
+import json
+from typing import Any
+
+from tasks.events import Token
+from tasks.job import Job, NewJob
+from web.body import validate
+from web.callers import Caller
+from web.jobs.request import JobRequest, make_job
+from web.jobs.wire import show_outcome, show_stream
+from web.openai import endpoints as openai
+from web.services import Services
+
+# The input file has these, and the results would be twice the size with them.
+PROMPTS = ("prompt", "messages")
+
+
+def _prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+    asked = validate(JobRequest, body)
+    model = services.models.choose(asked.model)
+    return model.key, [make_job(asked, body, model, services.settings.retention)]
+
+
+def _answer(jobs: list[Job], services: Services) -> dict[str, Any]:
+    shown = show_outcome(jobs[0])
+    shown["request"] = {k: v for k, v in shown["request"].items() if k not in PROMPTS}
+    if shown["request"].get("logprobs", False) is not False:
+        tokens = [each for each in services.store.events(jobs[0].id) if isinstance(each, Token)]
+        shown["tokens"] = list(
+            map(json.loads, "".join(show_stream([(0, tokens)], "ndjson")).splitlines())
+        )
+    return shown
+
+
+ENDPOINTS = {**openai.ENDPOINTS, "/v1/jobs": openai.Endpoint(_prepare, _answer)}

@@ -1,0 +1,109 @@
+"""Feeding one batch: keep a few of its jobs waiting, and write each line's result as it ends.
+
+All that matters is in Redis before it is acted on, so another process can go on from any point.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from tasks.batch_lease import BatchLease, Entry, Order, Result
+from tasks.batches import Batch
+from tasks.files import File, Files
+from tasks.job import OPEN
+from tasks.store import Standing
+from web.batches.lines import Request, read_request, split_lines
+from web.batches.pacer import Pacer
+from web.batches.work import STOPPED, NotNowError, Work
+from web.services import Services
+
+# Of lines that make no job, so that a step ends and the next can hear of a pause.
+LINES_A_STEP = 500
+WAITING = ("queued", 0)
+
+
+class Feed:
+    def __init__(self, services: Services, batch: Batch, file: File, lease: BatchLease):
+        self._store = services.store
+        self._files = Files(services.link)
+        self._file = file
+        self._endpoint = batch.endpoint
+        self._lease = lease
+        self._work = Work(services, batch, lease)
+        self._pacer = Pacer()
+        self._flight = {entry.line: entry for entry in lease.flight()}
+        self._unread = self._read(batch.line + 1, batch.offset)
+        self.settled = 0
+
+    def step(self, ahead: int) -> None:
+        """`ahead` is how many of the batch's jobs should be waiting afterwards."""
+        order = self._lease.hold()
+        with suppress(NotNowError):
+            if order in STOPPED:
+                self._stop(order)
+            else:
+                waiting = self._collect(order)
+                if order == "run":
+                    self._top_up(ahead - waiting)
+
+    def _read(self, number: int, start: int) -> Iterator[tuple[Entry, Request]]:
+        for line in split_lines(self._files.read(self._file, start), number, start):
+            self._pacer.breathe()
+            if not line.is_blank:
+                request = read_request(line, self._endpoint)
+                yield Entry(line.number, line.start, line.end, request.custom_id), request
+
+    def _collect(self, order: Order) -> int:
+        """Answers how many jobs are waiting."""
+        ids = [job_id for entry in self._flight.values() for job_id in entry.jobs]
+        standings = dict(zip(ids, self._store.glance(ids), strict=True))
+        waiting = 0
+        for entry in [entry for entry in self._flight.values() if entry.jobs]:
+            own: list[Standing] = list(filter(None, map(standings.get, entry.jobs)))
+            unstarted = all((each.status, each.last_event_id) == WAITING for each in own)
+            if len(own) < len(entry.jobs) or (order == "pause" and unstarted):
+                self._delete_jobs(entry)  # The line is submitted again when its turn comes.
+            elif any(each.status in OPEN for each in own):
+                waiting += sum(each.status == "queued" for each in own)
+            elif len(jobs := list(filter(None, map(self._store.get, entry.jobs)))) == len(own):
+                self._settle(entry, self._work.result(entry, jobs, order))
+        return waiting
+
+    def _top_up(self, wanted: int) -> None:
+        lines = islice(self._unsubmitted(), LINES_A_STEP)
+        while wanted > 0 and (found := next(lines, None)):
+            entry, request = found
+            self._flight[entry.line] = entry
+            if refusal := self._work.submit(entry, request):
+                self._settle(entry, refusal)
+            wanted -= len(entry.jobs)
+
+    def _unsubmitted(self) -> Iterator[tuple[Entry, Request]]:
+        for entry in [entry for entry in self._flight.values() if not entry.jobs]:
+            yield next(self._read(entry.line, entry.start))
+        # Not `yield from`, which would close the reader along with this.
+        while found := next(self._unread, None):
+            yield found
+
+    def _stop(self, order: Order) -> None:
+        # The last in the queue first, so that no freed slot goes to a job of this batch.
+        for entry in reversed(self._flight.values()):
+            for job_id in reversed(entry.jobs):
+                self._store.cancel(job_id)
+            self._lease.hold()
+        self._collect(order)
+        for entry in [entry for entry in self._flight.values() if not entry.jobs]:
+            self._settle(entry, self._work.stopped(entry, order))
+        while entries := [entry for entry, _ in islice(self._unread, LINES_A_STEP // 5)]:
+            self._lease.settle([self._work.stopped(entry, order) for entry in entries])
+
+    def _settle(self, entry: Entry, result: Result) -> None:
+        self._lease.settle([result])
+        del self._flight[entry.line]
+        self._delete_jobs(entry)
+        self.settled += 1
+
+    def _delete_jobs(self, entry: Entry) -> None:
+        while entry.jobs:
+            self._store.delete(entry.jobs.pop())
+        self._pacer.breathe()

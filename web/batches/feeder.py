@@ -1,0 +1,92 @@
+"""Taking on the batches that have no feeder. Any number of API processes share them."""
+
+import logging
+import time
+
+import gevent
+
+from tasks.batch_lease import BatchLease, LeaseLostError
+from tasks.batches import Batch, Batches
+from tasks.errors import RedisAwayError
+from tasks.files import File, FileGoneError, Files
+from web.batches.feed import Feed
+from web.batches.lines import fault, judge, split_lines
+from web.batches.pacer import Pacer
+from web.chores import repeat
+from web.errors import invalid
+from web.services import Services
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY = 0.2
+SHORTEST_PAUSE = 0.1
+LONGEST_PAUSE = 0.4
+RENEW_EVERY = 1.0
+# Enough to refill every slot twice between two steps.
+WAITING_A_SLOT = 2
+FEWEST_WAITING = 16
+INPUT_GONE = invalid("input_file_id", "Redis lost the batch's input file.", "input_file_lost")
+
+
+class Feeder:
+    def __init__(self, services: Services):
+        self._services = services
+        self._files = Files(services.link)
+        self._ahead, self._counted_at = FEWEST_WAITING, 0.0
+
+    def start(self) -> None:
+        repeat(self._adopt, LOOK_EVERY)
+
+    def _adopt(self) -> None:
+        while lease := BatchLease.adopt(self._services.link):
+            gevent.spawn(self._serve, lease)
+
+    def _serve(self, lease: BatchLease) -> None:
+        """Whatever ends it early, the lease lapses, and a feeder goes on from what Redis has."""
+        try:
+            try:
+                self._feed(lease)
+            except FileGoneError:
+                lease.fail([fault(INPUT_GONE)])
+        except (LeaseLostError, RedisAwayError):
+            pass
+        except Exception:
+            log.exception("Feeding %s failed, and is tried again", lease.batch_id)
+
+    def _feed(self, lease: BatchLease) -> None:
+        if not (batch := Batches(self._services.link).get(lease.batch_id)):
+            raise LeaseLostError
+        if not (file := self._files.get(batch.input_file)):
+            raise FileGoneError
+        if batch.status == "validating":
+            self._validate(batch, file, lease)
+        feed, pause = Feed(self._services, batch, file, lease), SHORTEST_PAUSE
+        while True:
+            before = feed.settled
+            feed.step(self._jobs_ahead())
+            pause = SHORTEST_PAUSE if feed.settled > before else min(1.5 * pause, LONGEST_PAUSE)
+            gevent.sleep(pause)
+
+    def _validate(self, batch: Batch, file: File, lease: BatchLease) -> None:
+        pacer, renewed_at = Pacer(), time.monotonic()
+
+        def between() -> None:
+            nonlocal renewed_at
+            pacer.breathe()
+            if time.monotonic() - renewed_at > RENEW_EVERY:
+                lease.hold()
+                renewed_at = time.monotonic()
+
+        verdict = judge(split_lines(self._files.read(file)), batch.endpoint, between)
+        if verdict.faults:
+            lease.fail(verdict.faults)
+            raise LeaseLostError
+        lease.start(verdict.total, verdict.model)
+
+    def _jobs_ahead(self) -> int:
+        if time.monotonic() - self._counted_at > RENEW_EVERY:
+            workers = [each for each in self._services.registry.workers() if each.is_live]
+            slots = sum(each.report.get("concurrency", 0) for each in workers)
+            self._ahead = max(FEWEST_WAITING, WAITING_A_SLOT * slots)
+            self._counted_at = time.monotonic()
+        return self._ahead

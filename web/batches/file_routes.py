@@ -1,0 +1,94 @@
+"""The /v1/files routes."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from flask import Blueprint, Response, jsonify, request
+
+from tasks.catalogue import listed
+from tasks.errors import RedisAwayError
+from tasks.files import File, FileGoneError, Files
+from web import query
+from web.batches.pacer import Pacer
+from web.batches.upload import receive_file
+from web.batches.wire import show_file, show_page
+from web.callers import caller
+from web.errors import ApiError, invalid, quoted
+from web.relay.hangup import HungUpError
+from web.services import services
+
+routes = Blueprint("files", __name__, url_prefix="/v1/files")
+
+ID = re.compile(r"(file-|batch_)[0-9a-f]{40}")
+LONGEST_LIST = 10_000
+
+
+@routes.post("")
+def upload() -> Response:
+    return jsonify(show_file(_find(receive_file())))
+
+
+@routes.get("")
+def list_files() -> Response:
+    limit, purpose = (
+        query.whole("limit", LONGEST_LIST, 1, LONGEST_LIST),
+        request.args.get("purpose"),
+    )
+    order = query.one_of("order", request.args.get("order") or "desc", ("asc", "desc"))
+    files = map(Files(services().link).get, own_ids("file", order == "desc"))
+    wanted = (file for file in files if file and purpose in (None, "", file.purpose))
+    return jsonify(show_page(map(show_file, wanted), limit))
+
+
+@routes.get("/<file_id>")
+def get(file_id: str) -> Response:
+    return jsonify(show_file(_find(file_id)))
+
+
+@routes.get("/<file_id>/content")
+def content(file_id: str) -> Response:
+    file, files = _find(file_id), Files(services().link)
+
+    def chunks() -> Iterator[bytes]:
+        pacer = Pacer()
+        try:
+            for chunk in files.read(file):
+                yield chunk
+                pacer.breathe()
+        except (FileGoneError, RedisAwayError) as error:
+            raise HungUpError from error
+
+    headers = {
+        "Content-Length": str(file.size),
+        # Not the caller's own name for it, which could be any text.
+        "Content-Disposition": f'attachment; filename="{file.id}.jsonl"',
+    }
+    return Response(chunks(), headers=headers, content_type="application/octet-stream")
+
+
+@routes.delete("/<file_id>")
+def delete(file_id: str) -> Response:
+    if batch_id := Files(services().link).delete(_find(file_id).id):
+        message = f"{batch_id} is using this file. Cancel it, or wait for its end."
+        raise ApiError(409, "file_in_use", message, headers={"x-should-retry": "false"})
+    return jsonify(id=file_id, object="file", deleted=True)
+
+
+def own_ids(kind: Literal["file", "batch"], newest_first: bool = True) -> Iterator[str]:
+    who, after = caller(), request.args.get("after") or None
+    if after and not (ID.fullmatch(after) and after.startswith(kind)):
+        raise invalid("after", f"after must be a {kind}'s id, not {quoted(after)}.")
+    return listed(services().link, kind, None if who.sees_all else who.owner, after, newest_first)
+
+
+def no_such_file(file_id: str, param: str | None = None) -> ApiError:
+    message = f"There is no file {quoted(file_id)}. It may have expired or been deleted."
+    return ApiError(404, "file_not_found", message, param)
+
+
+def _find(file_id: str) -> File:
+    file = Files(services().link).get(file_id) if ID.fullmatch(file_id) else None
+    if not file or not caller().sees(file.owner):
+        raise no_such_file(file_id)
+    return file

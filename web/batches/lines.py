@@ -1,0 +1,126 @@
+"""A batch's input, a line at a time, and what a line must look like."""
+
+import codecs
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from web.body import BODY_BYTES, check_object
+from web.errors import ApiError, invalid, quoted
+
+REQUESTS = 50_000
+LINES = 10 * REQUESTS  # blank ones too
+CUSTOM_ID_CHARACTERS = 512
+FAULTS_LISTED = 100
+
+
+class Line(NamedTuple):
+    number: int
+    start: int
+    end: int
+    data: bytes  # cut off just beyond the limit, if it is too long
+
+    @property
+    def is_blank(self) -> bool:
+        return len(self.data) <= BODY_BYTES and not self.data.removeprefix(codecs.BOM_UTF8).strip()
+
+
+class Request(NamedTuple):
+    custom_id: str
+    body: dict[str, Any]
+
+
+class Verdict(NamedTuple):
+    total: int
+    model: str  # that all lines name, if they do
+    faults: list[dict[str, Any]]
+
+
+def split_lines(chunks: Iterable[bytes], number: int = 1, start: int = 0) -> Iterator[Line]:
+    """`number` and `start` are those of the line that the chunks begin with."""
+    data, end = bytearray(), start
+    for chunk in chunks:
+        at = 0
+        while at < len(chunk):
+            stop = chunk.find(b"\n", at) + 1
+            piece = chunk[at : stop or None]
+            at, end = at + len(piece), end + len(piece)
+            data += piece[: BODY_BYTES + 1 - len(data)]
+            if stop:
+                line, data = Line(number, start, end, bytes(data)), bytearray()
+                yield line
+                number, start = number + 1, end
+    if data:
+        yield Line(number, start, end, bytes(data))
+
+
+def read_request(line: Line, endpoint: str) -> Request:
+    """The body is the endpoint's to judge, when the line's turn comes."""
+    if len(line.data) > BODY_BYTES:
+        raise invalid(None, f"The line is over {BODY_BYTES:,} bytes.", "line_too_long")
+    try:
+        found = json.loads(line.data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise invalid(None, "It is not UTF-8. Save the file so.", "invalid_encoding") from error
+    except json.JSONDecodeError as error:
+        message = f"It is not valid JSON: {error.msg} (column {error.pos + 1})."
+        raise invalid(None, message, "invalid_json_line") from error
+    except (ValueError, RecursionError) as error:
+        message = "It is nested too deeply, or has too long a number."
+        raise invalid(None, message, "invalid_json_line") from error
+    if not isinstance(found, dict):
+        raise invalid(None, "A line must be one JSON object.", "invalid_json_line")
+    custom_id, method, url, body = map(found.get, ("custom_id", "method", "url", "body"))
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= CUSTOM_ID_CHARACTERS:
+        wanted = f"custom_id must be a string of 1 to {CUSTOM_ID_CHARACTERS} characters"
+        raise invalid("custom_id", f"{wanted}, not {quoted(custom_id)}.", "invalid_custom_id")
+    check_object({"custom_id": custom_id})
+    if method is not None and str(method).upper() != "POST":
+        raise invalid("method", f"method must be POST, not {quoted(method)}.", "invalid_method")
+    if url not in (None, endpoint):
+        message = f"url is {quoted(url)}, and the batch's endpoint is {endpoint}."
+        raise invalid("url", message, "mismatched_endpoint")
+    if not isinstance(body, dict):
+        raise invalid("body", "body must be the request, as a JSON object.", "invalid_body")
+    return Request(custom_id, body)
+
+
+def judge(lines: Iterable[Line], endpoint: str, between: Callable[[], None]) -> Verdict:
+    """It keeps a digest of each custom_id, and nothing else of a line."""
+    seen: dict[bytes, int] = {}
+    models: set[str] = set()
+    faults: list[dict[str, Any]] = []
+    for line in lines:
+        between()
+        if line.number > LINES or (len(seen) >= REQUESTS and not line.is_blank):
+            message = f"A batch may have {REQUESTS:,} requests in {LINES:,} lines. Split the file."
+            faults.append(fault(invalid(None, message, "too_many_requests"), line.number))
+            break
+        if line.is_blank:
+            continue
+        try:
+            request = read_request(line, endpoint)
+            digest = hashlib.sha256(request.custom_id.encode()).digest()[:16]
+            if (first := seen.setdefault(digest, line.number)) != line.number:
+                message = f"custom_id {quoted(request.custom_id)} is also that of line {first}."
+                raise invalid("custom_id", message, "duplicate_custom_id")
+            if len(models) < 2:
+                models.add(_model_of(request))
+        except ApiError as error:
+            faults.append(fault(error, line.number))
+            if len(faults) >= FAULTS_LISTED:
+                break
+    if not (seen or faults):
+        faults.append(fault(invalid(None, "The file has no requests.", "empty_file")))
+    return Verdict(len(seen), models.pop() if len(models) == 1 else "", faults)
+
+
+def fault(error: ApiError, line: int | None = None) -> dict[str, Any]:
+    message = f"Line {line}: {error.message}" if line else error.message
+    return {"code": error.code, "line": line, "message": message, "param": error.param}
+
+
+def _model_of(request: Request) -> str:
+    model = request.body.get("model")
+    return model[:200] if isinstance(model, str) and model.isprintable() else ""

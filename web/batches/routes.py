@@ -1,0 +1,131 @@
+"""The /v1/batches routes."""
+
+import re
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from flask import Blueprint, Response, jsonify
+from pydantic import Field
+
+from tasks.batches import Batch, Batches, NewBatch, NotInputError
+from tasks.errors import KeyReusedError, OwnerFullError, RedisAwayError
+from tasks.files import FileGoneError
+from tasks.settings import YEAR
+from tasks.store import Admission
+from web import query
+from web.batches.endpoints import ENDPOINTS
+from web.batches.file_routes import ID, no_such_file, own_ids
+from web.batches.wire import show_batch, show_page
+from web.body import read_body, validate
+from web.callers import caller
+from web.errors import ApiError, invalid, quoted
+from web.fields import WHOLE, Metadata, Strict
+from web.intake import idempotency, key_reused
+from web.services import services
+from web.webhooks.guard import webhook_for
+
+routes = Blueprint("batches", __name__, url_prefix="/v1/batches")
+
+OPEN_BATCHES = 100
+LONGEST_LIST = 100
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class ExpiresAfter(Strict):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Annotated[int, Field(ge=1, le=YEAR), WHOLE]
+
+
+class BatchRequest(Strict):
+    input_file_id: str
+    endpoint: str = Field(description=f"One of {', '.join(ENDPOINTS)}.")
+    completion_window: str = Field("24h", description="A number and s, m, h or d; at most 365d.")
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = Field(None, description="From the batch's end.")
+    webhook_url: str | None = Field(None, description="It gets one event, at the batch's end.")
+
+
+@routes.post("")
+def create() -> Response:
+    body, settings, who = read_body(), services().settings, caller()
+    asked = validate(BatchRequest, body)
+    kept = asked.output_expires_after
+    batch = NewBatch(
+        input_file=asked.input_file_id if ID.fullmatch(asked.input_file_id) else "",
+        endpoint=query.one_of("endpoint", asked.endpoint, list(ENDPOINTS)),
+        window=asked.completion_window,
+        window_seconds=_seconds(asked.completion_window),
+        retention=kept.seconds if kept else settings.batch_retention,
+        metadata=asked.metadata or {},
+        caller=asdict(who),
+        webhook=webhook_for(asked.webhook_url or settings.webhook_url, "batch", settings),
+    )
+    admission = Admission(who.owner, None, OPEN_BATCHES, *idempotency(body))
+    batch_id = None
+    try:
+        batch_id = Batches(services().link).create(batch, admission, who.sees_all)
+        return jsonify(show_batch(_find(batch_id)))
+    except FileGoneError:
+        raise no_such_file(asked.input_file_id, "input_file_id") from None
+    except NotInputError:
+        raise invalid("input_file_id", "That file holds a batch's results, not requests.") from None
+    except KeyReusedError:
+        raise key_reused() from None
+    except OwnerFullError:
+        message = f"{OPEN_BATCHES} batches may be unfinished at a time. Try again later."
+        raise ApiError(429, "too_many_batches", message) from None
+    except RedisAwayError as error:
+        if admission.idempotency or not (batch_id or error.may_have_run):
+            raise
+        message = "Redis stopped answering, and the batch may have been stored. List them first."
+        raise ApiError(
+            503, "redis_unavailable", message, None, {"x-should-retry": "false"}
+        ) from error
+
+
+@routes.get("")
+def list_batches() -> Response:
+    limit = query.whole("limit", 20, 1, LONGEST_LIST)
+    batches = filter(None, map(Batches(services().link).get, own_ids("batch")))
+    return jsonify(show_page(map(show_batch, batches), limit))
+
+
+@routes.get("/<batch_id>")
+def get(batch_id: str) -> Response:
+    return jsonify(show_batch(_find(batch_id)))
+
+
+@routes.post("/<batch_id>/cancel")
+def cancel(batch_id: str) -> Response:
+    return _steer(batch_id, "cancel")
+
+
+@routes.post("/<batch_id>/pause")
+def pause(batch_id: str) -> Response:
+    return _steer(batch_id, "pause")
+
+
+@routes.post("/<batch_id>/resume")
+def resume(batch_id: str) -> Response:
+    return _steer(batch_id, "resume")
+
+
+def _steer(batch_id: str, verb: Literal["pause", "resume", "cancel"]) -> Response:
+    Batches(services().link).steer(_find(batch_id).id, verb)
+    return get(batch_id)
+
+
+def _find(batch_id: str) -> Batch:
+    batch = Batches(services().link).get(batch_id) if ID.fullmatch(batch_id) else None
+    if not batch or not caller().sees(batch.owner):
+        message = f"There is no batch {quoted(batch_id)}. It may have expired."
+        raise ApiError(404, "batch_not_found", message)
+    return batch
+
+
+def _seconds(window: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,9})([smhd])", window)
+    if not found or not 0 < (seconds := int(found[1]) * UNITS[found[2]]) <= YEAR:
+        message = f"completion_window must be like 24h or 7d, up to 365d, not {quoted(window)}."
+        raise invalid("completion_window", message)
+    return seconds

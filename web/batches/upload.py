@@ -1,0 +1,98 @@
+"""Reading a multipart upload straight into Redis, so that it needs neither memory nor a disk."""
+
+import io
+from contextlib import suppress
+from typing import Any
+
+from flask import request
+from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.formparser import FormDataParser
+
+from tasks.errors import RedisAwayError
+from tasks.files import FileGoneError, Files, Upload
+from tasks.settings import YEAR
+from web import query
+from web.batches.pacer import Pacer
+from web.callers import caller
+from web.errors import ApiError, invalid
+from web.services import services
+
+FILE_BYTES = 200 * 2**20
+# For the form around the file.
+FORM_BYTES = 2**19
+FORM_PARTS = 16
+NAME_CHARACTERS = 255
+HOW = "Send a multipart form with one `file` and `purpose`: curl -F purpose=batch -F file=@FILE."
+
+
+class Sink(io.RawIOBase):
+    """What werkzeug takes for a temporary file."""
+
+    def __init__(self, upload: Upload):
+        self._upload = upload
+        self._pacer = Pacer()
+
+    def write(self, data: Any) -> int:
+        if self._upload.size + len(data) > FILE_BYTES:
+            raise RequestEntityTooLarge
+        self._upload.write(data)
+        self._pacer.breathe()
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return 0
+
+
+def receive_file() -> str:
+    """The new file's id. Nothing is left of an upload that fails."""
+    upload = Upload(services().link)
+    try:
+        _receive(upload)
+    except Exception as error:
+        with suppress(RedisAwayError):
+            Files(services().link).delete(upload.id)
+        _drain()
+        if isinstance(error, RequestEntityTooLarge):
+            message = f"The file is over {FILE_BYTES:,} bytes. Split it."
+            raise ApiError(413, "file_too_large", message, "file") from error
+        if isinstance(error, FileGoneError):
+            raise ApiError(503, "upload_lost", "Redis lost part of the file. Try again.") from error
+        raise
+    return upload.id
+
+
+def _receive(upload: Upload) -> None:
+    request.max_content_length = FILE_BYTES + FORM_BYTES
+    sinks = [Sink(upload)]
+
+    def only_sink(*arguments: Any, **named: Any) -> Any:
+        if not sinks:
+            raise invalid("file", f"There are several files. {HOW}")
+        return sinks.pop()
+
+    parser = FormDataParser(only_sink, FORM_BYTES, max_form_parts=FORM_PARTS)
+    kind, length = request.mimetype, request.content_length
+    if kind != "multipart/form-data":
+        raise invalid("file", HOW)
+    _, form, files = parser.parse(request.stream, kind, length, request.mimetype_params)
+    if "file" not in files:
+        raise invalid("file", HOW)
+    if not upload.size:
+        raise invalid("file", "The file is empty.")
+    purpose = query.one_of("purpose", form.get("purpose", ""), ["batch"])
+    name, seconds = "expires_after[seconds]", services().settings.batch_retention
+    if name in form:
+        seconds = query.parse_whole(name, form[name], 1, YEAR)
+    filename = (files["file"].filename or "upload")[-NAME_CHARACTERS:]
+    upload.finish(caller().owner, filename, purpose, seconds)
+
+
+def _drain() -> None:
+    """Most clients read no answer before they have sent all, and would see only a reset."""
+    source, pacer = request.environ["wsgi.input"], Pacer()
+    if (request.content_length or 0) <= 5 * FILE_BYTES:
+        with suppress(OSError):
+            for _ in range(5 * FILE_BYTES // 2**16):
+                pacer.breathe()
+                if not source.read(2**16):
+                    return

@@ -1,0 +1,98 @@
+"""Files, batches and result lines as OpenAI's clients expect them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from tasks.batch_lease import Entry, Result
+from tasks.batches import Batch
+from tasks.files import File
+from tasks.job import Job
+from web.batches.lines import fault
+from web.errors import ApiError
+from web.streams import wire_json
+
+
+def show_file(file: File) -> dict[str, Any]:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.size,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+        "filename": file.name,
+        "purpose": file.purpose,
+        "status": "processed",
+    }
+
+
+def show_batch(batch: Batch) -> dict[str, Any]:
+    used = batch.usage
+    return {
+        "id": batch.id,
+        "object": "batch",
+        # A pause is no status, since a client would take one that it does not know for an end.
+        "status": batch.status,
+        "paused_at": batch.paused_at,
+        "endpoint": batch.endpoint,
+        "model": batch.model,
+        "completion_window": batch.window,
+        "input_file_id": batch.input_file,
+        "output_file_id": batch.output_file,
+        "error_file_id": batch.error_file,
+        "errors": {"object": "list", "data": batch.faults} if batch.faults else None,
+        "request_counts": {
+            "total": batch.total,
+            "completed": batch.completed,
+            "failed": batch.failed,
+        },
+        "usage": {
+            "input_tokens": used["prompt_tokens"],
+            "input_tokens_details": {"cached_tokens": used["cached_tokens"]},
+            "output_tokens": used["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": used["prompt_tokens"] + used["completion_tokens"],
+        },
+        "metadata": batch.metadata,
+        "webhook": batch.webhook,
+        "created_at": batch.created_at,
+        "expires_at": batch.deadline,
+        "finalizing_at": batch.moments["completed"],
+        **{f"{name}_at": moment for name, moment in batch.moments.items()},
+    }
+
+
+def show_page(shown: Iterator[dict[str, Any]], limit: int) -> dict[str, Any]:
+    data = list(islice(shown, limit))
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    more = any(shown)
+    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
+
+
+def answered(batch_id: str, entry: Entry, body: dict[str, Any], jobs: Sequence[Job]) -> Result:
+    text = _line(batch_id, entry, 200, body, None)
+    # A prompt counts once, however many choices it has.
+    firsts = [job for job in jobs if not job.view.get("choice")]
+    prompt, cached = sum(j.prompt_tokens for j in firsts), sum(j.cached_tokens for j in firsts)
+    written = sum(job.completion_tokens for job in jobs)
+    return Result(entry.line, entry.end, "output", text, prompt, written, cached)
+
+
+def refused(batch_id: str, entry: Entry, error: ApiError, was_run: bool = True) -> Result:
+    body = {"error": error.describe()} if was_run else None
+    text = _line(batch_id, entry, error.status, body, fault(error, entry.line))
+    return Result(entry.line, entry.end, "error", text)
+
+
+def _line(
+    batch_id: str,
+    entry: Entry,
+    status: int,
+    body: dict[str, Any] | None,
+    error: dict[str, Any] | None,
+) -> str:
+    line_id = f"batch_req_{batch_id[-16:]}{entry.line:06}"
+    request_id = entry.jobs[0] if entry.jobs else line_id
+    response = body and {"status_code": status, "request_id": request_id, "body": body}
+    names = {"id": line_id, "custom_id": entry.custom_id, "line": entry.line}
+    return wire_json({**names, "response": response, "error": error}) + "\n"

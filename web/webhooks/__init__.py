@@ -1,0 +1,1 @@
+"""Webhooks: one signed event at the end of a job or batch."""
