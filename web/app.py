@@ -11,7 +11,9 @@ from web.errors import answer_error
 from web.jobs import routes as jobs
 from web.monitoring import routes as monitoring
 from web.openai import routes as openai
+from web.openai.responses import routes as responses
 from web.services import Services
+from web.triton import routes as triton
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
 SOCKET_SECONDS = 300
@@ -37,6 +39,8 @@ def create_app(services: Services) -> Flask:
     app.register_blueprint(batches.routes)
     app.register_blueprint(monitoring.routes)
     app.register_blueprint(openai.routes)
+    app.register_blueprint(responses.routes)
+    app.register_blueprint(triton.routes)
     return app
 
 

@@ -14,7 +14,7 @@ from tasks.job import Job, NewJob
 from web.callers import caller, no_such_job
 from web.errors import ApiError, as_api_error
 from web.intake import accept
-from web.relay.cursor import Lost, Update
+from web.relay.cursor import Lost, Status, Update
 from web.services import services
 from web.streams import SSE, admit_reader, chunked
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 Updates = Generator[tuple[int, Update], None, None]
 
 RETRY_EVERY = 0.2
+# With the relay's ten seconds, a stream is never quiet for fifteen.
+QUIET_SECONDS = 4
 # How long a Redis outage may last before a finished job's answer, or a cancel, is given up.
 READ_SECONDS = 60
 CANCEL_SECONDS = 3600
@@ -79,7 +81,7 @@ class Call:
         relay = self._services.relay
         updates = relay.follow(self.ids, hangup=self._hangup, sees=self._sees, resumable=False)
         with closing(updates):
-            for each in updates:
+            for each in with_few_statuses(updates):
                 if isinstance(each[1], End):
                     self._to_cancel.discard(self.ids[each[0]])
                 yield each
@@ -93,6 +95,17 @@ class Call:
         for job_id in sorted(self._to_cancel, reverse=True):
             self._services.store.cancel(job_id)
             self._to_cancel.discard(job_id)
+
+
+def with_few_statuses(updates: Updates) -> Updates:
+    """They become keep-alives, which a simple client may trip on. So a short wait has none."""
+    due = time.monotonic() + QUIET_SECONDS
+    for each in updates:
+        if isinstance(each[1], Status):
+            if time.monotonic() < due:
+                continue
+            due = time.monotonic() + QUIET_SECONDS
+        yield each
 
 
 def check_completed(end: End | Lost) -> None:

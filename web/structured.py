@@ -1,13 +1,17 @@
 """Structured output: from a response format to a grammar that llguidance is known to take."""
 
+import hashlib
 import json
+import re
+import subprocess
+import sys
 from typing import Annotated, Any, Literal
 
-import gevent
-from llguidance import LLMatcher, LLParserLimits
+from gevent.lock import Semaphore
+from llguidance import LLMatcher
 from pydantic import AfterValidator, Field
 
-from tasks.errors import first_line
+from web import grammar_trial
 from web.body import size_as_json
 from web.errors import invalid
 from web.fields import Strict
@@ -16,6 +20,10 @@ SCHEMA_BYTES = 2**20
 ANY_OBJECT = {"type": "object"}
 # With free whitespace, a small model can fill its whole answer with it.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+VERDICTS_KEPT = 4096
+
+_faults: dict[bytes, str] = {}
+_trials = Semaphore(4)
 
 
 def _within_size(schema: dict[str, Any]) -> dict[str, Any]:
@@ -65,16 +73,26 @@ def format_grammar(asked: ResponseFormat | None) -> str | None:
 
 
 def checked(lark: str, param: str) -> str:
-    """Compiling can take a second, so it is kept off the thread that serves the streams."""
+    """A job that is accepted must not fail on its grammar, nor take a worker down with it."""
     grammar = LLMatcher.grammar_from_lark(lark)
-
-    def compile_it() -> str:
-        try:
-            return LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False))
-        except ValueError as error:
-            return str(error)
-
-    if fault := gevent.get_hub().threadpool.apply(compile_it):
-        reason = first_line(ValueError(fault))[:300]
-        raise invalid(param, f"{param}: the schema cannot be enforced: {reason}", "invalid_schema")
+    digest = hashlib.sha256(grammar.encode()).digest()
+    if digest not in _faults:
+        with _trials:
+            if digest not in _faults:
+                _faults[digest] = _try(grammar)
+    fault = _faults[digest]
+    if len(_faults) > VERDICTS_KEPT:
+        del _faults[next(iter(_faults))]
+    if fault:
+        raise invalid(param, f"{param}: the schema cannot be enforced: {fault}", "invalid_schema")
     return grammar
+
+
+def _try(grammar: str) -> str:
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    if trial.returncode or not trial.stdout:
+        return f"it is nested too deeply, or takes over {grammar_trial.SECONDS} seconds to compile."
+    # What follows an empty line is a listing of the grammar.
+    reason = trial.stdout.decode().strip().partition("\n\n")[0]
+    return " ".join(re.sub(r"^at .*?JSON schema: |\n +\d+ \|.*", "", reason).split())[:300]

@@ -10,8 +10,12 @@ from web.openai.chat.wire import ChatChoice
 from web.openai.choices import show_whole
 from web.openai.completions import request as completions
 from web.openai.completions.wire import TextChoice
-from web.openai.jobs import public_id
+from web.openai.responses import request as responses
+from web.openai.responses.stored import show_stored
+from web.openai.responses.wire import response_id
 from web.services import Services
+
+__all__ = ["ENDPOINTS", "Endpoint", "response_id"]
 
 
 class Endpoint(NamedTuple):
@@ -31,8 +35,7 @@ ENDPOINTS = {
     "/v1/completions": Endpoint(
         completions.prepare, lambda jobs, services: show_whole(TextChoice, jobs, services.store)
     ),
+    "/v1/responses": Endpoint(
+        responses.prepare, lambda jobs, services: show_stored(jobs[0], services.store)
+    ),
 }
-
-
-def response_id(job_id: str) -> str:
-    return public_id("resp_", job_id)

@@ -6,7 +6,6 @@ from typing import Any
 
 from tasks.job import NewJob
 from tasks.spec import JobSpec
-from web.callers import Caller
 from web.errors import invalid
 from web.jobs.request import NOT_ECHOED, RESOLVED
 from web.models import ServedModel
@@ -24,14 +23,11 @@ class Order:
     body: dict[str, Any]
     model: ServedModel
     retention: float
-    caller: Caller
 
     @classmethod
-    def of(
-        cls, asked: OpenAiRequest, body: dict[str, Any], services: Services, caller: Caller
-    ) -> "Order":
+    def of(cls, asked: OpenAiRequest, body: dict[str, Any], services: Services) -> "Order":
         model = services.models.choose(asked.model)
-        return cls(asked, body, model, services.settings.retention, caller)
+        return cls(asked, body, model, services.settings.retention)
 
     def jobs(
         self, spec: JobSpec, view: dict[str, Any], choices: int = 1, **own: Any
@@ -39,7 +35,6 @@ class Order:
         """One for each choice. `own` are the fields in which they differ from the request."""
         known = type(self.asked).model_fields.keys() - NOT_ECHOED
         echo = {k: v for k, v in self.body.items() if v is not None and k in known} | own
-        usual = "low" if self.caller.highest_priority == "low" else "normal"
         for index in range(choices):
             seed = spec.seed + index
             each = replace(spec, seed=seed if seed < 2**64 else seed - 2**64)
@@ -48,7 +43,7 @@ class Order:
                 self.retention,
                 request=echo | {name: getattr(each, name) for name in RESOLVED},
                 metadata=self.asked.metadata or {},
-                priority=self.asked.asked_priority or usual,  # type: ignore[arg-type]
+                priority=self.asked.asked_priority or "normal",
                 timeout=self.asked.timeout,
                 view={**view, "model": self.model.card.name, "choice": index},
             )

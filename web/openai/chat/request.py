@@ -80,7 +80,7 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
     asked = ChatRequest.read(body)
     if asked.top_logprobs and not asked.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
-    order = Order.of(asked, body, services, caller)
+    order = Order.of(asked, body, services)
     how = asked.template_variables(asked.reasoning_effort)
     if asked.continue_final_message:
         how |= {"continue_final_message": True, "add_generation_prompt": False}

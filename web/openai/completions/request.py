@@ -47,14 +47,18 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
         raise invalid("max_tokens", "max_tokens must be at least 1, unless echo is true.")
     if (count := len(asked.prompts) * (asked.n or 1)) > JOBS:
         raise invalid("prompt", f"The prompts times n are {count:,} jobs; the limit is {JOBS:,}.")
-    order = Order.of(asked, body, services, caller)
+    order = Order.of(asked, body, services)
     return order.model.key, within_size(_jobs(asked, order))
 
 
 def _jobs(asked: CompletionRequest, order: Order) -> Iterator[NewJob]:
     model, grammar = order.model, format_grammar(asked.response_format)
     is_scored = bool(asked.echo) and asked.logprobs is not None
-    more = {"logprobs": asked.logprobs, "prompt_logprobs": is_scored, "grammar": grammar}
+    more: dict[str, Any] = {
+        "logprobs": asked.logprobs,
+        "prompt_logprobs": is_scored,
+        "grammar": grammar,
+    }
     for given in asked.prompts:
         prompt = given
         if isinstance(given, str):

@@ -1,0 +1,164 @@
+"""A response's body, and the job that it asks for."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tasks.job import NewJob
+from tasks.spec import JobSpec
+from tasks.store import Store
+from web.callers import Caller
+from web.errors import ApiError, invalid
+from web.fields import MESSAGES, MaxTokens, Strict, Text, TopLogprobs
+from web.openai.fields import REFUSED, as_sent
+from web.openai.jobs import Order
+from web.openai.responses.items import Item, MessageItem, as_messages
+from web.openai.responses.stored import find_response, show_stored
+from web.openai.tools import TOOLS, Function, Mode, Toolbox
+from web.openai.turn import TurnRequest, plan_turn
+from web.services import Services
+from web.specs import make_spec
+from web.structured import NamedSchema, schema_of
+
+LOGPROBS = "message.output_text.logprobs"
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    name: str
+
+
+class ToolSubset(Strict):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(max_length=TOOLS)]
+
+
+class TextFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextOptions(Strict):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Strict):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponseRequest(TurnRequest):
+    refused: ClassVar[dict[str, str]] = REFUSED | {
+        "prompt": "Send input and instructions.",
+        "response_format": "Use text.format.",
+    }
+
+    input: Text | Annotated[list[Item], Field(max_length=MESSAGES, fail_fast=True)] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    background: bool | None = None
+    store: bool | None = None
+    max_output_tokens: MaxTokens | None = None
+    include: list[str] | None = Field(None, description=f"Only {LOGPROBS} has an effect.")
+    top_logprobs: TopLogprobs | None = None
+    text: TextOptions | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=TOOLS)] | None = None
+    tool_choice: Mode | NamedTool | ToolSubset | None = None
+    reasoning: ReasoningOptions | None = None
+    truncation: Literal["disabled"] | None = None
+
+    def toolbox(self) -> Toolbox:
+        offered: list[Function] = list(self.tools or ())
+        choice, several = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, NamedTool):
+            return Toolbox.of(offered, "required", [choice.name], several=False)
+        if isinstance(choice, ToolSubset):
+            return Toolbox.of(offered, choice.mode, [each.name for each in choice.tools], several)
+        return Toolbox.of(offered, choice, None, several)
+
+    @property
+    def text_format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat.model_validate({"type": "text"})
+
+
+def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+    asked = ResponseRequest.read(body)
+    if asked.background and asked.store is False:
+        raise invalid("store", "A background response must be stored, or it could not be read.")
+    order = Order.of(asked, body, services)
+    given = (
+        [MessageItem(role="user", content=asked.input)]
+        if isinstance(asked.input, str)
+        else asked.input
+    )
+    items = _earlier_items(asked, services.store, caller) + [item.kept() for item in given or ()]
+    if not items:
+        raise invalid("input", "input is needed, unless there is a previous_response_id.")
+    messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
+    turn = plan_turn(
+        order.model,
+        messages + as_messages(items),
+        asked.toolbox(),
+        schema_of(asked.text_format.type, asked.text_format, "text.format"),
+        asked.template_variables(asked.reasoning.effort if asked.reasoning else None),
+        ("input", "text.format"),
+    )
+    logprobs = asked.top_logprobs or (0 if LOGPROBS in (asked.include or ()) else None)
+    sampling = asked.model_copy(update={"max_tokens": asked.max_output_tokens or asked.max_tokens})
+    try:
+        spec = make_spec(order.model.card, turn.prompt, sampling, "input", logprobs=logprobs)
+    except ApiError as error:
+        error.param = "max_output_tokens" if error.param == "max_tokens" else error.param
+        error.message = error.message.replace("max_tokens", "max_output_tokens")
+        raise
+    view = {
+        "kind": "response",
+        "reading": turn.reading,
+        "items": items,
+        "shown": _shown(asked, spec),
+    }
+    return order.model.key, list(order.jobs(replace(spec, grammar=turn.grammar), view))
+
+
+def _earlier_items(asked: ResponseRequest, store: Store, caller: Caller) -> list[dict[str, Any]]:
+    """Each response keeps its whole conversation, so a chain outlives its oldest links."""
+    if not asked.previous_response_id:
+        return []
+    job = find_response(asked.previous_response_id, store, caller, "previous_response_id")
+    if job.is_open:
+        raise invalid("previous_response_id", "The previous response has not ended. Wait for it.")
+    output = show_stored(job, store)["output"]
+    for item in output:
+        for part in item["content"] if item["type"] == "message" else ():
+            part["logprobs"] = []
+    return [*job.view["items"], *output]
+
+
+def _shown(asked: ResponseRequest, spec: JobSpec) -> dict[str, Any]:
+    """The fields of the response that repeat its request."""
+    choice, text_format = asked.tool_choice or "auto", as_sent(asked.text_format)
+    unnamed = {"name": "response"} if asked.text_format.type == "json_schema" else {}
+    return {
+        "background": bool(asked.background),
+        "store": asked.store is not False,
+        "instructions": asked.instructions,
+        "previous_response_id": asked.previous_response_id,
+        "max_output_tokens": asked.max_output_tokens,
+        "temperature": spec.temperature,
+        "top_p": spec.top_p,
+        "top_logprobs": spec.logprobs or 0,
+        "text": {"format": unnamed | text_format},
+        "tools": [tool.model_dump() for tool in asked.tools or ()],
+        "tool_choice": choice if isinstance(choice, str) else as_sent(choice),
+        "parallel_tool_calls": asked.parallel_tool_calls is not False,
+        "reasoning": {
+            "effort": asked.reasoning.effort if asked.reasoning else None,
+            "summary": None,
+        },
+        "truncation": "disabled",
+        "metadata": asked.metadata or {},
+    }

@@ -1,0 +1,35 @@
+"""Finding a response, and showing it as it stands."""
+
+from typing import Any
+
+from tasks.events import End
+from tasks.job import JOB_ID, Job
+from tasks.store import Store
+from web.callers import Caller
+from web.errors import ApiError, quoted
+from web.openai.responses.wire import Replay
+
+
+def no_such_response(response_id: str, param: str | None = None) -> ApiError:
+    message = f"There is no response {quoted(response_id)}. It may have expired or been deleted."
+    return ApiError(404, f"{'previous_' if param else ''}response_not_found", message, param)
+
+
+def find_response(response_id: str, store: Store, caller: Caller, param: str | None = None) -> Job:
+    job_id = response_id.replace("resp_", "job_", 1) if response_id.startswith("resp_") else ""
+    job = store.get(job_id) if JOB_ID.fullmatch(job_id) else None
+    is_response = job and job.view.get("kind") == "response" and job.view["shown"]["store"]
+    if not job or not is_response or not caller.sees(job.owner):
+        raise no_such_response(response_id, param)
+    return job
+
+
+def show_stored(job: Job, store: Store) -> dict[str, Any]:
+    replay = Replay(job.id, job.view)
+    for event in store.events(job.id):
+        if isinstance(event, End):
+            return dict(replay.end(event)[-1]["response"])
+        replay.token(event)
+    if not job.is_open:
+        raise no_such_response(replay.id)
+    return replay.response("in_progress" if job.started_at else "queued")

@@ -1,0 +1,1 @@
+"""The Triton dialect: its generate extension, with health and metadata."""

@@ -1,0 +1,96 @@
+"""A generate request, in the spellings of Triton's vLLM and TensorRT-LLM back ends, and its job."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tasks.job import NewJob
+from web.body import parse_object, validate
+from web.errors import ApiError, invalid
+from web.fields import STOPS, Sampling, Stop, Strict, Text
+from web.jobs.request import RESOLVED
+from web.models import ServedModel
+from web.specs import make_spec
+from web.structured import ResponseFormat, format_grammar
+
+OTHER_NAMES = {
+    "stop_words": "stop",
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    "max_new_tokens": "max_tokens",
+    "runtime_top_k": "top_k",
+    "runtime_top_p": "top_p",
+}
+# Ignoring one of these would give an answer to another question than the one asked.
+REFUSED = (
+    *("bad_words", "stop_token_ids", "embedding_bias_words", "lora_name", "image"),
+    *("guided_decoding", "guided_decoding_guide", "use_beam_search"),
+    *("return_log_probs", "return_logprobs", "return_context_logits", "return_generation_logits"),
+)
+
+
+class Parameters(Sampling):
+    """Unknown ones are ignored."""
+
+    stop_words: Stop | Annotated[list[Stop], Field(max_length=STOPS)] | None = None
+    exclude_input_in_output: bool | None = Field(
+        None, description="Default: false for generate, true for generate_stream."
+    )
+    stream: bool | None = Field(None, description="False: generate_stream sends one frame.")
+    response_format: ResponseFormat | None = None
+    return_finish_reason: bool | None = None
+    return_num_input_tokens: bool | None = None
+    return_num_output_tokens: bool | None = None
+    n: Literal[1] | None = None
+    beam_width: Literal[1] | None = None
+    num_return_sequences: Literal[1] | None = None
+
+
+class Input(Strict):
+    id: Annotated[str, Field(max_length=1024)] | None = None
+    text_input: Text | Annotated[list[Text], Field(min_length=1, max_length=1)]
+
+
+class GenerateRequest(Parameters, Input):
+    """A parameter may stand at the top level, or in one of the two objects."""
+
+    parameters: Parameters | None = None
+    sampling_parameters: Parameters | str | None = Field(None, description="Also as JSON text.")
+
+    @property
+    def prompt(self) -> str:
+        return self.text_input if isinstance(self.text_input, str) else self.text_input[0]
+
+
+def read_request(body: dict[str, Any]) -> GenerateRequest:
+    """With every parameter at the top level, under our name for it."""
+    flat: dict[str, Any] = {}
+    for source in (_inner(body, "parameters"), _inner(body, "sampling_parameters"), body):
+        flat |= {OTHER_NAMES.get(k, k): v for k, v in source.items() if v is not None}
+    for name in REFUSED:
+        if flat.get(name) and flat[name] != [""]:
+            raise invalid(name, f"{name} is not supported.", "unsupported_parameter")
+    return validate(GenerateRequest, flat | {"parameters": None, "sampling_parameters": None})
+
+
+def make_job(asked: GenerateRequest, model: ServedModel, retention: float) -> NewJob:
+    prompt, grammar = (
+        model.encode(asked.prompt, "text_input"),
+        format_grammar(asked.response_format),
+    )
+    spec = make_spec(model.card, prompt, asked, "text_input", grammar=grammar)
+    echo = asked.model_dump(exclude_none=True, by_alias=True, exclude={"text_input"})
+    request = {"prompt": asked.prompt, **echo} | {name: getattr(spec, name) for name in RESOLVED}
+    return NewJob(spec, retention, request, view={"kind": "triton"})
+
+
+def _inner(body: dict[str, Any], name: str) -> dict[str, Any]:
+    value = body.get(name)
+    if isinstance(value, str) and name == "sampling_parameters":
+        try:
+            return parse_object(value)
+        except ApiError as error:
+            raise invalid(name, f"{name}: {error.message.replace('The body', 'it')}") from None
+    if value is not None and not isinstance(value, dict):
+        raise invalid(name, f"{name} must be a JSON object.")
+    return value or {}

@@ -1,0 +1,115 @@
+"""The /v2 routes."""
+
+from collections.abc import Callable
+from importlib.metadata import version as package_version
+from typing import Any
+
+from flask import Blueprint, Response, jsonify, request
+
+from tasks.registry import Listing
+from web.access.gate import public
+from web.body import read_body
+from web.errors import ApiError, as_api_error, quoted
+from web.foreground import Call
+from web.services import services
+from web.triton import wire
+from web.triton.request import GenerateRequest, make_job, read_request
+
+routes = Blueprint("triton", __name__, url_prefix="/v2")
+
+View = Callable[..., Response]
+
+
+def model_route(method: str, ending: str) -> Callable[[View], View]:
+    """With and without a version."""
+
+    def register(view: View) -> View:
+        for version in ("", "/versions/<version>"):
+            routes.add_url_rule(
+                f"/models/<name>{version}{ending}", view_func=view, methods=[method]
+            )
+        return view
+
+    return register
+
+
+@routes.after_app_request
+def flatten_error(response: Response) -> Response:
+    """Triton's error is one text. This also covers those raised before a route is found."""
+    if response.status_code >= 400 and f"{request.path}/".startswith("/v2/") and response.is_json:
+        response.set_data(jsonify(error=response.get_json()["error"]["message"]).get_data())
+    return response
+
+
+@routes.get("")
+def server() -> Response:
+    extensions = ["generate", "model_configuration"]
+    return jsonify(name="tokenspool", version=package_version("tokenspool"), extensions=extensions)
+
+
+@routes.get("/health/live")
+@public
+def live() -> Response:
+    return jsonify(live=True)
+
+
+@routes.get("/health/ready")
+@public
+def ready() -> Response:
+    return _readiness(lambda: any(each.workers for each in services().registry.models().values()))
+
+
+@model_route("GET", "/ready")
+def model_ready(name: str, version: str = wire.VERSION) -> Response:
+    return _readiness(lambda: _find(name, version).workers)
+
+
+@model_route("GET", "")
+def model(name: str, version: str = wire.VERSION) -> Response:
+    _find(name, version)
+    return jsonify(wire.show_model(name))
+
+
+@model_route("GET", "/config")
+def config(name: str, version: str = wire.VERSION) -> Response:
+    _find(name, version)
+    return jsonify(wire.show_config(name))
+
+
+@model_route("POST", "/generate")
+def generate(name: str, version: str = wire.VERSION) -> Response:
+    asked, call = _call(name, version)
+    return call.answer(lambda ended: wire.show_whole(asked, name, ended[0]))
+
+
+@model_route("POST", "/generate_stream")
+def generate_stream(name: str, version: str = wire.VERSION) -> Response:
+    asked, call = _call(name, version)
+    return call.stream(lambda updates: wire.show_stream(asked, name, updates))
+
+
+def _find(name: str, version: str) -> Listing:
+    listing = services().models.find(name)
+    if version != wire.VERSION:
+        message = f"The model has only version {wire.VERSION}, not {quoted(version)}."
+        raise ApiError(404, "model_not_found", message)
+    return listing
+
+
+def _call(name: str, version: str) -> tuple[GenerateRequest, Call]:
+    body, shared = read_body(), services()
+    asked = read_request(body)
+    served = shared.models.of_card(_find(name, version).card)
+    job = make_job(asked, served, shared.settings.retention)
+    return asked, Call(served.key, [job], body)
+
+
+def _readiness(has_worker: Callable[[], Any]) -> Response:
+    """Whatever the reason, Triton says "not ready" with a 400."""
+    try:
+        is_ready = has_worker()
+    except Exception as error:
+        raise ApiError(400, "not_ready", as_api_error(error).message) from None
+    if not is_ready:
+        raise ApiError(400, "not_ready", "No worker is up.")
+    return jsonify(ready=True)
