@@ -17,7 +17,7 @@ CARD = Card("model", "1", 1000, 500, "{}")
 
 
 class SteppedLink(Link):
-    """Its scripts read the time from a key. It starts tomorrow, so that no key expires meanwhile."""
+    """Its scripts read the time from a key. It starts tomorrow, so that no key expires."""
 
     def __init__(self, pool):
         super().__init__(pool)
@@ -80,6 +80,6 @@ class Bench:
             lacking = reap(self.link)
         return lacking
 
-    def keys(self):
+    def key_names(self):
         with self.link.client() as client:
             return set(client.keys(key("*")))

@@ -174,7 +174,7 @@ def test_only_a_finished_job_s_keys_expire(bench):
         bench.store.cancel(job_id)
         assert [client.pexpiretime(name) for name in names] == [(bench.link.now + 1) * 1000] * 3
     bench.wait(2)
-    assert not [name for name in bench.keys() if "index" in name or "expiry" in name]
+    assert not [name for name in bench.key_names() if "index" in name or "expiry" in name]
 
 
 def test_messages_are_made_up_for_free_slots_and_spare_ones_dropped(bench):
@@ -219,7 +219,7 @@ def test_a_replaced_card_s_jobs_fail_after_ten_minutes_and_never_move(bench):
     newer.wait(4, beating=[("new", 1, [])])
     assert bench.store.get(job_id).error["code"] == "model_changed"
     newer.wait(12, beating=[("new", 1, [])])
-    assert not [name for name in bench.keys() if CARD.key in name]
+    assert not [name for name in bench.key_names() if CARD.key in name]
 
 
 def test_jobs_of_a_model_with_no_worker_wait_for_good(bench):

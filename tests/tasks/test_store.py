@@ -112,13 +112,13 @@ def test_a_job_cancelled_in_the_queue_never_starts(bench):
 
 
 def test_delete_leaves_no_key_of_a_job(bench):
-    before = bench.keys()
+    before = bench.key_names()
     job_id = bench.submit(Admission(idempotency="k", fingerprint="f"), timeout=60)
     claim = bench.claim()
     bench.append(claim, 0, [1])
     assert bench.store.delete(job_id)
     assert bench.append(claim, 1, [2]) is None
-    assert bench.keys() == before
+    assert bench.key_names() == before
     assert not bench.store.delete(job_id)
 
 

@@ -1,0 +1,1 @@
+"""Random faults against real processes, with a checker that shares no code with the product."""

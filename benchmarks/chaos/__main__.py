@@ -1,0 +1,115 @@
+"""Run jobs through random faults: python -m benchmarks.chaos --jobs 2000 --faults 100 --seed 1"""
+
+import argparse
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from benchmarks.chaos.checker import Event, Record, Verdict, check
+from benchmarks.chaos.clients import Clients
+from benchmarks.chaos.faults import Faults
+from benchmarks.rig import Rig, free_port, wait_for
+from tests.tiny_models import WORDS, save_tiny_model
+
+Reference = tuple[dict[str, Any], list[Event]]
+
+DISTINCT_REQUESTS = 100
+CANCELLED_SHARE = 0.05
+
+
+def make_request(draw: random.Random, longest: int) -> dict[str, Any]:
+    words = WORDS.split()
+    request: dict[str, Any] = {
+        "prompt": " ".join(draw.choices(words, k=draw.randint(1, 60))),
+        "max_tokens": draw.randint(longest // 4, longest),
+        "priority": draw.choice(["high", "normal", "normal", "low"]),
+        "seed": draw.getrandbits(64),
+        "temperature": draw.choice([0, 0.8, 1]),
+        "top_p": draw.choice([0.9, 1]),
+    }
+    if draw.random() < 0.4:
+        request |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.1}
+    if draw.random() < 0.4:
+        # Their first words come often, so text is often held back when a fault strikes.
+        request["stop"] = [f" {draw.choice(words)} {draw.choice(words)}" for _ in range(8)]
+    return request
+
+
+def run_undisturbed(clients: Clients, requests: list[dict[str, Any]]) -> list[Reference]:
+    jobs = [clients.call("POST", "/v1/jobs", each | {"logprobs": 2}) for each in requests]
+    return list(zip(requests, [clients.read(f"/v1/jobs/{job['id']}") for job in jobs], strict=True))
+
+
+def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
+    draw, ports = random.Random(arguments.seed), [free_port(), free_port()]
+    model = arguments.model or str(save_tiny_model(rig.folder / "model"))
+    options = ("--model", model, "--dtype", "float32", "--threads", "1", "--concurrency", "6")
+    redis, apis = rig.redis(), [rig.api(port=port) for port in ports]
+    workers = [rig.worker(*options) for _ in range(2)]
+    print("Workers:", *(worker.id for worker in workers), flush=True)
+    clients = Clients(ports, arguments.patience)
+    distinct = min(DISTINCT_REQUESTS, arguments.jobs // 2 + 1)
+    references = run_undisturbed(
+        clients, [make_request(draw, arguments.tokens) for _ in range(distinct)]
+    )
+    records = [
+        Record(number, *draw.choice(references), was_cancelled=draw.random() < CANCELLED_SHARE)
+        for number in range(arguments.jobs)
+    ]
+
+    faults = Faults(redis, apis, workers, clients.writing, random.Random(draw.random()))
+    kinds = arguments.only.split(",") if arguments.only else list(faults.by_name)
+    # Whole shuffled rounds, so that a short run has as many kinds as it can.
+    plan = [kind for _ in range(arguments.faults) for kind in draw.sample(kinds, len(kinds))]
+    started: list[Future[None]] = []
+    backlog = len(records) // arguments.faults // 2
+    with ThreadPoolExecutor(256) as pool:
+        for turn, kind in enumerate(plan[: arguments.faults]):
+            wait_for(lambda: sum(not each.done() for each in started) <= backlog, 3600)
+            share = records[len(started) : len(records) * (turn + 1) // arguments.faults]
+            started += [
+                pool.submit(clients.carry_out, r, random.Random(draw.random())) for r in share
+            ]
+            time.sleep(draw.uniform(0.1, 0.6))
+            running = redis.client.zcard("tokenspool:leases")
+            print(f"{turn + 1:>4} {kind}, with {running} jobs running", flush=True)
+            faults.by_name[kind]()
+    for each in started:
+        each.result()
+
+    jobs = [job for job in clients.listed() if job["metadata"]]
+    for job in jobs:
+        records[job["metadata"]["number"]].job = job
+    endings = Counter(each["outcome"] for job in jobs for each in job["attempt_history"])
+    tokens = sum(job["usage"]["completion_tokens"] for job in jobs)
+    print(f"{len(jobs)} jobs, {tokens} tokens, {clients.reconnects} reconnects, {dict(endings)}")
+    return check(records, [job["metadata"]["number"] for job in jobs])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=400, help="the longest output")
+    parser.add_argument("--model", help="default: a tiny one with random weights")
+    parser.add_argument("--only", help="the kinds of fault, with commas")
+    parser.add_argument("--patience", type=float, default=120, help="silent seconds until stuck")
+    with Rig() as rig:
+        verdict = run(parser.parse_args(), rig)
+    for kind, number, detail in verdict.problems[:20]:
+        print(f"request {number} {kind}: {detail}")
+    for tie in verdict.near_ties:
+        print(f"near-tie: {tie}")
+    counts = Counter(kind for kind, _, _ in verdict.problems)
+    print(
+        ", ".join(f"{counts[kind]} {kind}" for kind in ("lost", "stuck", "duplicated", "altered"))
+    )
+    return 1 if verdict.problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""Clients that retry their submits, and readers that drop and reconnect. Plain HTTP only."""
+
+import contextlib
+import http.client
+import json
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from benchmarks.chaos.checker import Event, Record
+
+BROKEN = (OSError, http.client.HTTPException, json.JSONDecodeError)
+
+
+class Clients:
+    def __init__(self, ports: Sequence[int], patience: float):
+        """A job is given up as stuck once nothing of any job has been heard for `patience` s."""
+        self._ports = ports
+        self._patience = patience
+        self._heard_at = time.monotonic()
+        self.reconnects = 0
+        # Held for each submit and cancel. Redis promises nothing of those that it forgets.
+        self.writing = threading.Lock()
+
+    @property
+    def have_given_up(self) -> bool:
+        return time.monotonic() > self._heard_at + self._patience
+
+    def carry_out(self, record: Record, draw: random.Random) -> None:
+        self._heard_at = time.monotonic()
+        body = record.request | {"metadata": {"number": record.number}}
+        if not (job := self.call("POST", "/v1/jobs", body, key=f"chaos-{record.number}")):
+            return
+        path = f"/v1/jobs/{job['id']}"
+        with ThreadPoolExecutor(2) as pool:
+            steady = pool.submit(self.read, path)
+            flighty = pool.submit(self.read, path, random.Random(draw.random()))
+            if record.was_cancelled:
+                time.sleep(draw.uniform(0, 1))
+                self.call("POST", f"{path}/cancel")
+        # A reader may have seen an end that Redis then forgot, and that must come again.
+        record.readers = [steady.result(), flighty.result(), self.read(path)]
+
+    def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
+        """The answer, through any number of failures; None for a 404."""
+        while True:
+            gate = self.writing if method == "POST" else contextlib.nullcontext()
+            with contextlib.suppress(*BROKEN), gate, self._open(method, path, body, key) as answer:
+                if answer.status < 429:
+                    return json.load(answer) if answer.status < 300 else None
+            if self.have_given_up:
+                return None
+            time.sleep(0.1)
+
+    def read(self, path: str, drops: random.Random | None = None) -> list[Event]:
+        events: list[Event] = []
+        while True:
+            after = events[-1]["id"] if events else 0
+            enough = len(events) + drops.randint(1, 80) if drops else None
+            query = f"{path}/stream?format=ndjson&after={after}"
+            with contextlib.suppress(*BROKEN), self._open("GET", query) as answer:
+                if answer.status in (204, 404):
+                    break
+                for event in map(json.loads, answer if answer.status == 200 else ()):
+                    if "id" in event:
+                        events.append(event)
+                        self._heard_at = time.monotonic()
+                    if len(events) == enough or self.have_given_up:
+                        break
+            if self.have_given_up or (events and events[-1]["event"] == "end"):
+                break
+            self.reconnects += 1
+            time.sleep(0 if len(events) == enough else 0.1)
+        return events
+
+    def listed(self) -> Iterator[dict[str, Any]]:
+        self._heard_at, after = time.monotonic(), ""
+        while jobs := self.call("GET", f"/v1/jobs?limit=200&after={after}")["data"]:
+            yield from jobs
+            after = jobs[-1]["id"]
+
+    @contextlib.contextmanager
+    def _open(
+        self, method: str, path: str, body: object = None, key: str = ""
+    ) -> Iterator[http.client.HTTPResponse]:
+        connection = http.client.HTTPConnection("127.0.0.1", random.choice(self._ports), timeout=15)
+        with contextlib.closing(connection):
+            content = None if body is None else json.dumps(body)
+            connection.request(method, path, content, {"Idempotency-Key": key} if key else {})
+            with connection.getresponse() as answer:
+                yield answer

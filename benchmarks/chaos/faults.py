@@ -1,0 +1,87 @@
+"""The faults. Each strikes and undoes itself, without waiting for the system to recover."""
+
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from benchmarks.rig import Api, Process, RedisServer, Worker, wait_for
+
+
+class Faults:
+    def __init__(
+        self,
+        redis: RedisServer,
+        apis: Sequence[Api],
+        workers: Sequence[Worker],
+        writing: threading.Lock,
+        draw: random.Random,
+    ):
+        self._redis, self._apis, self._workers = redis, apis, workers
+        self._writing, self._draw = writing, draw
+        self.by_name: dict[str, Callable[[], None]] = {
+            "worker-killed": lambda: self._restart(self._busy_worker()),
+            "worker-terminated": lambda: self._deploy(self._busy_worker()),
+            "worker-frozen": self._freeze_worker,
+            "api-killed": lambda: self._restart(draw.choice(apis)),
+            "api-terminated": lambda: self._deploy(draw.choice(apis)),
+            "messages-lost": self._lose_messages,
+            "pubsub-dropped": self._drop_pubsub,
+            "redis-killed": lambda: self._restart(redis, pause=draw.uniform(0, 4)),
+            "redis-forgets": self._forget,
+            "redis-full": self._fill,
+            "all-killed": lambda: self._restart(redis, *apis, *workers),
+        }
+
+    def _busy_worker(self) -> Worker:
+        running = " ".join(map(str, self._redis.client.scan_iter("tokenspool:running:*", 10_000)))
+        busy = [each for each in self._workers if f"-{each.popen.pid}-" in running]
+        return self._draw.choice(busy or self._workers)
+
+    @staticmethod
+    def _restart(*processes: Process, pause: float = 0) -> None:
+        for process in processes:
+            process.kill()
+        time.sleep(pause)
+        for process in processes:
+            process.start()
+
+    @staticmethod
+    def _deploy(process: Process) -> None:
+        process.terminate()
+        process.start()
+
+    def _freeze_worker(self) -> None:
+        worker = self._busy_worker()
+        worker.signal_all(signal.SIGSTOP)
+        time.sleep(self._draw.uniform(4, 8))  # Sometimes its leases lapse, and sometimes not.
+        worker.signal_all(signal.SIGCONT)
+
+    def _lose_messages(self) -> None:
+        """What is left when a process dies between the store and the broker."""
+        for queue in self._redis.client.scan_iter("tokenspool:queue:*", 10_000):
+            self._redis.client.delete(queue)
+
+    def _drop_pubsub(self) -> None:
+        self._redis.client.client_kill_filter(_type="pubsub")
+
+    def _fill(self) -> None:
+        self._redis.client.config_set("maxmemory", "1000")
+        time.sleep(1.5)
+        self._redis.client.config_set("maxmemory", "0")
+
+    def _forget(self) -> None:
+        """A power cut: the journal lacks its last half second."""
+        client = self._redis.client
+        client.config_set("auto-aof-rewrite-percentage", "0")
+        wait_for(lambda: not client.info()["aof_rewrite_in_progress"])
+        with self._writing:
+            journals = (self._redis.folder / "appendonlydir").glob("*.incr.aof")
+            journal = max(journals, key=lambda each: int(each.name.split(".")[-3]))
+            size = journal.stat().st_size
+            time.sleep(0.5)
+            self._redis.kill()
+            os.truncate(journal, size)
+        self._redis.start()

@@ -1,0 +1,1 @@
+"""The serving layer, measured apart from any model: its tokens cost nothing."""

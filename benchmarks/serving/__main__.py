@@ -1,0 +1,41 @@
+"""Measure the serving layer: python -m benchmarks.serving [NAME ...]"""
+
+import argparse
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.rig import Rig
+from benchmarks.serving import load, recovery, streams
+
+MEASURES: dict[str, Callable[[Rig, float], Any]] = {
+    "first-token": streams.first_token,
+    "many-streams": streams.many_streams,
+    "relay-rate": streams.highest_rates,
+    "redis-rate": streams.redis_rate,
+    "replay": streams.replay,
+    "takeover": recovery.takeover,
+    "lost-message": recovery.lost_message,
+    "outage": recovery.outage,
+    "preemption": recovery.preemption,
+    "deep-queue": load.deep_queue,
+    "soak": load.soak,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MEASURES))
+    parser.add_argument("--scale", type=float, default=1, help="of each measurement's size")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - MEASURES.keys():
+        parser.error(f"{unknown.pop()} is not one of {', '.join(MEASURES)}")
+    print("| Measure | Figure | Target |\n|---|---|---|")
+    for name in arguments.names or MEASURES:
+        with Rig() as rig:
+            if waiting := MEASURES[name](rig, arguments.scale):
+                asyncio.run(waiting)
+
+
+if __name__ == "__main__":
+    main()

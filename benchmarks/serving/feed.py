@@ -1,0 +1,95 @@
+"""Appending tokens as a worker's log writer would, and timing their arrival at open streams."""
+
+import asyncio
+import re
+import resource
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.serving.free_worker import CARD
+from tasks.events import store_token
+from tasks.leases import Append, Leases
+from tasks.link import connect
+
+STAMP = re.compile(rb'"@(\d+\.\d{6})"')
+
+
+class Feeder:
+    """It claims jobs itself: thousands of slots' threads would crowd out what is measured."""
+
+    def __init__(self, redis_url: str, jobs: int):
+        self._leases = Leases(connect(redis_url), CARD.key, "feeder")
+        self._claims = [claim for n in range(jobs) if (claim := self._leases.claim(f"lease-{n}"))]
+        self._logged = [0] * len(self._claims)
+        self._beat_at = 0.0
+
+    def append(self, jobs: Sequence[int], texts: Sequence[str]) -> None:
+        if time.monotonic() > self._beat_at + 2:
+            self._beat_at = time.monotonic()
+            self._leases.beat(len(self._claims), {}, [each.lease for each in self._claims])
+        texts = [text or f"@{time.monotonic():.6f}" for text in texts]
+        tokens = [(store_token(12345, text, 2**32 - 1), text) for text in texts]
+        claims = [(self._claims[job], self._logged[job]) for job in jobs]
+        answers = self._leases.append([Append(c.job_id, c.lease, n, tokens) for c, n in claims])
+        for job, logged in zip(jobs, answers, strict=True):
+            if logged is None:
+                raise RuntimeError("a lease was lost")
+            self._logged[job] = logged
+
+    def run(self, batch: int, tokens_per_s: float, seconds: float, text: str = "") -> int:
+        """One token each, for `batch` jobs at a time. An empty text is the time of its append."""
+        start, sent = time.monotonic(), 0
+        while (now := time.monotonic()) < start + seconds:
+            time.sleep(max(0, start + sent / tokens_per_s - now))
+            self.append([(sent + n) % len(self._claims) for n in range(batch)], [text])
+            sent += batch
+        return sent
+
+
+def feed(redis_url: str, jobs: int, pipe: Any) -> None:
+    """For a process of its own: it runs each order that comes down the pipe."""
+    feeder = Feeder(redis_url, jobs)
+    while True:
+        pipe.send(feeder.run(*pipe.recv()))
+
+
+class Streams:
+    def __init__(self, port: int):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+        self._port = port
+        self._transports: list[asyncio.Transport] = []
+        self.delays: list[float] = []
+        self.answered = 0
+
+    async def open(self, job_ids: Sequence[str]) -> None:
+        loop = asyncio.get_running_loop()
+        for job_id in job_ids:
+            transport, _ = await loop.create_connection(
+                lambda: _Reader(self), "127.0.0.1", self._port
+            )
+            request = f"GET /v1/jobs/{job_id}/stream HTTP/1.1\r\nHost: localhost\r\n\r\n"
+            transport.write(request.encode())
+            self._transports.append(transport)
+            while len(self._transports) - self.answered > 50:
+                await asyncio.sleep(0.005)
+        while self.answered < len(self._transports):
+            await asyncio.sleep(0.005)
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.abort()
+
+
+class _Reader(asyncio.Protocol):
+    def __init__(self, streams: Streams):
+        self._streams = streams
+        self._rest: bytes | None = None
+
+    def data_received(self, data: bytes) -> None:
+        if self._rest is None:
+            self._streams.answered += 1
+        whole, _, self._rest = ((self._rest or b"") + data).rpartition(b"\n")
+        now = time.monotonic()
+        self._streams.delays += [now - float(stamp) for stamp in STAMP.findall(whole)]

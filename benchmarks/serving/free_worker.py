@@ -1,0 +1,75 @@
+"""A real worker, with Celery and the log writer, whose tokens cost nothing."""
+
+import argparse
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from tasks.card import Card
+from tasks.link import connect
+from tasks.logs import configure_logging
+from tasks.options import add_options, from_arguments
+from tasks.settings import WorkerSettings
+from tasks.spec import JobSpec
+from workers.engine.results import Output
+from workers.service import serve
+
+TOKENIZER = Tokenizer(models.WordLevel({"word": 0}, unk_token="word")).to_str()
+CARD = Card("free", "1", 1_000_000, 50_000, TOKENIZER, chat_template="{{ messages[0].content }}")
+# A job with this seed gets a token every 10 ms, so that there is time to disturb it.
+PACED = 1
+
+
+class FreeSource:
+    card = CARD
+
+    def __init__(self, slots: int):
+        self.slots = slots
+        self._left: dict[Hashable, int] = {}
+        self._paced: set[Hashable] = set()
+
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Any:
+        return key, spec.max_tokens - len(logged), spec.seed == PACED
+
+    def spell(self, token_id: int) -> bytes:
+        return b" word"
+
+    def report(self) -> dict[str, Any]:
+        return {"device": "none"}
+
+    def enter_thread(self) -> None:
+        pass
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._left)
+
+    def add(self, prepared: Any) -> None:
+        key, self._left[prepared[0]], is_paced = prepared
+        if is_paced:
+            self._paced.add(key)
+
+    def remove(self, key: Hashable) -> None:
+        self._left.pop(key, None)
+        self._paced.discard(key)
+
+    def step(self) -> list[Output]:
+        if self._paced:
+            time.sleep(0.01)
+        outputs = []
+        for key, left in list(self._left.items()):
+            self._left[key] = left - 1
+            outputs.append(Output(key, 12345, " word", "", 0, None if left > 1 else "length"))
+            if left <= 1:
+                self.remove(key)
+        return outputs
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    add_options(parser, WorkerSettings)
+    settings = from_arguments(WorkerSettings, parser.parse_args())
+    configure_logging("worker", settings.log_level, settings.log_format)
+    serve(FreeSource(settings.concurrency or 16), connect(settings.redis_url), settings)

@@ -1,0 +1,53 @@
+"""That nothing grows with the jobs that have passed, and nothing slows with those that wait."""
+
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from benchmarks.rig import Rig, wait_for
+from benchmarks.serving.stage import Stage, report
+
+
+def soak(rig: Rig, scale: float) -> None:
+    stage, jobs = Stage(rig, "--retention", "2"), int(20_000 * scale)
+    worker, client = psutil.Process(stage.worker().popen.pid), stage.redis.client
+    keys = client.dbsize()
+
+    def after(count: int) -> list[float]:
+        with ThreadPoolExecutor(8) as pool:
+            made = sum(pool.map(lambda _: len([*stage.stream(max_tokens=8)]), range(count)))
+        if made != 8 * count:
+            raise RuntimeError(f"{made} tokens came instead of {8 * count}")
+        wait_for(lambda: not client.exists("tokenspool:expiry"))
+        sizes = [each.memory_info().rss for each in (stage.api_process, worker)]
+        return [size / 1e6 for size in (*sizes, client.info()["used_memory"])]
+
+    warm, end = after(jobs // 10), after(jobs)
+    report(f"Redis keys before and after {jobs:,} jobs", f"{keys}, {client.dbsize()}", "the same")
+    for name, first, last in zip(("API", "Worker", "Redis"), warm, end, strict=True):
+        report(f"{name} memory before and after", f"{first:.1f} MB, {last:.1f} MB", "no growth")
+
+
+def deep_queue(rig: Rig, scale: float) -> None:
+    """Two deployments take turns, so that the machine's drift falls on both."""
+    depths = int(1000 * scale), int(100_000 * scale)
+    with Rig() as other:
+        stages = [Stage(each, "--max-queued", "1000000") for each in (rig, other)]
+        middles = [s.store_jobs(depth)[depth // 2] for s, depth in zip(stages, depths, strict=True)]
+        calls: dict[str, Callable[[Stage, str], object]] = {
+            "Submit": lambda stage, _: stage.call("POST", "/v1/jobs", {"prompt": "word"})["id"],
+            "A job's status": lambda stage, job: stage.call("GET", f"/v1/jobs/{job}")["id"],
+            "/v1/status": lambda stage, _: stage.call("GET", "/v1/status"),
+        }
+        for name, call in calls.items():
+            times: list[list[float]] = [[], []]
+            for turn in range(2 * int(200 * scale + 1)):
+                start = time.perf_counter()
+                call(stages[turn % 2], middles[turn % 2])
+                times[turn % 2].append(1000 * (time.perf_counter() - start))
+            few, many = map(statistics.median, times)
+            figure = f"{few:.2f} ms, {many:.2f} ms: {many / few:.2f}x"
+            report(f"{name} with {depths[0]:,} and {depths[1]:,} queued", figure, "1.5x")

@@ -1,0 +1,72 @@
+"""A Redis and an API for one measurement, and the ways to act on them."""
+
+import http.client
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import psutil
+
+from benchmarks.rig import Rig, Worker, free_port, wait_for
+from benchmarks.serving.free_worker import CARD
+from tasks.job import NewJob
+from tasks.link import connect
+from tasks.registry import Registry
+from tasks.spec import JobSpec
+from tasks.store import Admission, Store
+
+FREE_WORKER = (sys.executable, "-m", "benchmarks.serving.free_worker")
+
+
+class Stage:
+    def __init__(self, rig: Rig, *api_options: str):
+        self.rig, self.redis, self.port = rig, rig.redis(), free_port()
+        self.api = rig.api(*api_options, port=self.port)
+        self.link = connect(rig.redis_url)
+        Registry(self.link).publish(CARD)
+        self._connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        wait_for(self._answers)
+
+    def _answers(self) -> bool:
+        with suppress(OSError), closing(self._connection):
+            return bool(self.call("GET", "/health"))
+        return False
+
+    @property
+    def api_process(self) -> psutil.Process:
+        return self.api.family()[-1]
+
+    def worker(self, slots: int = 16) -> Worker:
+        worker = self.rig.worker("--concurrency", str(slots), program=FREE_WORKER)
+        wait_for(lambda: worker.id in str(self.call("GET", "/v1/workers")))
+        time.sleep(0.5)  # Its consumer starts beside its heartbeat.
+        return worker
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        self._connection.request(method, path, None if body is None else json.dumps(body))
+        return json.load(self._connection.getresponse())
+
+    def stream(self, **fields: object) -> Iterator[dict[str, Any]]:
+        """Submit a job and give its tokens."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            body = json.dumps({"prompt": "word", "stream": True, **fields})
+            connection.request("POST", "/v1/jobs?format=ndjson", body)
+            yield from (e for e in map(json.loads, connection.getresponse()) if "token_id" in e)
+
+    def store_jobs(self, count: int, tokens: int = 999_000) -> list[str]:
+        """Straight into the store, with no Celery message."""
+        jobs = [NewJob(JobSpec([0], tokens), 86400) for _ in range(count)]
+        for start in range(0, count, 200):
+            Store(self.link).submit(CARD.key, jobs[start : start + 200], Admission())
+        return [job.id for job in jobs]
+
+
+def report(what: str, figure: str, target: str = "") -> None:
+    print(f"| {what} | {figure} | {target} |", flush=True)
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
