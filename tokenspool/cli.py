@@ -22,6 +22,7 @@ COMMANDS = {
     "status": ("tokenspool.commands.status", "show where a job stands"),
     "cancel": ("tokenspool.commands.cancel", "cancel jobs"),
     "jobs": ("tokenspool.commands.jobs", "list jobs, newest first"),
+    "batch": ("tokenspool.batch.command", "run a file of prompts and write the results"),
     "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
     "keys": ("tokenspool.keys", "create, list and revoke API keys"),
     "health": ("tokenspool.health", "check this host's worker, or an API"),

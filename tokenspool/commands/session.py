@@ -102,7 +102,7 @@ def write(text: str) -> None:
     if sys.stdout.isatty():
         sys.stdout.buffer.write(harmless(text, "\n\t").encode(sys.stdout.encoding, "replace"))
     else:
-        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()
 
 

@@ -1,0 +1,1 @@
+"""`tokenspool batch`: a file of prompts in, a file of results out."""
