@@ -24,12 +24,16 @@ from web.structured import NamedSchema, schema_of
 LOGPROBS = "message.output_text.logprobs"
 
 
-class FunctionTool(Function):
+class OfFunction(Strict):
     type: Literal["function"]
 
 
-class NamedTool(Strict):
-    type: Literal["function"]
+# As a base, `type` is checked first. So a built-in tool is refused for it, not for lacking a name.
+class FunctionTool(Function, OfFunction):
+    pass
+
+
+class NamedTool(OfFunction):
     name: str
 
 
