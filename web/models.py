@@ -79,7 +79,7 @@ class Models:
         if not known:
             raise ApiError(503, "no_model", "No worker has loaded a model yet. Try again shortly.")
         if name:
-            matches = [each for each in known.values() if _short(each.name) == name]
+            matches = [each for each in known.values() if short_name(each.name) == name]
             matches = [known[name]] if name in known else matches
         else:
             matches = list(known.values())
@@ -111,5 +111,5 @@ class Models:
         self._loaded[card_key] = ServedModel(card_key, card)
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2]

@@ -29,6 +29,10 @@ def public(view: View) -> View:
     return view
 
 
+def is_public(view: Callable[..., Any] | None) -> bool:
+    return view in _PUBLIC
+
+
 def job_url(job: Job, use: str) -> str:
     keyring, path = services().keyring, f"/v1/jobs/{job.id}/{use}"
     return f"{path}?token={keyring.sign(use, job.id, job.owner)}" if keyring.is_locked else path
@@ -53,7 +57,7 @@ def admit() -> Response | None:
             origins.refuse_strangers(shared.settings)
     if preflight := origins.answer_preflight(shared.settings):
         return preflight
-    if current_app.view_functions.get(endpoint or "") in _PUBLIC:
+    if is_public(current_app.view_functions.get(endpoint or "")):
         return None
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     identify = partial(
