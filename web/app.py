@@ -12,6 +12,7 @@ from web.jobs import routes as jobs
 from web.monitoring import routes as monitoring
 from web.openai import routes as openai
 from web.openai.responses import routes as responses
+from web.openapi import routes as openapi
 from web.services import Services
 from web.triton import routes as triton
 
@@ -41,6 +42,7 @@ def create_app(services: Services) -> Flask:
     app.register_blueprint(openai.routes)
     app.register_blueprint(responses.routes)
     app.register_blueprint(triton.routes)
+    app.register_blueprint(openapi.routes)
     return app
 
 

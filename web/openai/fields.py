@@ -56,6 +56,7 @@ class OpenAiRequest(Sampling):
     timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
         None, description="Seconds from submit, after which the job fails."
     )
+    webhook_url: str | None = Field(None, description="It gets one event, at each job's end.")
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:

@@ -59,6 +59,13 @@ def ready() -> Response:
     return _readiness(lambda: any(each.workers for each in services().registry.models().values()))
 
 
+@routes.post("/repository/index")
+def index() -> Response:
+    return jsonify(
+        [wire.show_entry(each) for _, each in sorted(services().registry.models().items())]
+    )
+
+
 @model_route("GET", "/ready")
 def model_ready(name: str, version: str = wire.VERSION) -> Response:
     return _readiness(lambda: _find(name, version).workers)

@@ -5,8 +5,10 @@ from typing import Any
 
 from tasks.events import End
 from tasks.job import Job
+from tasks.registry import Listing
 from web.errors import ApiError
 from web.foreground import check_completed
+from web.models import short_name
 from web.relay.cursor import Status, Update
 from web.streams import wire_json
 from web.triton.request import GenerateRequest
@@ -57,6 +59,12 @@ def show_stream(
             facts = wire_json(_facts(asked, update.finish_reason, *counts))[1:-1]
             if update.text or facts or is_one_frame:
                 yield frame(update.text, facts and f", {facts}")
+
+
+def show_entry(listing: Listing) -> dict[str, str]:
+    """Under the last part of its name, since a path has no room for a slash."""
+    state = "READY" if listing.workers else "UNAVAILABLE"
+    return {"name": short_name(listing.name), "version": VERSION, "state": state}
 
 
 def show_model(name: str) -> dict[str, Any]:

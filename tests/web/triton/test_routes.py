@@ -103,6 +103,8 @@ def test_readiness_follows_the_workers_and_only_health_needs_no_key(deployment):
     assert statuses(http) == [200, 400, 400]
     worker = deployment.scripted_worker("--name", "org/small")
     assert statuses(http.until_ready()) == [200, 200, 200]
+    listed = http.post("/v2/repository/index").json()
+    assert listed == [{"name": "small", "version": "1", "state": "READY"}]
     assert statuses(stranger) == [200, 200, 401]
     assert "API key" in stranger.get("/v2/models/small").json()["error"]
     worker.terminate()

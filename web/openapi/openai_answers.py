@@ -1,0 +1,181 @@
+"""The shapes of the answers on OpenAI's routes."""
+
+from typing import Any, Literal
+
+from web.openapi.job_answers import Answer
+
+
+class Model(Answer):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+    workers: int
+
+
+class Models(Answer):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Usage(Answer):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class Chance(Answer):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Logprob(Chance):
+    top_logprobs: list[Chance]
+
+
+class ChatLogprobs(Answer):
+    content: list[Logprob]
+
+
+class FunctionCall(Answer):
+    name: str
+    arguments: str
+
+
+class ChatCall(Answer):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(Answer):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ChatCall] | None = None
+
+
+class ChatChoice(Answer):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class Envelope(Answer):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class ChatCompletion(Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class TextLogprobs(Answer):
+    """With echo, the first token has no probability."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(Answer):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+class Completion(Envelope):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ContentPart(Answer):
+    type: Literal["input_text", "output_text", "reasoning_text"]
+    text: str
+    logprobs: list[Logprob] | None = None
+
+
+class ResponseItem(Answer):
+    id: str
+    type: Literal["message", "reasoning", "function_call", "function_call_output"]
+    status: Literal["in_progress", "completed", "incomplete"]
+    role: str | None = None
+    content: list[ContentPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | None = None
+
+
+class ResponseUsage(Answer):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class Response(Answer):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    model: str
+    output: list[ResponseItem]
+    error: dict[str, str] | None
+    incomplete_details: dict[str, str] | None
+    usage: ResponseUsage | None
+    background: bool
+    previous_response_id: str | None
+    metadata: dict[str, Any]
+
+
+class File(Answer):
+    id: str
+    object: Literal["file"]
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    purpose: str
+    status: Literal["processed"]
+
+
+class RequestCounts(Answer):
+    total: int
+    completed: int
+    failed: int
+
+
+class Batch(Answer):
+    id: str
+    object: Literal["batch"]
+    status: str
+    endpoint: str
+    model: str | None
+    completion_window: str
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: dict[str, Any] | None
+    request_counts: RequestCounts
+    usage: ResponseUsage
+    metadata: dict[str, Any]
+    webhook: dict[str, Any] | None
+    created_at: int
+    expires_at: int
+    paused_at: int | None
+    completed_at: int | None
