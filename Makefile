@@ -1,5 +1,6 @@
 # make run    set everything up and serve; options go in ARGS="--model NAME --port 8001"
 # make test   set everything up and run the tests; pytest's options go in ARGS too
+# make docs   rewrite docs/configuration.md from the settings
 
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,7 +9,7 @@ PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; 
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
 
-.PHONY: run test test-gpu lint setup setup-dev lock
+.PHONY: run test test-gpu lint setup setup-dev docs lock
 
 run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
@@ -27,9 +28,13 @@ lint: $(VENV)/dev-installed
 	$(BIN)/lint-imports
 
 setup: $(VENV)/installed
-	@$(BIN)/python scripts/install_redis.py
+	@$(BIN)/python -m scripts.install_programs
 
-setup-dev: setup $(VENV)/dev-installed
+setup-dev: $(VENV)/dev-installed
+	@$(BIN)/python -m scripts.install_programs --tests
+
+docs: $(VENV)/installed
+	$(BIN)/python -m scripts.configuration_page
 
 $(VENV)/installed: pyproject.toml requirements.lock
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed; name it with PYTHON=" >&2; exit 1; }

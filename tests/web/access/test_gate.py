@@ -21,7 +21,7 @@ from tasks.settings import ApiSettings
 from web.app import create_app
 from web.services import Services
 app = create_app(Services(ApiSettings(redis_url=sys.argv[1])))
-print(json.dumps([(method, rule.rule) for rule in app.url_map.iter_rules() for method in rule.methods]))
+print(json.dumps([(m, rule.rule) for rule in app.url_map.iter_rules() for m in rule.methods]))
 """
 
 

@@ -1,0 +1,32 @@
+# One worker a GPU, each with its own concurrency:
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+# Add `--profile gpu1` for a second GPU. For a third, copy worker-gpu1 and change its numbers.
+
+x-cuda: &cuda
+  args: {TORCH_INDEX: ""}
+
+services:
+  worker:
+    build: *cuda
+    environment:
+      # A container sees only its own GPU, as number 0.
+      TOKENSPOOL_DEVICE: "0"
+      TOKENSPOOL_CONCURRENCY: ${GPU0_CONCURRENCY:-${TOKENSPOOL_CONCURRENCY:-}}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, device_ids: ["0"], capabilities: [gpu]}
+
+  worker-gpu1:
+    extends: {file: docker-compose.yml, service: worker}
+    profiles: [gpu1]
+    build: *cuda
+    environment:
+      TOKENSPOOL_DEVICE: "0"
+      TOKENSPOOL_CONCURRENCY: ${GPU1_CONCURRENCY:-${TOKENSPOOL_CONCURRENCY:-}}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, device_ids: ["1"], capabilities: [gpu]}

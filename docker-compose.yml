@@ -1,0 +1,132 @@
+# Redis, the API and a CPU worker: `docker compose up`, then open http://localhost:8000.
+# Any TOKENSPOOL_ setting may go in a file named .env beside this one. See docs/deploy.md.
+name: tokenspool
+
+x-service: &service
+  restart: unless-stopped
+  security_opt: ["no-new-privileges:true"]
+  cap_drop: [ALL]
+  logging:
+    driver: json-file
+    options: {max-size: 20m, max-file: "5"}
+
+x-tokenspool: &tokenspool
+  <<: *service
+  init: true
+  env_file:
+    - {path: .env, required: false}
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-redis-url: &redis-url redis://:${REDIS_PASSWORD:-tokenspool}@redis:6379
+
+services:
+  redis:
+    <<: *service
+    image: redis:7.4-alpine
+    user: redis
+    command:
+      - redis-server
+      - --requirepass
+      - ${REDIS_PASSWORD:-tokenspool}
+      - --appendonly
+      - "yes"
+      - --save
+      - ""
+      - --maxmemory
+      - ${REDIS_MAXMEMORY:-2gb}
+      - --maxmemory-policy
+      - noeviction
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:-tokenspool}
+    volumes: ["redis:/data"]
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 2s
+      timeout: 3s
+      start_period: 10m
+    stop_grace_period: 60s
+
+  api:
+    <<: *tokenspool
+    build: {context: ., target: api}
+    command: [tokenspool, api]
+    environment:
+      TOKENSPOOL_REDIS_URL: *redis-url
+      TOKENSPOOL_API_KEY: ${TOKENSPOOL_API_KEY:-}
+      TOKENSPOOL_HOST: 0.0.0.0
+      TOKENSPOOL_PORT: 8000
+      # Safe only while the port is published on loopback. deploy/shared.yml changes both.
+      TOKENSPOOL_ALLOW_NO_KEY: "true"
+      TOKENSPOOL_ALLOWED_HOST: api,${TOKENSPOOL_ALLOWED_HOST:-}
+    ports: ["127.0.0.1:${TOKENSPOOL_PORT:-8000}:8000"]
+    ulimits: {nofile: 65536}
+    healthcheck:
+      test: [CMD, tokenspool, health, --api, "http://127.0.0.1:8000"]
+      interval: 10s
+      timeout: 10s
+      start_period: 1m
+    # Longer than TOKENSPOOL_GRACE, for which it finishes the requests that cannot be resumed.
+    stop_grace_period: 30s
+
+  worker:
+    <<: *tokenspool
+    build: {context: ., target: worker}
+    command: [tokenspool, worker]
+    environment:
+      TOKENSPOOL_REDIS_URL: *redis-url
+      TOKENSPOOL_MODEL: ${TOKENSPOOL_MODEL:-}
+      TOKENSPOOL_DEVICE: cpu
+      # .env may hold this, and a worker has no use for it.
+      TOKENSPOOL_API_KEY: ""
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes: ["cache:/cache"]
+    healthcheck:
+      test: [CMD, tokenspool, health]
+      interval: 15s
+      timeout: 10s
+      # The first start downloads the model.
+      start_period: 1h
+    # It hands its jobs back, and does not wait for their ends.
+    stop_grace_period: 15s
+
+  prometheus:
+    <<: *service
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    configs:
+      - {source: metrics-key, target: /etc/prometheus/key}
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    ports: ["127.0.0.1:9090:9090"]
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    <<: *service
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/tokenspool.json
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/tokenspool.yml:ro
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/tokenspool.yml:ro
+      - ./deploy/grafana/dashboard.json:/etc/grafana/dashboards/tokenspool.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+    depends_on: [prometheus]
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+
+configs:
+  metrics-key:
+    content: ${METRICS_KEY:-${TOKENSPOOL_API_KEY:-none}}
+
+volumes:
+  redis:
+  cache:
+  prometheus:
