@@ -13,6 +13,7 @@ from web.monitoring import routes as monitoring
 from web.openai import routes as openai
 from web.openai.responses import routes as responses
 from web.openapi import routes as openapi
+from web.page import routes as page
 from web.services import Services
 from web.triton import routes as triton
 
@@ -39,6 +40,7 @@ def create_app(services: Services) -> Flask:
     app.register_blueprint(files.routes)
     app.register_blueprint(batches.routes)
     app.register_blueprint(monitoring.routes)
+    app.register_blueprint(page.routes)
     app.register_blueprint(openai.routes)
     app.register_blueprint(responses.routes)
     app.register_blueprint(triton.routes)

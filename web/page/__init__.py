@@ -1,0 +1,1 @@
+"""The page at /, and the browser client that it is made with."""

@@ -1,0 +1,47 @@
+"""Serving the page's files as they are. They hold no data, so they need no key."""
+
+from pathlib import Path
+
+from flask import Blueprint, Response, send_from_directory
+
+from web.access.gate import public
+
+routes = Blueprint("page", __name__)
+
+FILES = Path(__file__).with_name("static")
+# Named here, because a system's own table may be wrong, and a browser then runs no module.
+TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+POLICY = "; ".join(
+    [
+        "default-src 'none'",
+        *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+        *(f"{what} 'none'" for what in ("base-uri", "form-action", "frame-ancestors")),
+        # The browser then refuses to turn any string into markup.
+        "require-trusted-types-for 'script'",
+    ]
+)
+
+
+@routes.get("/")
+@public
+def index() -> Response:
+    return part("index.html")
+
+
+@routes.get("/client.js")
+@public
+def client() -> Response:
+    return part("client.js")
+
+
+@routes.get("/page/<name>")
+@public
+def part(name: str) -> Response:
+    response = send_from_directory(FILES, name, mimetype=TYPES.get(Path(name).suffix))
+    response.headers["Content-Security-Policy"] = POLICY
+    return response
