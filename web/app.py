@@ -39,11 +39,12 @@ def create_app(services: Services) -> Flask:
     app.register_blueprint(jobs.routes)
     app.register_blueprint(files.routes)
     app.register_blueprint(batches.routes)
+    # Later hooks run first, and monitoring must see an error's code before Triton's drops it.
+    app.register_blueprint(triton.routes)
     app.register_blueprint(monitoring.routes)
     app.register_blueprint(page.routes)
     app.register_blueprint(openai.routes)
     app.register_blueprint(responses.routes)
-    app.register_blueprint(triton.routes)
     app.register_blueprint(openapi.routes)
     return app
 

@@ -15,6 +15,7 @@ from web.callers import caller, no_such_job
 from web.errors import ApiError, as_api_error
 from web.intake import accept
 from web.relay.cursor import Lost, Status, Update
+from web.relay.hangup import HungUpError
 from web.services import services
 from web.streams import SSE, admit_reader, chunked
 
@@ -34,7 +35,7 @@ IDS_IN_HEADER = 32
 class Call:
     def __init__(self, card: str, jobs: Sequence[NewJob], body: dict[str, Any]):
         self._services, self._sees, self._hangup = services(), caller().sees, admit_reader()
-        self.ids, self.is_repeat = accept(card, jobs, body)
+        self.ids = accept(card, jobs, body).ids
         self.headers = {"X-Job-Id": self.ids[0]}
         if len(self.ids) > 1:
             self.headers["X-Job-Ids"] = ",".join(self.ids[:IDS_IN_HEADER])
@@ -60,7 +61,10 @@ class Call:
                 for _, update in updates:
                     if isinstance(update, Lost) or (isinstance(update, End) and not any_end):
                         check_completed(update)
-            response = jsonify(patiently(lambda: show(self.jobs())))
+            response = jsonify(patiently(lambda: show(self._jobs())))
+        except HungUpError:
+            # nginx's status for it. No client reads it, but the metrics do.
+            raise ApiError(499, "client_left", "The client hung up.") from None
         except Exception as error:
             failure = as_api_error(error)
             # The OpenAI client would otherwise send the request again, and make new jobs.
@@ -71,7 +75,7 @@ class Call:
         response.headers.update(self.headers)
         return response
 
-    def jobs(self) -> list[Job]:
+    def _jobs(self) -> list[Job]:
         found = [self._services.store.get(job_id) for job_id in self.ids]
         if None in found:
             raise no_such_job(self.ids[found.index(None)])

@@ -91,6 +91,8 @@ def checked(lark: str, param: str) -> str:
 def _try(grammar: str) -> str:
     command = [sys.executable, "-P", grammar_trial.__file__]
     trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    if trial.returncode > 0:
+        raise RuntimeError(f"The grammar's trial did not start: {trial.stderr.decode()[-1000:]}")
     if trial.returncode or not trial.stdout:
         return f"it is nested too deeply, or takes over {grammar_trial.SECONDS} seconds to compile."
     # What follows an empty line is a listing of the grammar.

@@ -25,6 +25,7 @@ REFUSED = {
     "conversation": "Use previous_response_id.",
     "context_management": "",
     "chat_template": "The model's own template is used.",
+    "documents": "Put them in chat_template_kwargs.",
     "use_beam_search": "",
     "truncate_prompt_tokens": "A prompt is never cut.",
     "include_stop_str_in_output": "",
@@ -56,6 +57,7 @@ class OpenAiRequest(Sampling):
     timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
         None, description="Seconds from submit, after which the job fails."
     )
+    skip_special_tokens: Literal[True] | None = None
     webhook_url: str | None = Field(None, description="It gets one event, at each job's end.")
 
     @classmethod

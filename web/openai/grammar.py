@@ -28,7 +28,8 @@ def turn_grammar(
     if schema is not None and not tools.is_forced:
         rules["answer"] = json_rule(schema)
         ways.append("answer")
-        if tools.allowed:
+        if tools.allowed or thinking:
+            # Alone, its faults are put down to the right field, and it can be run on plain bytes.
             checked(f"start: {rules['answer']}", param)
     if tools.allowed:
         rules |= _calls(habits, tools)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from web.errors import ApiError
 from web.models import ServedModel
-from web.openai.reading import MARKS, THINK
+from web.openai.reading import CALL, MARKS, THINK
 
 QUESTION = {"role": "user", "content": "?"}
 PROBE = {
@@ -19,14 +19,13 @@ PROBE = {
 PAST_CALL = {
     "id": "012345678",
     "type": "function",
-    "function": {"name": "probe_called", "arguments": {}},
+    "function": {"name": "probe_called", "arguments": {"a": 1}},
 }
 HISTORY = [
     QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [PAST_CALL]},
     {"role": "tool", "tool_call_id": "012345678", "content": "probe_result"},
 ]
-HERMES = re.compile(r"<tool_call>\s*\{")
 LLAMA = re.compile(r'"name":\s*"probe_called",\s*"parameters"|"name": function name, "parameters"')
 # Qwen3-Coder and GLM use Hermes's tag, with no JSON in it.
 NOT_JSON = re.compile(r"<function=|<arg_key>")
@@ -57,9 +56,7 @@ def _find(model: ServedModel) -> Habits:
     call_format: Literal["hermes", "llama"] | None = None
     if shows_tools and LLAMA.search(both):
         call_format = "llama"
-    elif shows_tools and (
-        HERMES.search(both) or ("<tool_call>" in both and not NOT_JSON.search(both))
-    ):
+    elif shows_tools and CALL in both and not NOT_JSON.search(both):
         call_format = "hermes"
     added = model.tokenizer.get_added_tokens_decoder()
     marks = {number: token for number, token in added.items() if token.content in MARKS}

@@ -27,6 +27,7 @@ from web.openapi.job_answers import (
     Ready,
     Workers,
 )
+from web.page import routes as page
 from web.triton.request import GenerateRequest
 
 
@@ -110,6 +111,7 @@ OPERATIONS = {
     "GET /openapi.json": gives("This document", dict[str, Any]),
     "GET /": gives("The page", "text/html"),
     "GET /client.js": gives("A browser client that reconnects", "text/javascript"),
+    "GET /page/{name}": gives("One of the page's files", *page.TYPES.values()),
     "GET /v1/models": gives("List the models", openai.Models),
     "GET /v1/models/{name}": gives("Read a model", openai.Model),
     "POST /v1/chat/completions": makes("Complete a chat", ChatRequest, openai.ChatCompletion, SSE),

@@ -1,5 +1,7 @@
 """A generate request, in the spellings of Triton's vLLM and TensorRT-LLM back ends, and its job."""
 
+import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -13,6 +15,7 @@ from web.models import ServedModel
 from web.specs import make_spec
 from web.structured import ResponseFormat, format_grammar
 
+SCALAR_TEXT = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?(e-?[0-9]{1,2})?")
 OTHER_NAMES = {
     "stop_words": "stop",
     "random_seed": "seed",
@@ -62,11 +65,15 @@ class GenerateRequest(Parameters, Input):
         return self.text_input if isinstance(self.text_input, str) else self.text_input[0]
 
 
+SCALARS = Parameters.model_fields.keys() - {"stop", "stop_words", "logit_bias", "response_format"}
+
+
 def read_request(body: dict[str, Any]) -> GenerateRequest:
     """With every parameter at the top level, under our name for it."""
     flat: dict[str, Any] = {}
     for source in (_inner(body, "parameters"), _inner(body, "sampling_parameters"), body):
         flat |= {OTHER_NAMES.get(k, k): v for k, v in source.items() if v is not None}
+    flat |= {name: _scalar(flat[name]) for name in SCALARS & flat.keys()}
     for name in REFUSED:
         if flat.get(name) and flat[name] != [""]:
             raise invalid(name, f"{name} is not supported.", "unsupported_parameter")
@@ -82,6 +89,15 @@ def make_job(asked: GenerateRequest, model: ServedModel, retention: float) -> Ne
     echo = asked.model_dump(exclude_none=True, by_alias=True, exclude={"text_input"})
     request = {"prompt": asked.prompt, **echo} | {name: getattr(spec, name) for name in RESOLVED}
     return NewJob(spec, retention, request, view={"kind": "triton"})
+
+
+def _scalar(value: Any) -> Any:
+    """Triton's clients also send a number or a flag as text, or as a tensor of one."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, str) and SCALAR_TEXT.fullmatch(value.lower()):
+        return json.loads(value.lower())
+    return value
 
 
 def _inner(body: dict[str, Any], name: str) -> dict[str, Any]:

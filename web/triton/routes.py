@@ -18,6 +18,10 @@ from web.triton.request import GenerateRequest, make_job, read_request
 routes = Blueprint("triton", __name__, url_prefix="/v2")
 
 View = Callable[..., Response]
+NO_ROUTE = (
+    "There is no such route. Use /v2/models/NAME/generate or /generate_stream,"
+    " where NAME is the part of the model's name after its last slash."
+)
 
 
 def model_route(method: str, ending: str) -> Callable[[View], View]:
@@ -37,7 +41,9 @@ def model_route(method: str, ending: str) -> Callable[[View], View]:
 def flatten_error(response: Response) -> Response:
     """Triton's error is one text. This also covers those raised before a route is found."""
     if response.status_code >= 400 and f"{request.path}/".startswith("/v2/") and response.is_json:
-        response.set_data(jsonify(error=response.get_json()["error"]["message"]).get_data())
+        is_unknown = response.status_code == 404 and not request.url_rule
+        message = NO_ROUTE if is_unknown else response.get_json()["error"]["message"]
+        response.set_data(jsonify(error=message).get_data())
     return response
 
 

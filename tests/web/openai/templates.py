@@ -20,4 +20,4 @@ LLAMA = template(
     '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}'
 )
 THINKER = template(opening="<think>\n", offer="")
-XML = template("<tool_call>\n<function={{ call.function.name }}></function>\n</tool_call>")
+XML = template("<tool_call>{name}<arg_key>{key}</arg_key></tool_call>")

@@ -103,11 +103,13 @@ def test_a_hang_up_while_redis_is_away_still_cancels(two_slots):
 
 
 def test_calls_and_resumed_streams_live_through_a_killed_worker_and_api(deployment):
-    http, prompt, tokens = deployment.simple(), "[pace:0.2]", 16
+    http, prompt, tokens = deployment.simple(), "[pace:0.3]", 20
     doomed_api = deployment.api()
     client, doomed = client_of(http), client_of(deployment.client(doomed_api).until_ready())
     text = undisturbed(f"user\n{prompt}\nassistant\n", tokens)
     asked = {"model": "scripted", "messages": user(prompt), "max_tokens": tokens}
+    # The package builds its types on first use, which takes seconds on a busy machine.
+    list(doomed.responses.create(model="scripted", input=say("a"), stream=True))
     with ThreadPoolExecutor() as threads:
         plain = threads.submit(client.chat.completions.create, **asked)
         wait_for(lambda: open_jobs(http))

@@ -150,7 +150,12 @@ def test_the_extras_of_vllm_reach_the_engine_and_cached_tokens_are_counted(real)
 def test_output_validates_after_a_takeover_in_its_middle(real):
     """It kills a worker, so it comes last."""
     wait_for(lambda: len(real.http.workers()) == 2)
-    schema = {"type": "array", "items": {"enum": ["é", 1, None]}, "minItems": 400, "maxItems": 400}
+    schema = {
+        "type": "array",
+        "items": {"enum": ["é", 1, None]},
+        "minItems": 1200,
+        "maxItems": 1200,
+    }
     job = real.http.submit(
         "hi", response_format={"type": "json_schema", "json_schema": {"schema": schema}}
     )

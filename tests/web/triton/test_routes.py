@@ -27,6 +27,11 @@ def test_generate_answers_with_the_prompt_and_its_continuation(http):
         {"max_tokens": 3, "exclude_input_in_output": True, "bad_words": "", "stop_words": ""},
         {"parameters": {"max_tokens": 3, "stream": False, "exclude_input_in_output": True}},
         {"sampling_parameters": '{"max_tokens": 3}', "exclude_input_in_output": True},
+        {
+            "sampling_parameters": {"max_tokens": "3", "top_p": "0.9"},
+            "exclude_input_in_output": "True",
+        },
+        {"max_tokens": [3], "random_seed": [7], "exclude_input_in_output": [True]},
         {"max_tokens": 3, "parameters": {"max_tokens": 9, "exclude_input_in_output": True}},
     ],
 )
@@ -74,13 +79,22 @@ def test_a_failure_is_an_error_text_also_in_a_stream(http):
         ),
         (f"{MODEL}/versions/2/generate", {"text_input": "a"}, 404, "only version 1"),
         ("/v2/models/other/generate_stream", {"text_input": "a"}, 404, "These are: scripted"),
-        (f"{MODEL}/infer", {}, 404, "not found"),
+        (f"{MODEL}/infer", {}, 404, "Use /v2/models/NAME/generate"),
     ],
 )
 def test_a_bad_request_gets_one_text_that_names_the_cause(http, path, body, status, cause):
     response = http.post(path, json=body)
     assert response.status_code == status
     assert cause in response.json()["error"]
+
+
+def test_the_metrics_count_a_refusal_under_its_code(http):
+    def counted():
+        return [line for line in http.get("/metrics").text.split("\n") if "unsupported_p" in line]
+
+    before = counted()
+    http.post(f"{MODEL}/generate", json={"text_input": "a", "lora_name": "x"})
+    assert counted() != before
 
 
 def test_metadata_describes_a_decoupled_text_model(http):

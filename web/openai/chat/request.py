@@ -1,6 +1,6 @@
 """A chat completion's body, and the jobs that it asks for."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from tasks.job import NewJob
 from web.callers import Caller
 from web.errors import invalid
 from web.fields import MESSAGES, Message, Strict, TopLogprobs
-from web.openai.fields import Choices
+from web.openai.fields import REFUSED, Choices
 from web.openai.jobs import Order, within_size
 from web.openai.tools import TOOLS, Function, Mode, Toolbox, past_call
 from web.openai.turn import TurnRequest, plan_turn
@@ -53,6 +53,8 @@ class ChatToolSubset(Strict):
 
 
 class ChatRequest(TurnRequest):
+    refused: ClassVar[dict[str, str]] = REFUSED | {"echo": "It is for /v1/completions."}
+
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MESSAGES, fail_fast=True)]
     n: Choices | None = None
     logprobs: bool | None = None
