@@ -65,7 +65,7 @@ class BatchLease:
         self._run("record", entry.line, entry.end, compact(vars(entry)))
 
     def settle(self, results: Sequence[Result]) -> None:
-        self._run("settle", *chain.from_iterable(results))  # type: ignore[arg-type]
+        self._run("settle", *chain.from_iterable(results))
 
     def flight(self) -> list[Entry]:
         """What earlier feeders recorded and did not settle, in the input's order."""

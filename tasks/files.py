@@ -73,7 +73,7 @@ class Files:
         return File(file_id, *names, *sizes, created, expires or None)
 
     def read(self, file: File, offset: int = 0) -> Iterator[bytes]:
-        """As far as the file went when it was looked up. Only an upload can be read from an offset."""
+        """As far as the file went when it was looked up. Only an upload takes an offset."""
         step = RESULTS_A_READ if file.purpose == "batch_output" else 1
         first, skipped = divmod(offset, CHUNK_BYTES)
         for index in range(first, file.chunks, step):

@@ -1,4 +1,4 @@
-"""What has been done so far, kept beside the results so that a run can be stopped at any instant."""
+"""What has been done so far, kept beside the results, so that a run may stop at any instant."""
 
 import json
 import sqlite3
@@ -10,8 +10,8 @@ from tasks.errors import StartError
 
 FORMAT = 1
 SCHEMA = """
-CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, failed INTEGER NOT NULL, line TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS batches (token TEXT PRIMARY KEY, body TEXT NOT NULL, keys TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, failed INTEGER, line TEXT);
+CREATE TABLE IF NOT EXISTS batches (token TEXT PRIMARY KEY, body TEXT, keys TEXT);
 """
 # Such a line was never tried, so it is still to do.
 NOT_RUN = ("batch_cancelled", "batch_expired")

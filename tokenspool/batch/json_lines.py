@@ -15,7 +15,8 @@ BETWEEN = re.compile(r"[\s,\x1e]*")
 
 
 def read_json(text: str, template: Template, name: str) -> list[Row]:
-    rows, carried = [], {}
+    rows: list[Row] = []
+    carried: dict[str, bool] = {}
     for place, value in _values(text, name):
         record = {"prompt": value} if isinstance(value, str) else value
         if not isinstance(record, dict):

@@ -19,6 +19,7 @@ UNREADABLE = {
     b"{\\rtf": "rich text. Save it as plain text.",
 }
 ENDINGS = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+FENCE = re.compile(r"```\w*(?=\n)")
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -32,7 +33,7 @@ def read_rows(arguments: argparse.Namespace) -> list[Row]:
         from tokenspool.batch.workbook import read_xlsx
 
         return read_xlsx(data, template, name, arguments.sheet)
-    text = decode(data, name, arguments.encoding)
+    text = _unfenced(decode(data, name, arguments.encoding))
     form = arguments.format or _format_of(text, name, template)
     return {"csv": read_csv, "jsonl": read_json, "lines": read_lines}[form](text, template, name)
 
@@ -47,6 +48,14 @@ def read_lines(text: str, template: Template, name: str) -> list[Row]:
         for number, columns in lines
         if columns[USUAL_COLUMN]
     ]
+
+
+def _unfenced(text: str) -> str:
+    """A file that was copied from a chat may have its code fence. Lines keep their numbers."""
+    body = text.rstrip()
+    if (opening := FENCE.match(body)) and body.endswith("\n```"):
+        return body[opening.end() : -len("```")]
+    return text
 
 
 def _format_of(text: str, name: str, template: Template) -> str:

@@ -77,7 +77,7 @@ class Remote:
             self.refresh()
 
     def collect(self) -> None:
-        """Its results so far go to the journal. Once it has ended, the server need not keep them."""
+        """Its results so far go to the journal. Once it has ended, they leave the server."""
         files = list(filter(None, map(self.shown.get, ("output_file_id", "error_file_id"))))
         for file_id in files:
             try:

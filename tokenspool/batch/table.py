@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenspool.batch.rows import Row, Template, as_text, unused
+from tokenspool.commands.session import tell
 
 # How many rows of titles and notes may stand above the header.
 TOP_ROWS = 50
@@ -35,6 +36,8 @@ def table_rows(grid: Grid, header: int, template: Template, where: str, unit: st
     heads, below = [as_text(cell).strip() for cell in grid[header][1]], grid[header + 1 :]
     chosen = template.choose(heads, where)
     names = _column_names(heads, below)
+    if header:
+        tell(f"The header is taken to be {unit} {grid[header][0]}. What is above it is left out.")
     for number, cells in below:
         # Files that were joined repeat the header.
         if [as_text(cell).strip() for cell in cells] != heads:

@@ -40,7 +40,8 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
         raise StartError(f"{name}, line {line}: it is not {error.encoding}. {ADVICE}") from error
     text = text.rstrip("\x1a\0")
     if "\0" in text:
-        raise StartError(f"{name} has NUL bytes, so it is not text in that encoding. {ADVICE}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise StartError(f"{name}, line {line}: it has a NUL byte, which is not text. {ADVICE}")
     return re.sub(r"\r\r?\n|\r", "\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff")
 
 

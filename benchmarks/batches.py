@@ -1,0 +1,176 @@
+"""Measure batches on a real model: python -m benchmarks.batches [NAME ...]"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import IO, Any
+
+from benchmarks.contenders import with_engine
+from benchmarks.rig import Rig
+from benchmarks.serving.stage import report
+from benchmarks.workloads import WORDS, Workload
+from tasks.settings import DEFAULT_MODEL
+from tokenspool import Client
+from tokenspool.client.calls import Call, creating
+from workers.main import ENVIRONMENT
+
+SAMPLING = {"temperature": 0.0}
+# The engine alone runs this share of the prompts before the batch, and as many after it.
+ENGINE_SHARE = 0.1
+CHATS = 21
+
+
+def prompts(count: int, seed: int) -> list[str]:
+    draw = random.Random(seed)
+    return [f"{' '.join(draw.sample(WORDS, 4))}: write a sentence." for _ in range(count)]
+
+
+class Bench:
+    def __init__(self, rig: Rig, arguments: argparse.Namespace):
+        self.rig, self.arguments = rig, arguments
+        self.redis, self.api = rig.redis(), rig.api()
+        self.client = Client(self.api.url, first_patience=120)
+
+    def start_worker(self) -> None:
+        self.worker = self.rig.worker("--model", self.arguments.model)
+        self.worker.says("serves")
+        self.client.wait(self.client.submit("Warm up", max_tokens=4).id)
+
+    def get(self, path: str) -> Any:
+        return self.client.send(Call("GET", path))
+
+    def start_batch(self, content: bytes | IO[bytes]) -> str:
+        form = {"data": {"purpose": "batch"}, "files": {"file": content}}
+        file = self.client.send(Call("POST", "/v1/files", form))
+        body = {"input_file_id": file["id"], "endpoint": "/v1/chat/completions"}
+        return f"/v1/batches/{self.client.send(creating('/v1/batches', body))['id']}"
+
+    def line(self, number: int, prompt: str) -> bytes:
+        body = {"messages": [{"role": "user", "content": prompt}], **SAMPLING}
+        body |= {"max_tokens": self.arguments.tokens, "ignore_eos": True}
+        return json.dumps({"custom_id": str(number), "body": body}).encode() + b"\n"
+
+    def lines(self) -> bytes:
+        return b"".join(self.line(*each) for each in enumerate(prompts(self.arguments.prompts, 1)))
+
+    def until(self, batch: str, holds: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+        while not holds(shown := self.get(batch)):
+            if shown["status"] not in ("validating", "in_progress"):
+                raise RuntimeError(f"The batch ended too soon: {shown}")
+            time.sleep(0.25)
+        return dict(shown)
+
+    def until_done(self, batch: str, share: float) -> dict[str, Any]:
+        wanted = share * self.arguments.prompts
+        return self.until(batch, lambda shown: shown["request_counts"]["completed"] >= wanted)
+
+
+def engine_rate(model: str, slots: int, tokens: int, count: int) -> float:
+    """Prompts a second with every slot full, and no Redis, Celery or HTTP."""
+    run, work = with_engine(model, "auto"), Workload(slots, count, 0, tokens)
+    run(work, prompts(slots, 2), SAMPLING)
+    start = time.perf_counter()
+    run(work, prompts(count, 3), SAMPLING)
+    return count / (time.perf_counter() - start)
+
+
+def rate(bench: Bench) -> None:
+    bench.start_worker()
+    size, slots = bench.arguments, bench.get("/v1/workers")["data"][0]["concurrency"]
+    count = slots * max(2, round(ENGINE_SHARE * size.prompts / slots))
+
+    def alone() -> float:
+        # In a process of its own, whose threads are gone while the batch runs.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(engine_rate, size.model, slots, size.tokens, count).result()
+
+    before, lines, start = alone(), bench.lines(), time.perf_counter()
+    bench.until_done(bench.start_batch(lines), 1)
+    ours = size.prompts / (time.perf_counter() - start)
+    engine = statistics.mean([before, alone()])
+    what = f"{size.prompts:,} prompts of {size.tokens} tokens out, on {slots} slots"
+    figure = f"{ours:.1f} prompts/s, the bare engine {engine:.1f}: {ours / engine:.0%}"
+    report(f"A batch of {what}", figure, "90%")
+
+
+def chat_and_kill(bench: Bench) -> None:
+    """The chats and the kills share a batch, and are kept out of the one that gives the rate."""
+    bench.start_worker()
+    client, batch, waits = bench.client, bench.start_batch(bench.lines()), list[float]()
+    bench.until_done(batch, 0.01)
+    for prompt in prompts(CHATS, 4):
+        start = time.perf_counter()
+        job = client.submit(messages=[{"role": "user", "content": prompt}], max_tokens=1)
+        waits += [time.perf_counter() - start for each in client.stream(job.id) if each.id == 1]
+        if bench.get(batch)["request_counts"]["completed"] > 0.4 * bench.arguments.prompts:
+            break
+        time.sleep(random.uniform(0.1, 0.5))
+    figure = f"median {statistics.median(waits):.2f} s, worst {max(waits):.2f} s"
+    report(f"First token of {len(waits)} chats during the batch", figure, "median under 1 s")
+
+    done = bench.until_done(batch, 0.5)["request_counts"]["completed"]
+    for process in (bench.worker, bench.api):
+        process.kill()
+    for process in (bench.worker, bench.api):
+        process.start()
+    shown = bench.until(batch, lambda shown: shown["status"] == "completed")
+    seen = Counter(
+        json.loads(line)["custom_id"]
+        for file in filter(None, (shown["output_file_id"], shown["error_file_id"]))
+        for line in client.fetch(Call("GET", f"/v1/files/{file}/content")).content.splitlines()
+    )
+    once = sum(seen[str(number)] == 1 for number in range(bench.arguments.prompts))
+    figure = f"{once:,} of {bench.arguments.prompts:,} once, in {seen.total():,} lines"
+    figure += f", {shown['request_counts']['failed']} failed"
+    report(f"Worker and API killed after {done:,} lines", figure, "every line once")
+
+
+def memory(bench: Bench) -> None:
+    bench.get("/v1/files")
+    api, size = bench.api.family()[-1], bench.arguments.megabytes * 10**6
+    lines = min(50_000, size // 4000)
+    padding = "x" * (size // lines - len(bench.line(lines, "")))
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as pool:
+        file.writelines(bench.line(number, padding) for number in range(lines))
+        size, sizes = file.tell(), [api.memory_info().rss]
+        validated = pool.submit(
+            lambda: bench.until(bench.start_batch(file), lambda shown: shown["in_progress_at"])
+        )
+        while not validated.done():
+            sizes.append(api.memory_info().rss)
+            time.sleep(0.005)
+    total = validated.result()["request_counts"]["total"]
+    what = f"API memory added by uploading and validating {size / 1e6:.0f} MB in {total:,} lines"
+    report(what, f"{(max(sizes) - sizes[0]) / 1e6:.1f} MB", "under 100 MB")
+
+
+MEASURES = {"rate": rate, "chat-and-kill": chat_and_kill, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MEASURES))
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--prompts", type=int, default=5000, help="in the batch")
+    parser.add_argument("--tokens", type=int, default=8, help="written for each prompt")
+    parser.add_argument("--megabytes", type=int, default=200, help="of the file to validate")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - MEASURES.keys():
+        parser.error(f"{unknown.pop()} is not one of {', '.join(MEASURES)}")
+    os.environ.update(ENVIRONMENT | dict(os.environ))
+    print("| Measure | Figure | Target |\n|---|---|---|")
+    for name in arguments.names or MEASURES:
+        with Rig() as rig:
+            MEASURES[name](Bench(rig, arguments))
+
+
+if __name__ == "__main__":
+    main()

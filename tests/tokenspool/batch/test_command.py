@@ -1,0 +1,129 @@
+import csv
+import json
+import signal
+
+import pytest
+
+from benchmarks.rig import wait_for
+from tests.batching import batch_of, open_jobs, until_completed
+from tests.command_line import finished, started, tokenspool
+from tests.flaky_line import dead_url
+from tests.scripted_worker import say, undisturbed
+
+
+class Run:
+    def __init__(self, http, folder):
+        self.http, self.source, self.out = http, folder / "in.txt", folder / "out.jsonl"
+        self.mark = str(folder)
+        self.arguments = ["batch", self.source, "--out", self.out, "--raw", "--max-tokens", 4]
+        self.arguments += ["--metadata", f"test={folder}"]
+
+    def __call__(self, *more):
+        return tokenspool(self.http.url, *self.arguments, *more)
+
+    def batches(self):
+        listed = self.http.get("/v1/batches", params={"limit": 100}).json()["data"]
+        return [batch for batch in listed if batch["metadata"] == {"test": self.mark}][::-1]
+
+    def totals(self):
+        return [batch["request_counts"]["total"] for batch in self.batches()]
+
+    def column(self, name):
+        return [json.loads(line)[name] for line in self.out.read_text().splitlines()]
+
+
+@pytest.fixture
+def run(http, tmp_path):
+    return Run(http, tmp_path)
+
+
+def test_results_come_in_input_order_beside_the_inputs_columns(http, tmp_path):
+    texts = [f"answer {n}" for n in range(80)]
+    rows = [[n, f"[pace:{0.03 * (n % 3 == 0)}]{say(text)}"] for n, text in enumerate(texts)]
+    with (source := tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["N", "Body"], *rows, [80, ""]])
+    options = ["--template", "Do: {body}", "--out", tmp_path / "out.csv", "--json"]
+    done = tokenspool(http.url, "batch", source, *options)
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        found = [(row["N"], row["output"], row["status"]) for row in csv.DictReader(file)]
+    assert found == [
+        *((str(n), t, "completed") for n, t in enumerate(texts)),
+        ("80", "", "skipped"),
+    ]
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["completed"], summary["skipped"]) == (0, 80, 1)
+    assert all(part in done.stderr for part in ("80/80", "row/s", "<00:00", "line 82"))
+    batch = batch_of(http, summary["batches"][0])
+    for name in ("input_file_id", "output_file_id"):
+        assert http.get(f"/v1/files/{batch[name]}").status_code == 404
+
+
+def test_openais_form_may_mix_routes(run):
+    bodies = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": say("a")}]},
+        "/v1/responses": {"input": say("b")},
+        "/v1/completions": {"prompt": say("c")},
+    }
+    lines = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    run.source.write_text("\n".join(map(json.dumps, lines)))
+    assert run().returncode == 0
+    assert (run.column("custom_id"), run.column("output")) == (list(bodies), ["a", "b", "c"])
+    assert run.column("response")[0]["object"] == "chat.completion"
+
+
+def test_a_run_that_is_interrupted_or_killed_goes_on_with_the_same_batch(run, http):
+    prompts = ["quick", "quick", "[hold:1]"]
+    run.source.write_text("\n".join(prompts))
+    with started(http.url, *run.arguments) as process:
+        until_completed(http, wait_for(run.batches)[0]["id"], 2)
+        assert "another `tokenspool batch` is writing" in run().stderr
+        process.send_signal(signal.SIGINT)
+        done = finished(process)
+    assert (done.returncode, "--cancel" in done.stderr) == (130, True)
+    assert run.column("status") == ["completed", "completed", "pending"]
+    with started(http.url, *run.arguments) as process:
+        assert b"has 3 rows" in process.stderr.readline()
+    assert (run("--pause").returncode, bool(run.batches()[0]["paused_at"])) == (0, True)
+    assert (run("--detach").returncode, run.batches()[0]["paused_at"]) == (0, None)
+    assert run("--cancel").returncode == 3
+    assert (run.totals(), run.column("output")) == ([3], [*[undisturbed("quick", 4)] * 2, None])
+    assert not open_jobs(http)
+
+
+def test_only_failed_rows_are_redone_and_only_when_asked(run):
+    run.source.write_text("good\n[fail:1]\nfine\n")
+    first = run()
+    assert (first.returncode, "Failed, line 2: " in first.stderr) == (1, True)
+    assert (run().returncode, run.totals()) == (1, [3])
+    assert (run("--retry-failed").returncode, run.totals()) == (1, [3, 1])
+    assert "as scripted" in run.column("error")[1]
+
+
+def test_an_edit_of_the_input_redoes_just_the_rows_that_changed(run, http):
+    run.source.write_text("same\n[hold:1]\n")
+    assert run("--detach").returncode == 0
+    until_completed(http, run.batches()[0]["id"], 1)
+    run.source.write_text("new\nsame\n")
+    assert (run().returncode, run.totals()) == (0, [2, 1])
+    assert run.column("output") == [undisturbed("new", 4), undisturbed("same", 4)]
+    assert not open_jobs(http)
+
+
+def test_a_batch_that_the_server_refused_does_not_block_the_next_run(run):
+    run.source.write_text("one\n")
+    assert "completion_window" in run("--window", "soon").stderr
+    assert (run().returncode, run.totals()) == (0, [1])
+
+
+def test_a_dry_run_prints_the_prompts_and_needs_no_server(tmp_path):
+    with dead_url() as url:
+        done = tokenspool(
+            url, "batch", "-", "--template", "Q:\n{prompt}", "--dry-run", stdin=b"a\nb"
+        )
+    assert (done.returncode, done.stdout) == (0, '"Q:\\na"\n"Q:\\nb"\n')
+
+
+def test_the_input_is_never_overwritten(http, tmp_path):
+    (source := tmp_path / "in.csv").write_text("prompt\na\n")
+    done = tokenspool(http.url, "batch", source, "--out", source)
+    assert (done.returncode, source.read_text()) == (2, "prompt\na\n")

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.batching import lines_of
+from web.batches import lines
+from web.batches.lines import judge, split_lines
+
+GOOD = b'{"custom_id": "a", "method": "POST", "url": "/v1/jobs", "body": {"model": "m"}}'
+
+
+def verdict(content):
+    return judge(split_lines([content]), "/v1/jobs", lambda: None)
+
+
+@given(st.lists(st.text("a\n", max_size=5).map(str.encode)))
+def test_lines_do_not_depend_on_where_chunks_end(chunks):
+    whole, found = b"".join(chunks), list(split_lines(chunks))
+    assert [line.data for line in found] == whole.splitlines(keepends=True)
+    for line in found:
+        assert next(split_lines([whole[line.start :]], line.number, line.start)) == line
+
+
+def test_a_mark_crlf_and_blank_lines_are_fine():
+    assert verdict(b"\xef\xbb\xbf" + GOOD + b"\r\n \r\n" + GOOD.replace(b'"a"', b'"b"')) == (
+        2,
+        "m",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (b'{"custom_id": "b", ', "invalid_json_line"),
+        (b"[]", "invalid_json_line"),
+        pytest.param(b"[" * 100_000, "invalid_json_line", id="deep"),
+        (b'{"custom_id": "caf\xe9"}', "invalid_encoding"),
+        (b'{"body": {}}', "invalid_custom_id"),
+        (b'{"custom_id": "\\ud800", "body": {}}', "invalid_request"),
+        (GOOD, "duplicate_custom_id"),
+        (GOOD.replace(b"POST", b"GET"), "invalid_method"),
+        (GOOD.replace(b"jobs", b"completions"), "mismatched_endpoint"),
+        (b'{"custom_id": "b", "body": "hi"}', "invalid_body"),
+        pytest.param(b" " * (2**24 + 9) + GOOD, "line_too_long", id="long"),
+    ],
+)
+def test_a_bad_line_is_reported_by_its_number(line, code):
+    [fault] = verdict(GOOD + b"\n\n" + line).faults
+    assert (fault["line"], fault["code"], fault["message"][:7]) == (3, code, "Line 3:")
+
+
+def test_a_batch_has_from_one_to_fifty_thousand_requests():
+    most = lines_of([{}] * 50_000).encode()
+    assert verdict(most + b"\n") == (50_000, "", [])
+    assert [(each["code"], each["line"]) for each in verdict(most + GOOD).faults] == [
+        ("too_many_requests", 50_001)
+    ]
+    assert verdict(b"\n").faults[0]["code"] == "empty_file"
+    assert len(verdict(b"x\n" * 999).faults) == lines.FAULTS_LISTED
