@@ -19,8 +19,8 @@ class Keyring:
         self._is_locked = bool(given) or not settings.may_go_without_key
 
     def refresh(self) -> KeySet:
-        copy = self._keys.read(self._copy)
-        if copy is not self._copy:
+        known = self._copy
+        if (copy := self._keys.read(known)) is not known:
             self._copy = copy
             self._in_use = {k.digest: k for k in copy.keys + self._given if not k.revoked_at}
             self._revoked = {each.id for each in copy.keys if each.revoked_at}

@@ -13,7 +13,7 @@ from tests.deployment import logged, text_of
 from tests.scripted_worker import say, undisturbed
 
 PUBLIC = {"/health", "/ready", "/", "/client.js", "/page/<name>"}
-PUBLIC |= {"/v2/health/live", "/v2/health/ready"}
+PUBLIC |= {"/v2/health/live", "/v2/health/ready", "/openapi.json"}
 # In a process of its own, since the application is made for gevent.
 LIST_ROUTES = """
 import json, sys
@@ -103,6 +103,32 @@ def test_a_key_sees_only_its_own_jobs_and_an_admin_all(locked, user):
     assert root.cancel(job_id)["status"] == "cancelled"
 
 
+def test_a_key_sees_only_its_own_responses_files_and_batches(locked, routes, user):
+    alice, bob = user(), user()
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    line = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": chat}
+    upload = {"files": {"file": ("in.jsonl", json.dumps(line))}, "data": {"purpose": "batch"}}
+    file_id = alice.post("/v1/files", **upload).json()["id"]
+    batch = {"input_file_id": file_id, "endpoint": line["url"], "completion_window": "24h"}
+    made = {
+        "/v1/files": file_id,
+        "/v1/batches": alice.post("/v1/batches", json=batch).json()["id"],
+        "/v1/responses": alice.post("/v1/responses", json={"input": say("a")}).json()["id"],
+    }
+    for kind, made_id in made.items():
+        for method, rule in routes:
+            if rule.startswith(f"{kind}/<") and method != "OPTIONS":
+                path = re.sub("<[^>]+>", made_id, rule)
+                assert bob.request(method, path).status_code == 404, (method, rule)
+        assert [c.get(f"{kind}/{made_id}").status_code for c in (alice, locked.admin)] == [200, 200]
+    assert [bob.get(kind).json()["data"] for kind in ("/v1/files", "/v1/batches")] == [[], []]
+    assert bob.post("/v1/batches", json=batch).status_code in (400, 404)
+    follow_up = {"input": say("b"), "previous_response_id": made["/v1/responses"]}
+    assert bob.post("/v1/responses", json=follow_up).status_code in (400, 404)
+    wait_for(lambda: alice.get(f"/v1/batches/{made['/v1/batches']}").json()["completed_at"])
+    assert locked.keys.usage(alice.key)["jobs"] == 2
+
+
 def test_keys_share_neither_idempotency_keys_nor_a_cache_scope(locked, user):
     alice, bob = user(), user()
     how = {"json": {"prompt": "a", "max_tokens": 1}, "headers": {"Idempotency-Key": "same"}}
@@ -126,6 +152,8 @@ def test_a_key_is_held_to_its_unfinished_jobs_and_its_usage_is_counted(locked, u
 def test_a_low_key_gets_low_unasked_and_an_error_when_it_asks_for_more(user):
     alice = user(highest_priority="low")
     assert alice.run("a", max_tokens=1)["priority"] == "low"
+    answered = alice.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
+    assert alice.job(answered.headers["X-Job-Id"])["priority"] == "low"
     refused = alice.post("/v1/jobs", json={"prompt": "a", "priority": "normal"})
     assert code_of(refused) == (400, "priority_not_allowed")
     assert user(highest_priority="normal").run("a", max_tokens=1)["priority"] == "normal"

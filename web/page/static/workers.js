@@ -11,7 +11,9 @@ export function drawWorkers(live, missing) {
 
 function drawLive(worker) {
   const memory = { weights: worker.weights_bytes, KV: worker.kv_bytes, RAM: worker.memory_bytes };
-  const sizes = Object.entries(memory).filter(([, size]) => size);
+  const sizes = Object.entries(memory)
+    .filter(([, size]) => size)
+    .map(([name, size]) => `${bytes(size)} ${name}`.replaceAll(" ", "\u00a0"));
   return make(
     "li",
     {},
@@ -19,7 +21,7 @@ function drawLive(worker) {
     make("p", { className: "faint" }, worker.model),
     gauge("Slots", worker.running, worker.concurrency),
     ...(worker.kv_tokens ? [gauge("KV pool", worker.kv_tokens_used, worker.kv_tokens)] : []),
-    make("p", { className: "faint" }, sizes.map(([k, size]) => `${bytes(size)} ${k}`).join(" · ")),
+    make("p", { className: "faint" }, sizes.join(" · ")),
   );
 }
 

@@ -1,0 +1,50 @@
+import json
+import re
+
+import yaml
+
+from benchmarks.rig import ROOT, free_port, wait_for
+from tests.deployment import Http
+from tests.programs import needed, until_listening
+
+
+def test_prometheus_scrapes_with_a_key_and_every_query_shown_to_users_finds_data(
+    deployment, tiny_model
+):
+    program, port = needed("prometheus"), free_port()
+    deployment.redis("--maxmemory", "100mb")
+    api = deployment.api("--api-key", "secret")
+    deployment.worker("--model", str(tiny_model), "--threads", "1")
+    config = (ROOT / "deploy/prometheus.yml").read_text().replace("5s", "1s")
+    config = config.replace("api:8000", api.url.removeprefix("http://"))
+    (deployment.folder / "prometheus.yml").write_text(config)
+    (deployment.folder / "key").write_text("secret")
+    server = deployment.run(
+        program, f"--web.listen-address=127.0.0.1:{port}", cwd=deployment.folder
+    )
+    until_listening(server, port)
+    http = deployment.client(api, headers={"Authorization": "Bearer secret"}).until_ready()
+    http.run("a", max_tokens=3)
+    http.get("/v1/jobs/none")
+
+    dashboard = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
+    [source] = yaml.safe_load((ROOT / "deploy/grafana/datasource.yml").read_text())["datasources"]
+    assert {panel["datasource"]["uid"] for panel in dashboard["panels"]} == {source["uid"]}
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    for page in ("monitoring", "deploy"):
+        blocks = re.findall(r"```promql\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+        lines = [line for block in blocks for line in block.splitlines() if line[:1] not in "#"]
+        # So that an alert which does not fire still has a value.
+        queries += [re.sub(r" (>|==) (?!bool)", r" \1 bool ", line) for line in lines]
+
+    with Http(f"http://127.0.0.1:{port}") as prometheus:
+        wait_for(lambda: prometheus.get("/-/ready").status_code == 200)
+        for query in queries:
+            asked = {"query": query.replace("$__rate_interval", "1m")}
+
+            def found(asked=asked):
+                answer = prometheus.get("/api/v1/query", params=asked).json()
+                assert answer["status"] == "success", answer
+                return answer["data"]["result"]
+
+            wait_for(found, what=query)

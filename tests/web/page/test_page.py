@@ -1,0 +1,211 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.rig import wait_for
+from tasks.keys import Keys
+from tasks.link import connect
+from tests.deployment import Deployment
+from tests.programs import plain_proxy
+from tests.scripted_worker import say
+
+MARKUP = '<img src=x onerror="document.title=1"><b>é 😀</b>\n\n  </div><script>1</script>'
+
+
+@pytest.fixture(scope="module")
+def site(redis_program):
+    """Its worker has one slot."""
+    with Deployment() as rig:
+        rig.http = rig.simple(worker=("--concurrency", "1"))
+        yield rig
+
+
+def send(page, message):
+    expect(page.locator("#health")).to_have_text("Ready")
+    page.get_by_label("Message").fill(message)
+    page.keyboard.press("Enter")
+
+
+def answer(page, view="#chat"):
+    return page.locator(f"{view} .answer").last
+
+
+def text_of(page, view="#chat"):
+    return answer(page, view).locator(".text").text_content()
+
+
+def until_more_text(page):
+    before = text_of(page)
+    wait_for(lambda: len(text_of(page)) > len(before) + 10, 120)
+    assert text_of(page).startswith(before)
+
+
+def newest_job(http):
+    return http.get("/v1/jobs?limit=1").json()["data"][0]
+
+
+def test_a_chat_shows_markup_as_text_and_sends_its_history(site, page):
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    policy = page.goto(site.http.url).headers["content-security-policy"]
+    send(page, say(MARKUP))
+    expect(answer(page)).to_contain_text(re.compile(r"Done · \d+ tokens · [\d.]+ tokens/s"))
+    assert text_of(page) == MARKUP
+    send(page, say("Bye"))
+    expect(answer(page)).to_contain_text("ByeDone")
+    history = [each["content"] for each in newest_job(site.http)["request"]["messages"]]
+    assert history == [say(MARKUP), MARKUP, say("Bye")]
+
+    answer(page).get_by_role("link").click()
+    expect(page.locator("#job-turns")).to_contain_text("<script>1</script>")
+    assert page.locator("main img, main b, main script").count() == 0
+    assert all(url.startswith(site.http.url) for url in requested)
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+
+
+def test_an_answer_carries_on_after_a_reload_an_api_restart_and_a_killed_worker(site, page):
+    page.goto(site.http.url)
+    count = len(site.http.get("/v1/jobs?limit=1000").json()["data"])
+    send(page, "[pace:0.05]")
+    until_more_text(page)
+    expect(answer(page)).to_contain_text(re.compile(r"[1-9][\d.]* tokens/s"))
+
+    before = text_of(page)
+    page.reload()
+    until_more_text(page)
+    assert text_of(page).startswith(before)
+
+    site.first_api.kill()
+    expect(answer(page)).to_contain_text("Reconnecting")
+    site.first_api.start()
+    until_more_text(page)
+
+    site.first_worker.kill()
+    expect(answer(page)).to_contain_text("Queued, position 1")
+    expect(page.locator("#workers")).to_contain_text("Missing since")
+    site.first_worker.start()
+    until_more_text(page)
+
+    # What was streamed, and not the text that the page reads once the job has ended.
+    streamed = text_of(page)
+    page.get_by_role("button", name="Stop").click()
+    expect(answer(page)).to_contain_text(re.compile("Stopped.*2 attempts"))
+    job = newest_job(site.http)
+    assert job["text"].startswith(streamed)
+    assert (job["status"], job["text"]) == ("cancelled", text_of(page))
+    assert len(site.http.get("/v1/jobs?limit=1000").json()["data"]) == count + 1
+
+
+def test_the_queue_the_slots_and_the_charts_are_live(site, page):
+    ahead = [site.http.submit(prompt) for prompt in ("[pace:0.02]", "[hold:1]")]
+    page.goto(site.http.url)
+    send(page, "[hold:3]")
+    expect(answer(page)).to_contain_text("Queued, position 2")
+    expect(page.locator("#queue strong")).to_have_text("2")
+    expect(page.locator("#throughput strong")).to_have_text(re.compile("^[1-9]"))
+    expect(page.locator("#throughput polyline")).to_have_attribute("points", re.compile(" "))
+    expect(page.locator("#workers")).to_contain_text(re.compile(r"Slots1 / 1\d+\sMiB\sRAM"))
+    site.http.cancel(ahead[0])
+    expect(answer(page)).to_contain_text("Queued, position 1")
+    site.http.cancel(ahead[1])
+    expect(answer(page)).to_contain_text("3 tokens")
+    page.get_by_role("button", name="New chat").click()
+    wait_for(lambda: newest_job(site.http)["status"] == "cancelled")
+    expect(page.locator("#turns")).to_be_empty()
+
+
+def test_a_refused_message_is_explained_and_not_lost(site, page):
+    page.goto(site.http.url)
+    page.get_by_text("Options").click()
+    page.get_by_label("Max tokens").fill("999999")
+    send(page, "Too long")
+    expect(page.locator("#chat-error")).to_contain_text("The context is 8192 tokens")
+    expect(page.get_by_label("Message")).to_have_value("Too long")
+
+
+def test_the_keyboard_alone_stops_an_answer_and_opens_a_live_job(site, page):
+    def tab_to(selector):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if page.locator(f"{selector}:focus").count():
+                return
+        pytest.fail(f"Tab never reaches {selector}")
+
+    page.goto(site.http.url)
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.keyboard.type("[hold:2]\n")
+    expect(answer(page)).to_contain_text("2 tokens")
+    page.keyboard.press("Escape")
+    expect(answer(page)).to_contain_text("Stopped")
+
+    job_id = site.http.submit("[pace:0.05]")
+    tab_to("#to-jobs")
+    page.keyboard.press("Enter")
+    expect(page.locator(f"#{job_id}")).to_contain_text("running")
+    tab_to(f"#{job_id} a")
+    newer = site.http.submit("a", max_tokens=1)
+    expect(page.locator(f"#{newer}")).to_contain_text("queued #1")
+    page.keyboard.press("Enter")
+    assert page.url.endswith(f"#/jobs/{job_id}")
+    expect(answer(page, "#job")).to_contain_text("tokens/s")
+    tab_to("#cancel")
+    page.keyboard.press("Enter")
+    expect(page.locator("#job-facts")).to_contain_text("cancelled")
+    assert text_of(page, "#job") == site.http.job(job_id)["text"]
+
+
+def test_the_job_list_pages_and_filters_and_an_unknown_link_says_so(site, page):
+    failed = site.http.run("[fail:0]")["id"]
+    for _ in range(20):
+        site.http.run([5, 6], max_tokens=1)
+    page.goto(f"{site.http.url}/#/jobs")
+    expect(page.locator("#job-list li")).to_have_count(20)
+    page.get_by_role("button", name="Older").click()
+    expect(page.locator("#job-list li").first).to_have_id(failed)
+    page.get_by_label("Status").select_option("failed")
+    expect(page.locator("#job-list li")).to_have_count(1)
+    page.locator("#job-list a").click()
+    expect(answer(page, "#job")).to_contain_text("Failed: ")
+    page.goto(f"{site.http.url}/#/jobs/job_none")
+    expect(page.locator("#job-error")).to_contain_text("There is no job")
+
+
+def test_every_view_fits_a_phone_in_light_and_dark(site, page):
+    job_id = site.http.run(say("x" * 300))["id"]
+    page.set_viewport_size({"width": 340, "height": 680})
+    for view, shown in (("", "#workers h3"), ("jobs", "#job-list a"), (f"jobs/{job_id}", "dd")):
+        page.goto(f"{site.http.url}/#/{view}")
+        expect(page.locator(shown).first).to_be_visible()
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= 340
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        colors = page.evaluate(
+            "() => ['color', 'backgroundColor'].map((k) => getComputedStyle(document.body)[k])"
+        )
+        text, background = (int(re.search(r"\d+", color)[0]) for color in colors)
+        assert (background - text) * (1 if scheme == "light" else -1) > 180
+
+
+def test_it_asks_for_a_key_keeps_it_and_forgets_it(deployment, page):
+    deployment.simple("--api-key", "the-admin-key")
+    secret, _ = Keys(connect(deployment.redis_url)).create("alice")
+    page.goto(plain_proxy(deployment, deployment.first_api))
+    dialog = page.get_by_role("dialog")
+    for wrong, complaint in (("tsp_wrong", "not known"), ("“tsp_quoted”", "only ASCII")):
+        dialog.get_by_label("Key", exact=True).fill(wrong)
+        page.keyboard.press("Enter")
+        expect(dialog).to_contain_text(complaint)
+    dialog.get_by_label("Key", exact=True).fill(f" {secret} ")
+    page.keyboard.press("Enter")
+    send(page, say("Hello"))
+    expect(answer(page)).to_contain_text("HelloDone")
+    page.get_by_role("link", name="Jobs").click()
+    page.reload()
+    expect(page.locator("#job-list li")).to_have_count(1)
+
+    page.get_by_role("button", name="API key").click()
+    page.get_by_role("button", name="Forget the key").click()
+    expect(page.locator("#health")).to_have_text("A key is needed")
+    assert secret not in page.evaluate("() => JSON.stringify([localStorage, sessionStorage])")
