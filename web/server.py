@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import resource
 import socket
 import time
@@ -28,6 +29,7 @@ class OurLogger(Logger):  # type: ignore[misc]
         """Its lines go through our handler. It has no access log, as URLs may hold tokens."""
         self.error_log.propagate = True
         self.error_log.addFilter(_is_ours_to_mend)
+        self.error_log.addFilter(_leave_out_secrets)
 
     def access(self, *arguments: Any) -> None:
         pass
@@ -111,3 +113,10 @@ def allow_open_files(settings: ApiSettings) -> None:
 def _is_ours_to_mend(record: logging.LogRecord) -> bool:
     """A client that went silent is no fault of the server."""
     return not (record.exc_info and isinstance(record.exc_info[1], TimeoutError))
+
+
+def _leave_out_secrets(record: logging.LogRecord) -> bool:
+    """A query, or a quoted piece of a bad request, may hold a token or a key."""
+    if "request" in (message := record.getMessage()):
+        record.msg, record.args = re.split("[?'\"]", message)[0], ()
+    return True

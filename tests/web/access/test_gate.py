@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 import subprocess
 import sys
 
@@ -174,6 +175,11 @@ def test_keys_tokens_prompts_and_outputs_are_not_logged_nor_keys_stored(locked, 
     job = alice.run("confidential " + say("classified"))
     assert locked.anonymous.get(job["stream_url"] + "&format=text").text == "classified"
     locked.anonymous.put(job["cancel_url"])
+    # gunicorn quotes what it cannot parse.
+    for head in (f"GET {job['stream_url']}", f"GET / HTTP/1.1\r\nBearer {alice.secret}"):
+        with socket.create_connection(("127.0.0.1", alice.base_url.port)) as raw:
+            raw.sendall(f"{head}\r\n\r\n".encode())
+            assert b" 400 " in raw.recv(100)
     locked.first_worker.says(f"{job['id']} Attempt 1 is over")
     logs = locked.first_api.output + locked.first_worker.output
     tokens = [token_of(job[name]) for name in ("stream_url", "cancel_url")]
