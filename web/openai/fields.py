@@ -53,7 +53,9 @@ class OpenAiRequest(Sampling):
     stream_options: StreamOptions | None = None
     metadata: Metadata | None = None
     service_tier: str | None = Field(None, description="flex is low priority, priority is high.")
-    priority: Priority | Literal[0] | None = None
+    priority: Priority | Annotated[int, Field(ge=0, le=0)] | None = Field(
+        None, description="0 is vLLM's default, and means normal."
+    )
     timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
         None, description="Seconds from submit, after which the job fails."
     )
@@ -69,7 +71,7 @@ class OpenAiRequest(Sampling):
 
     @property
     def asked_priority(self) -> Priority | None:
-        return self.priority or TIERS.get(self.service_tier)
+        return self.priority if isinstance(self.priority, str) else TIERS.get(self.service_tier)
 
 
 def unsupported(param: str, advice: str = "", what: str = "") -> Exception:

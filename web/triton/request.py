@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -31,6 +31,8 @@ REFUSED = (
     *("return_log_probs", "return_logprobs", "return_context_logits", "return_generation_logits"),
 )
 
+One = Annotated[int, Field(ge=1, le=1)]
+
 
 class Parameters(Sampling):
     """Unknown ones are ignored."""
@@ -44,9 +46,9 @@ class Parameters(Sampling):
     return_finish_reason: bool | None = None
     return_num_input_tokens: bool | None = None
     return_num_output_tokens: bool | None = None
-    n: Literal[1] | None = None
-    beam_width: Literal[1] | None = None
-    num_return_sequences: Literal[1] | None = None
+    n: One | None = None
+    beam_width: One | None = None
+    num_return_sequences: One | None = None
 
 
 class Input(Strict):

@@ -95,6 +95,7 @@ def test_bodies_as_clients_really_send_them_work(http):
         ({"messages": []}, "messages"),
         ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
         ({"n": 129}, "n"),
+        ({"priority": False}, "priority"),
         ({"max_tokens": 9000}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"modalities": ["audio"]}, "modalities[0]"),

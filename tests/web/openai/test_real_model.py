@@ -20,8 +20,8 @@ SOON = {"logit_bias": {str(EOS_ID): 100}}
 
 
 class Pet(BaseModel):
-    kind: Literal["cat", "dog"]
     tame: bool
+    kind: Literal["cat", "dog"]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,7 @@ def test_the_clients_parse_calls_give_instances_of_the_schema(real):
         model="m", messages=user("hi"), response_format=Pet, n=4, **ANSWER_NOW
     )
     assert all(isinstance(choice.message.parsed, Pet) for choice in chat.choices)
+    assert chat.choices[0].message.content.startswith('{"tame": ')
     response = real.openai.responses.parse(
         model="m", input="hi", text_format=Pet, reasoning={"effort": "none"}
     )
