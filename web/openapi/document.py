@@ -19,6 +19,8 @@ REFUSALS = {
     "4XX": "Refused, or the call's job did not complete. A 429 has Retry-After.",
     "503": "Redis is away or full, or no model is loaded. It has Retry-After.",
 }
+# An empty value is as good as an absent one.
+IN_QUERY = {"in": "query", "allowEmptyValue": True}
 Schemas = dict[Any, dict[str, Any]]
 
 
@@ -71,7 +73,7 @@ def _show(operation: Operation, path: str, schemas: Schemas) -> dict[str, Any]:
             {"name": n, "in": "path", "required": True, "schema": text}
             for n in re.findall(r"{(\w+)}", path)
         ),
-        *({"name": n, "in": "query", "schema": schemas[k]} for n, k in operation.query.items()),
+        *({"name": n, **IN_QUERY, "schema": schemas[k]} for n, k in operation.query.items()),
         *({"name": n, "in": "header", "schema": text} for n in operation.headers),
     ]
     refusal = content(TritonRefusal if path.startswith("/v2") else Refusal)
