@@ -140,6 +140,7 @@ def memory(bench: Bench) -> None:
     padding = "x" * (size // lines - len(bench.line(lines, "")))
     with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as pool:
         file.writelines(bench.line(number, padding) for number in range(lines))
+        file.flush()
         size, sizes = file.tell(), [api.memory_info().rss]
         validated = pool.submit(
             lambda: bench.until(bench.start_batch(file), lambda shown: shown["in_progress_at"])

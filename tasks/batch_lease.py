@@ -29,8 +29,7 @@ class Entry:
 
 
 class Result(NamedTuple):
-    line: int
-    end: int
+    entry: Entry
     file: Literal["output", "error"]
     text: str
     prompt_tokens: int = 0
@@ -61,11 +60,15 @@ class BatchLease:
     def fail(self, faults: Sequence[dict[str, Any]]) -> None:
         self._run("fail", json.dumps(faults))
 
-    def record(self, entry: Entry) -> None:
-        self._run("record", entry.line, entry.end, compact(vars(entry)))
+    def record(self, entries: Sequence[Entry]) -> None:
+        described = ((each.line, each.end, compact(vars(each))) for each in entries)
+        self._run("record", *chain.from_iterable(described))
 
     def settle(self, results: Sequence[Result]) -> None:
-        self._run("settle", *chain.from_iterable(results))
+        arguments: list[str | int] = []
+        for entry, file, text, *usage in results:
+            arguments += (entry.line, entry.end, file, text, " ".join(entry.jobs), *usage)
+        self._run("settle", *arguments)
 
     def flight(self) -> list[Entry]:
         """What earlier feeders recorded and did not settle, in the input's order."""

@@ -152,6 +152,13 @@ local function finish(job, status, reason, problem)
   end
 end
 
+local function erase(job)
+  if is_open(job) then finish(job, 'cancelled', 'cancelled') end
+  index('ZREM', job.id, job.owner, job.status)
+  redis.call('ZREM', key('expiry'), table.concat({job.id, job.status, job.owner}, ' '))
+  redis.call('DEL', unpack(keys_of(job)))
+end
+
 local function is_overdue(job)
   return job.deadline and tonumber(job.deadline) <= now
 end

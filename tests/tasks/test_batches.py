@@ -31,7 +31,7 @@ def started(link, total, **how):
 
 
 def result(line, file="output"):
-    return Result(line, 10 * line, file, f"{line}\n", 2, 1)
+    return Result(Entry(line, 0, 10 * line, "a"), file, f"{line}\n", 2, 1)
 
 
 def content(link, file_id):
@@ -48,7 +48,7 @@ def test_any_bytes_come_back_from_any_offset(bench):
 def test_a_result_that_is_written_twice_counts_once(bench):
     lease = started(bench.link, 3)
     for _ in range(2):
-        lease.record(Entry(1, 0, 10, "a", ["job_1"]))
+        lease.record([Entry(1, 0, 10, "a", ["job_1"])])
         lease.settle([result(2, "error"), result(1)])
     assert lease.flight() == []
     lease.settle([result(3)])
@@ -60,7 +60,7 @@ def test_a_result_that_is_written_twice_counts_once(bench):
 
 def test_a_feeder_whose_lease_lapsed_cannot_write_and_the_next_has_its_lines(bench):
     old, entry = started(bench.link, 2), Entry(1, 0, 10, "a", ["job_1"])
-    old.record(entry)
+    old.record([entry])
     assert BatchLease.adopt(bench.link) is None
     bench.link.advance(6)
     new = BatchLease.adopt(bench.link)

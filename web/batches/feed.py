@@ -4,7 +4,6 @@ All that matters is in Redis before it is acted on, so another process can go on
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
 from tasks.batch_lease import BatchLease, Entry, Order, Result
@@ -14,12 +13,15 @@ from tasks.job import OPEN
 from tasks.store import Standing
 from web.batches.lines import Request, read_request, split_lines
 from web.batches.pacer import Pacer
-from web.batches.work import STOPPED, NotNowError, Work
+from web.batches.work import STOPPED, NotNowError, Prepared, Work
 from web.services import Services
 
 # Of lines that make no job, so that a step ends and the next can hear of a pause.
 LINES_A_STEP = 500
-WAITING = ("queued", 0)
+# Lines share their calls to Redis, in groups that are small enough to stall nobody.
+GROUP_LINES = 32
+GROUP_BYTES = 2**19
+UNSTARTED = ("queued", 0)
 
 
 class Feed:
@@ -29,22 +31,28 @@ class Feed:
         self._file = file
         self._endpoint = batch.endpoint
         self._lease = lease
-        self._work = Work(services, batch, lease)
+        self._work = Work(services, batch)
         self._pacer = Pacer()
         self._flight = {entry.line: entry for entry in lease.flight()}
         self._unread = self._read(batch.line + 1, batch.offset)
+        self._results: list[Result] = []
+        self._group = 1
         self.settled = 0
 
     def step(self, ahead: int) -> None:
         """`ahead` is how many of the batch's jobs should be waiting afterwards."""
         order = self._lease.hold()
-        with suppress(NotNowError):
+        try:
             if order in STOPPED:
                 self._stop(order)
             else:
                 waiting = self._collect(order)
                 if order == "run":
                     self._top_up(ahead - waiting)
+        except NotNowError:
+            # So that the little room that there may be is used, and little work is wasted.
+            self._group = 1
+        self._write_results()
 
     def _read(self, number: int, start: int) -> Iterator[tuple[Entry, Request]]:
         for line in split_lines(self._files.read(self._file, start), number, start):
@@ -60,23 +68,38 @@ class Feed:
         waiting = 0
         for entry in [entry for entry in self._flight.values() if entry.jobs]:
             own: list[Standing] = list(filter(None, map(standings.get, entry.jobs)))
-            unstarted = all((each.status, each.last_event_id) == WAITING for each in own)
+            unstarted = all((each.status, each.last_event_id) == UNSTARTED for each in own)
             if len(own) < len(entry.jobs) or (order == "pause" and unstarted):
                 self._delete_jobs(entry)  # The line is submitted again when its turn comes.
             elif any(each.status in OPEN for each in own):
                 waiting += sum(each.status == "queued" for each in own)
             elif len(jobs := list(filter(None, map(self._store.get, entry.jobs)))) == len(own):
-                self._settle(entry, self._work.result(entry, jobs, order))
+                self._settle(self._work.result(entry, jobs, order))
         return waiting
 
     def _top_up(self, wanted: int) -> None:
         lines = islice(self._unsubmitted(), LINES_A_STEP)
-        while wanted > 0 and (found := next(lines, None)):
-            entry, request = found
+        while wanted > 0 and (made := self._submit(islice(lines, min(wanted, self._group)))) >= 0:
+            wanted -= made
+            self._group = min(2 * self._group, GROUP_LINES)
+
+    def _submit(self, lines: Iterator[tuple[Entry, Request]]) -> int:
+        """How many jobs the lines made, or -1 if there were no lines."""
+        entries: list[Entry] = []
+        outcomes: list[Prepared | Result] = []
+        for entry, request in lines:
             self._flight[entry.line] = entry
-            if refusal := self._work.submit(entry, request):
-                self._settle(entry, refusal)
-            wanted -= len(entry.jobs)
+            entries.append(entry)
+            outcomes.append(self._work.prepare(entry, request))
+            if sum(each.end - each.start for each in entries) > GROUP_BYTES:
+                break
+        if not entries:
+            return -1
+        self._lease.record(entries)
+        for refusal in [each for each in outcomes if isinstance(each, Result)]:
+            self._settle(refusal)
+        self._work.submit([each for each in outcomes if isinstance(each, Prepared)])
+        return sum(len(entry.jobs) for entry in entries)
 
     def _unsubmitted(self) -> Iterator[tuple[Entry, Request]]:
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:
@@ -90,18 +113,25 @@ class Feed:
         for entry in reversed(self._flight.values()):
             for job_id in reversed(entry.jobs):
                 self._store.cancel(job_id)
-            self._lease.hold()
         self._collect(order)
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:
-            self._settle(entry, self._work.stopped(entry, order))
-        while entries := [entry for entry, _ in islice(self._unread, LINES_A_STEP // 5)]:
-            self._lease.settle([self._work.stopped(entry, order) for entry in entries])
+            self._settle(self._work.stopped(entry, order))
+        for entry, _ in self._unread:
+            self._settle(self._work.stopped(entry, order))
 
-    def _settle(self, entry: Entry, result: Result) -> None:
-        self._lease.settle([result])
-        del self._flight[entry.line]
-        self._delete_jobs(entry)
-        self.settled += 1
+    def _settle(self, result: Result) -> None:
+        self._flight.pop(result.entry.line, None)
+        self._results.append(result)
+        size = sum(len(each.text) for each in self._results)
+        if len(self._results) >= GROUP_LINES or size > GROUP_BYTES:
+            self._write_results()
+        self._pacer.breathe()
+
+    def _write_results(self) -> None:
+        if self._results:
+            self._lease.settle(self._results)
+            self.settled += len(self._results)
+            self._results.clear()
 
     def _delete_jobs(self, entry: Entry) -> None:
         while entry.jobs:

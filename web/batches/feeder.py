@@ -2,13 +2,15 @@
 
 import logging
 import time
+from contextlib import suppress
 
 import gevent
+from gevent.event import Event
 
 from tasks.batch_lease import BatchLease, LeaseLostError
-from tasks.batches import Batch, Batches
+from tasks.batches import Batches
 from tasks.errors import RedisAwayError
-from tasks.files import File, FileGoneError, Files
+from tasks.files import FileGoneError, Files
 from web.batches.feed import Feed
 from web.batches.lines import fault, judge, split_lines
 from web.batches.pacer import Pacer
@@ -43,6 +45,8 @@ class Feeder:
 
     def _serve(self, lease: BatchLease) -> None:
         """Whatever ends it early, the lease lapses, and a feeder goes on from what Redis has."""
+        is_over = Event()
+        gevent.spawn(_renew, lease, is_over)
         try:
             try:
                 self._feed(lease)
@@ -52,6 +56,8 @@ class Feeder:
             pass
         except Exception:
             log.exception("Feeding %s failed, and is tried again", lease.batch_id)
+        finally:
+            is_over.set()
 
     def _feed(self, lease: BatchLease) -> None:
         if not (batch := Batches(self._services.link).get(lease.batch_id)):
@@ -59,29 +65,17 @@ class Feeder:
         if not (file := self._files.get(batch.input_file)):
             raise FileGoneError
         if batch.status == "validating":
-            self._validate(batch, file, lease)
+            verdict = judge(split_lines(self._files.read(file)), batch.endpoint, Pacer().breathe)
+            if verdict.faults:
+                lease.fail(verdict.faults)
+                return
+            lease.start(verdict.total, verdict.model)
         feed, pause = Feed(self._services, batch, file, lease), SHORTEST_PAUSE
         while True:
             before = feed.settled
             feed.step(self._jobs_ahead())
             pause = SHORTEST_PAUSE if feed.settled > before else min(1.5 * pause, LONGEST_PAUSE)
             gevent.sleep(pause)
-
-    def _validate(self, batch: Batch, file: File, lease: BatchLease) -> None:
-        pacer, renewed_at = Pacer(), time.monotonic()
-
-        def between() -> None:
-            nonlocal renewed_at
-            pacer.breathe()
-            if time.monotonic() - renewed_at > RENEW_EVERY:
-                lease.hold()
-                renewed_at = time.monotonic()
-
-        verdict = judge(split_lines(self._files.read(file)), batch.endpoint, between)
-        if verdict.faults:
-            lease.fail(verdict.faults)
-            raise LeaseLostError
-        lease.start(verdict.total, verdict.model)
 
     def _jobs_ahead(self) -> int:
         if time.monotonic() - self._counted_at > RENEW_EVERY:
@@ -90,3 +84,10 @@ class Feeder:
             self._ahead = max(FEWEST_WAITING, WAITING_A_SLOT * slots)
             self._counted_at = time.monotonic()
         return self._ahead
+
+
+def _renew(lease: BatchLease, is_over: Event) -> None:
+    """Beside the feeding, since one line's schema may take longer to compile than a lease lasts."""
+    while not is_over.wait(RENEW_EVERY):
+        with suppress(LeaseLostError, RedisAwayError):
+            lease.hold()

@@ -75,13 +75,13 @@ def answered(batch_id: str, entry: Entry, body: dict[str, Any], jobs: Sequence[J
     firsts = [job for job in jobs if not job.view.get("choice")]
     prompt, cached = sum(j.prompt_tokens for j in firsts), sum(j.cached_tokens for j in firsts)
     written = sum(job.completion_tokens for job in jobs)
-    return Result(entry.line, entry.end, "output", text, prompt, written, cached)
+    return Result(entry, "output", text, prompt, written, cached)
 
 
 def refused(batch_id: str, entry: Entry, error: ApiError, was_run: bool = True) -> Result:
     body = {"error": error.describe()} if was_run else None
     text = _line(batch_id, entry, error.status, body, fault(error, entry.line))
-    return Result(entry.line, entry.end, "error", text)
+    return Result(entry, "error", text)
 
 
 def _line(

@@ -1,8 +1,12 @@
-"""One line of a batch: from its request to jobs, and from their ends to its result."""
+"""A batch's lines: from their requests to jobs, and from those jobs' ends to results."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
+from itertools import chain
+from typing import NamedTuple
 
-from tasks.batch_lease import BatchLease, Entry, Result
+from tasks.batch_lease import Entry, Result
 from tasks.batches import Batch
 from tasks.errors import CardGoneError, OwnerFullError, QueueFullError, RedisFullError
 from tasks.job import Job, NewJob
@@ -27,30 +31,38 @@ class NotNowError(Exception):
     """The line must wait: there is no room for its jobs, or no model yet."""
 
 
+class Prepared(NamedTuple):
+    card: str
+    jobs: list[NewJob]
+
+
 class Work:
-    def __init__(self, services: Services, batch: Batch, lease: BatchLease):
+    def __init__(self, services: Services, batch: Batch):
         self._services = services
         self._batch = batch
-        self._lease = lease
         self._endpoint = ENDPOINTS[batch.endpoint]
         known = {each.name for each in fields(Caller)} & batch.caller.keys()
         self._caller = Caller(**{name: batch.caller[name] for name in known})
 
-    def submit(self, entry: Entry, request: Request) -> Result | None:
+    def prepare(self, entry: Entry, request: Request) -> Prepared | Result:
         """A request that is refused has its result at once."""
         try:
-            card, jobs = self._prepare(request)
-            admission = self._admission(len(jobs))
+            return self._prepare(entry, request)
         except Exception as error:
             return self._refused(entry, error)
-        entry.jobs = [job.id for job in jobs]
-        self._lease.record(entry)
-        try:
-            self._services.store.submit(card, jobs, admission)
-        except (QueueFullError, OwnerFullError, RedisFullError, CardGoneError) as error:
-            raise NotNowError from error
-        self._services.dispatcher.send(card, len(jobs))
-        return None
+
+    def submit(self, lines: Sequence[Prepared]) -> None:
+        """Half of the queue, and of what a key may have open, is left for other requests."""
+        queue, own = self._services.settings.max_queued, self._caller.max_open
+        for card in dict.fromkeys(line.card for line in lines):
+            each = [line.jobs for line in lines if line.card == card]
+            jobs, most = list(chain.from_iterable(each)), max(map(len, each))
+            limits = max(most, queue // 2), own and max(most, own // 2)
+            try:
+                self._services.store.submit(card, jobs, Admission(self._batch.owner, *limits))
+            except (QueueFullError, OwnerFullError, RedisFullError, CardGoneError) as error:
+                raise NotNowError from error
+            self._services.dispatcher.send(card, len(jobs))
 
     def result(self, entry: Entry, jobs: list[Job], order: str) -> Result:
         try:
@@ -71,21 +83,18 @@ class Work:
     def stopped(self, entry: Entry, order: str) -> Result:
         return wire.refused(self._batch.id, entry, STOPPED[order], was_run=False)
 
-    def _prepare(self, request: Request) -> tuple[str, list[NewJob]]:
-        body, batch = check_object(request.body), self._batch
+    def _prepare(self, entry: Entry, request: Request) -> Prepared:
+        body, batch, settings = check_object(request.body), self._batch, self._services.settings
         card, jobs = self._endpoint.prepare(body, self._services, self._caller)
-        jobs = with_webhook(jobs, body.get("webhook_url"), self._services.settings)
+        own = self._caller.max_open
+        if len(jobs) > (most := min(settings.max_queued, math.inf if own is None else own)):
+            raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
+        jobs = with_webhook(jobs, body.get("webhook_url"), settings)
+        jobs = [replace(job, spec=replace(job.spec, cache_scope=batch.owner)) for job in jobs]
         # A result must wait for a feeder, however long the API is down.
         kept = batch.deadline - batch.created_at + DAY
-        jobs = [replace(job, spec=replace(job.spec, cache_scope=batch.owner)) for job in jobs]
-        return card, [replace(job, priority="low", retention=kept) for job in jobs]
-
-    def _admission(self, jobs: int) -> Admission:
-        """Half of the queue, and of what a key may have open, is left for other requests."""
-        queue, own = self._services.settings.max_queued, self._caller.max_open
-        if jobs > (most := min(queue, own or queue)):
-            raise invalid("n", f"The line makes {jobs} jobs, and only {most} may wait at a time.")
-        return Admission(self._batch.owner, max(jobs, queue // 2), own and max(jobs, own // 2))
+        entry.jobs = [job.id for job in jobs]
+        return Prepared(card, [replace(job, priority="low", retention=kept) for job in jobs])
 
     def _refused(self, entry: Entry, error: Exception) -> Result:
         failure = as_api_error(error)

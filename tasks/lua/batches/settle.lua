@@ -1,4 +1,5 @@
--- Write lines' results, each once; with the last, -> completed | cancelled | expired.
+-- Write lines' results, each once, and erase their jobs.
+-- With the last line, in_progress | cancelling -> completed | expired | cancelled.
 local batch = held_batch()
 if not batch then return nil end
 local USAGE = {'prompt_tokens', 'completion_tokens', 'cached_tokens'}
@@ -16,7 +17,11 @@ end
 
 while taken < #ARGV do
   local line, offset, which, text = take(), take(), take(), take()
-  local used = {take(), take(), take()}
+  local jobs, used = take(), {take(), take(), take()}
+  for id in jobs:gmatch('%S+') do
+    local job = fetch(id)
+    if job then erase(job) end
+  end
   if redis.call('HDEL', key('flight', batch.id), line) == 1 or pass_line(batch, line, offset) then
     write(which, text)
     for i, name in ipairs(USAGE) do redis.call('HINCRBY', batch.key, name, used[i]) end
