@@ -61,7 +61,7 @@ class BatchLease:
         self._run("fail", json.dumps(faults))
 
     def record(self, entries: Sequence[Entry]) -> None:
-        described = ((each.line, each.end, compact(vars(each))) for each in entries)
+        described = ((str(each.line), str(each.end), compact(vars(each))) for each in entries)
         self._run("record", *chain.from_iterable(described))
 
     def settle(self, results: Sequence[Result]) -> None:

@@ -64,7 +64,8 @@ def parts(requests: Sequence[Request]) -> Iterator[list[Request]]:
 
 
 def _with_defaults(own: dict[str, Any], options: dict[str, Any], url: str) -> dict[str, Any]:
-    """A row's own field goes before an option."""
+    """A row's own field goes before an option, but --model moves a file from another server."""
+    own = own | {"model": options.get("model", own.get("model"))}
     own, defaults = {k: v for k, v in own.items() if v is not None}, dict(options)
     if (most := defaults.pop("max_tokens", None)) and not own.keys() & MAX_TOKENS:
         defaults["max_output_tokens" if url == "/v1/responses" else "max_tokens"] = most

@@ -1,6 +1,7 @@
 """`tokenspool stream`."""
 
 import argparse
+import os
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -66,7 +67,7 @@ class Printer:
 
     def end_line(self) -> None:
         """On stderr, so that what stdout has is the job's text and nothing else."""
-        if self._is_mid_line and sys.stdout.isatty():
+        if self._is_mid_line and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
             tell("")
 
 

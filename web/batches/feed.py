@@ -79,19 +79,21 @@ class Feed:
 
     def _top_up(self, wanted: int) -> None:
         lines = islice(self._unsubmitted(), LINES_A_STEP)
-        while wanted > 0 and (made := self._submit(islice(lines, min(wanted, self._group)))) >= 0:
+        while wanted > 0 and (made := self._submit(islice(lines, self._group), wanted)) >= 0:
             wanted -= made
             self._group = min(2 * self._group, GROUP_LINES)
 
-    def _submit(self, lines: Iterator[tuple[Entry, Request]]) -> int:
+    def _submit(self, lines: Iterator[tuple[Entry, Request]], wanted: int) -> int:
         """How many jobs the lines made, or -1 if there were no lines."""
         entries: list[Entry] = []
         outcomes: list[Prepared | Result] = []
+        made = size = 0
         for entry, request in lines:
             self._flight[entry.line] = entry
             entries.append(entry)
             outcomes.append(self._work.prepare(entry, request))
-            if sum(each.end - each.start for each in entries) > GROUP_BYTES:
+            made, size = made + len(entry.jobs), size + entry.end - entry.start
+            if made >= wanted or size > GROUP_BYTES:
                 break
         if not entries:
             return -1
@@ -99,7 +101,7 @@ class Feed:
         for refusal in [each for each in outcomes if isinstance(each, Result)]:
             self._settle(refusal)
         self._work.submit([each for each in outcomes if isinstance(each, Prepared)])
-        return sum(len(entry.jobs) for entry in entries)
+        return made
 
     def _unsubmitted(self) -> Iterator[tuple[Entry, Request]]:
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:

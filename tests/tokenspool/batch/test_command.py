@@ -1,10 +1,15 @@
 import csv
 import json
+import os
+import pty
+import re
 import signal
+import subprocess
+import termios
 
 import pytest
 
-from benchmarks.rig import wait_for
+from benchmarks.rig import TOKENSPOOL, clean_environment, wait_for
 from tests.batching import batch_of, open_jobs, until_completed
 from tests.command_line import finished, started, tokenspool
 from tests.flaky_line import dead_url
@@ -56,6 +61,20 @@ def test_results_come_in_input_order_beside_the_inputs_columns(http, tmp_path):
     batch = batch_of(http, summary["batches"][0])
     for name in ("input_file_id", "output_file_id"):
         assert http.get(f"/v1/files/{batch[name]}").status_code == 404
+
+
+def test_a_terminal_gets_a_bar_that_is_redrawn(run, http):
+    run.source.write_text("[pace:0.2] slow")
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    command = [*TOKENSPOOL, *map(str, run.arguments), "--url", http.url]
+    with subprocess.Popen(command, stderr=theirs, env=clean_environment()):
+        shown = b""
+        while b"1 completed" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert re.search(rb"\r +0%.*\r100%.* 1/1 \[.*<00:00, .*row", shown)
 
 
 def test_openais_form_may_mix_routes(run):

@@ -117,6 +117,11 @@ def test_json_lines_keep_their_own_fields_over_the_options(read):
     assert [row.columns for row in rows] == lines
 
 
+def test_the_model_option_replaces_that_of_a_file_made_for_another_server(read):
+    rows = read("in.jsonl", '{"body": {"model": "theirs", "prompt": "a"}}', "--model", "ours")
+    assert requests.requests_of(rows, read.arguments)[0].body["model"] == "ours"
+
+
 def test_a_rows_key_outlasts_edits_of_other_rows_and_a_big_file_is_split(read, monkeypatch):
     before = requests.requests_of(read("in.txt", "a\nb\na\n"), read.arguments)
     after = requests.requests_of(read("in.txt", "new\na\na\nb\n"), read.arguments)
