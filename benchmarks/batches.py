@@ -24,7 +24,8 @@ from workers.main import ENVIRONMENT
 
 SAMPLING = {"temperature": 0.0}
 # The engine alone runs this share of the prompts before the batch, and as many after it.
-ENGINE_SHARE = 0.1
+ENGINE_SHARE = 0.05
+UNDISTURBED_SHARE = 0.45
 CHATS = 21
 
 
@@ -68,9 +69,10 @@ class Bench:
             time.sleep(0.25)
         return dict(shown)
 
-    def until_done(self, batch: str, share: float) -> dict[str, Any]:
+    def until_done(self, batch: str, share: float) -> int:
         wanted = share * self.arguments.prompts
-        return self.until(batch, lambda shown: shown["request_counts"]["completed"] >= wanted)
+        shown = self.until(batch, lambda shown: shown["request_counts"]["completed"] >= wanted)
+        return int(shown["request_counts"]["completed"])
 
 
 def engine_rate(model: str, slots: int, tokens: int, count: int) -> float:
@@ -82,7 +84,8 @@ def engine_rate(model: str, slots: int, tokens: int, count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def rate(bench: Bench) -> None:
+def one_batch(bench: Bench) -> None:
+    """It runs undisturbed for the rate, then beside chats, and then through the kills."""
     bench.start_worker()
     size, slots = bench.arguments, bench.get("/v1/workers")["data"][0]["concurrency"]
     count = slots * max(2, round(ENGINE_SHARE * size.prompts / slots))
@@ -93,30 +96,32 @@ def rate(bench: Bench) -> None:
             return pool.submit(engine_rate, size.model, slots, size.tokens, count).result()
 
     before, lines, start = alone(), bench.lines(), time.perf_counter()
-    bench.until_done(bench.start_batch(lines), 1)
-    ours = size.prompts / (time.perf_counter() - start)
+    batch = bench.start_batch(lines)
+    done = bench.until_done(batch, UNDISTURBED_SHARE)
+    ours = done / (time.perf_counter() - start)
+    chat(bench, batch)
+    kill(bench, batch)
     engine = statistics.mean([before, alone()])
-    what = f"{size.prompts:,} prompts of {size.tokens} tokens out, on {slots} slots"
+    what = f"The first {done:,} of {size.prompts:,} prompts, {size.tokens} tokens each"
     figure = f"{ours:.1f} prompts/s, the bare engine {engine:.1f}: {ours / engine:.0%}"
-    report(f"A batch of {what}", figure, "90%")
+    report(f"{what}, on {slots} slots", figure, "90%")
 
 
-def chat_and_kill(bench: Bench) -> None:
-    """The chats and the kills share a batch, and are kept out of the one that gives the rate."""
-    bench.start_worker()
-    client, batch, waits = bench.client, bench.start_batch(bench.lines()), list[float]()
-    bench.until_done(batch, 0.01)
+def chat(bench: Bench, batch: str) -> None:
+    client, waits = bench.client, list[float]()
     for prompt in prompts(CHATS, 4):
         start = time.perf_counter()
         job = client.submit(messages=[{"role": "user", "content": prompt}], max_tokens=1)
         waits += [time.perf_counter() - start for each in client.stream(job.id) if each.id == 1]
-        if bench.get(batch)["request_counts"]["completed"] > 0.4 * bench.arguments.prompts:
+        if bench.get(batch)["request_counts"]["completed"] > 0.6 * bench.arguments.prompts:
             break
         time.sleep(random.uniform(0.1, 0.5))
     figure = f"median {statistics.median(waits):.2f} s, worst {max(waits):.2f} s"
     report(f"First token of {len(waits)} chats during the batch", figure, "median under 1 s")
 
-    done = bench.until_done(batch, 0.5)["request_counts"]["completed"]
+
+def kill(bench: Bench, batch: str) -> None:
+    client, done = bench.client, bench.until_done(batch, 0.5)
     for process in (bench.worker, bench.api):
         process.kill()
     for process in (bench.worker, bench.api):
@@ -153,7 +158,7 @@ def memory(bench: Bench) -> None:
     report(what, f"{(max(sizes) - sizes[0]) / 1e6:.1f} MB", "under 100 MB")
 
 
-MEASURES = {"rate": rate, "chat-and-kill": chat_and_kill, "memory": memory}
+MEASURES = {"batch": one_batch, "memory": memory}
 
 
 def main() -> None:
@@ -166,7 +171,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - MEASURES.keys():
         parser.error(f"{unknown.pop()} is not one of {', '.join(MEASURES)}")
-    os.environ.update(ENVIRONMENT | dict(os.environ))
+    os.environ.update(ENVIRONMENT | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | dict(os.environ))
     print("| Measure | Figure | Target |\n|---|---|---|")
     for name in arguments.names or MEASURES:
         with Rig() as rig:
