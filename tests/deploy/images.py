@@ -34,7 +34,7 @@ class Image:
         return {k: self.here(v).replace("$PATH", system) for k, v in self.env.items()}
 
     def run(self, line, **more):
-        # Python compiles what it imports, which is far less than what pip installs.
+        # Python compiles what it imports, which is far less than pip would. pip reads 0 as "don't".
         env = clean_environment() | self.environment() | {"PIP_NO_COMPILE": "0", "PYTHONPATH": ""}
         line = self.here(line).replace("python -m venv", f"{sys._base_executable} -m venv")
         how = {"cwd": self.here(self.workdir), "capture_output": True, "text": True}

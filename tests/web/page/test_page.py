@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.rig import wait_for
+from benchmarks.rig import ROOT, wait_for
 from tasks.keys import Keys
 from tasks.link import connect
 from tests.deployment import Deployment
@@ -186,6 +186,16 @@ def test_every_view_fits_a_phone_in_light_and_dark(site, page):
         )
         text, background = (int(re.search(r"\d+", color)[0]) for color in colors)
         assert (background - text) * (1 if scheme == "light" else -1) > 180
+
+
+def test_the_manuals_example_writes_an_answer_into_a_page(site, page):
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/page.md").read_text(), re.DOTALL)[1]
+    page.goto(f"{site.http.url}/health")
+    example = example.replace("http://localhost:8000", site.http.url)
+    page.add_script_tag(type="module", content=f"{example}; window.done = job.id")
+    job_id = wait_for(lambda: page.evaluate("window.done"))
+    assert page.locator("body").text_content().endswith(site.http.job(job_id)["text"])
+    assert site.http.job(job_id)["usage"]["completion_tokens"] == 50
 
 
 def test_it_asks_for_a_key_keeps_it_and_forgets_it(deployment, page):
