@@ -40,7 +40,8 @@ def start_ours(rig: Rig, model: str, kernels: str) -> str:
     resident, weights = psutil.Process(worker["pid"]).memory_info().rss, worker["weights_bytes"]
     print(
         f"{worker['kernels']} kernels, {worker['threads']} threads. Loaded, the worker holds"
-        f" {resident / 1e6:.0f} MB: {weights / 1e6:.0f} MB of weights and {(resident - weights) / 1e6:.0f} MB more.\n"
+        f" {resident / 1e6:.0f} MB: {weights / 1e6:.0f} MB of weights and"
+        f" {(resident - weights) / 1e6:.0f} MB more.\n"
     )
     return url
 
@@ -108,7 +109,7 @@ def main() -> None:
 
         machine = measure_machine()
         print(
-            f"\nThe machine: {machine.bytes_per_s / 1e9:.1f} GB/s, {machine.flops / 1e9:.0f} GFLOP/s"
+            f"\nMeasured: {machine.bytes_per_s / 1e9:.1f} GB/s, {machine.flops / 1e9:.0f} GFLOP/s"
         )
         for title, ours in rates.items():
             most = limit(machine, arguments.model, WORKLOADS[title])

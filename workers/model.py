@@ -17,6 +17,7 @@ from tasks.spelling import Spelling
 from workers.cards import make_card
 from workers.checkpoint import fetch_weights
 from workers.engine.batch import PAGE_TOKENS
+from workers.engine.devices import meter_for
 from workers.engine.engine import Engine
 from workers.engine.generation import Generation
 from workers.engine.kernels.native import NativeKernels
@@ -33,6 +34,7 @@ class ModelSource:
     def __init__(self, folder: Path, settings: WorkerSettings):
         devices = _choose_devices(settings.device)
         self._device = devices[0]
+        self._gpus = [meter_for(device) for device in devices if device.type == "cuda"]
         self._torch_threads = threads = settings.threads or count_cores()
         self.enter_thread()
         loaded = _load(folder, settings, devices, threads)
@@ -85,7 +87,8 @@ class ModelSource:
     def report(self) -> dict[str, Any]:
         scheduler = self._engine.scheduler
         used = (scheduler.pages.count - scheduler.pages.free) * PAGE_TOKENS
-        return self._facts | {"kv_tokens_used": used, "kv_preemptions": scheduler.preemptions}
+        report = self._facts | {"kv_tokens_used": used, "kv_preemptions": scheduler.preemptions}
+        return report | ({"gpu_bytes": sum(gpu.held() for gpu in self._gpus)} if self._gpus else {})
 
     def enter_thread(self) -> None:
         # Both of these belong to the thread that sets them.

@@ -70,9 +70,9 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         for turn, kind in enumerate(plan[: arguments.faults]):
             wait_for(lambda: sum(not each.done() for each in started) <= backlog, 3600)
             share = records[len(started) : len(records) * (turn + 1) // arguments.faults]
-            started += [
-                pool.submit(clients.carry_out, r, random.Random(draw.random())) for r in share
-            ]
+            started.extend(
+                [pool.submit(clients.carry_out, r, random.Random(draw.random())) for r in share]
+            )
             time.sleep(draw.uniform(0.1, 0.6))
             running = redis.client.zcard("tokenspool:leases")
             print(f"{turn + 1:>4} {kind}, with {running} jobs running", flush=True)

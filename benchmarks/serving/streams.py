@@ -79,7 +79,8 @@ async def highest_rates(rig: Rig, scale: float) -> None:
             start, used = time.monotonic(), cpu_seconds(api)
             sent = await run(256, rate, seconds)
             figure = (
-                f"{sent / (time.monotonic() - start):,.0f} tokens/s, p99 {1000 * p99(streams.delays):.0f} ms;"
+                f"{sent / (time.monotonic() - start):,.0f} tokens/s,"
+                f" p99 {1000 * p99(streams.delays):.0f} ms;"
                 f" {sent / (cpu_seconds(api) - used):,.0f} a CPU second"
             )
             report(f"One API process, 256 streams, {what}", figure)

@@ -1,0 +1,90 @@
+import copy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.chaos.checker import Record, check
+from benchmarks.rig import ROOT
+
+pytestmark = pytest.mark.usefixtures("redis_program")
+
+
+def chaos(*options, cwd=ROOT):
+    command = [sys.executable, "-m", "benchmarks.chaos", *options]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    print(done.stdout, done.stderr)
+    return done.returncode, done.stdout.splitlines()[-1]
+
+
+@pytest.mark.timeout(600)
+def test_a_minute_of_every_fault_loses_nothing():
+    assert chaos("--jobs", "110", "--faults", "11") == (
+        0,
+        "0 lost, 0 stuck, 0 duplicated, 0 altered",
+    )
+
+
+def test_the_checker_catches_a_store_that_drops_text_at_a_takeover(tmp_path):
+    for package in ("benchmarks", "tasks", "tests", "tokenspool", "web", "workers"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    prelude = tmp_path / "tasks/lua/prelude.lua"
+    requeue = "local function requeue(job, why, blamed)\n"
+    assert requeue in prelude.read_text()
+    prelude.write_text(
+        prelude.read_text().replace(requeue, f"{requeue}redis.call('DEL', key('text', job.id))\n")
+    )
+    options = "--jobs 16 --faults 1 --tokens 1200 --only worker-terminated"
+    status, counts = chaos(*options.split(), cwd=tmp_path)
+    assert (status, counts.endswith(" 0 altered")) == (1, False)
+
+
+def sound_record(temperature=0):
+    top = [{"token_id": 5, "logprob": -1.0}, {"token_id": 6, "logprob": -1.0001}]
+    events = [
+        {
+            "id": 1,
+            "event": "token",
+            "token_id": 5,
+            "text": "a",
+            "logprob": -1.0,
+            "top_logprobs": top,
+        },
+        {"id": 2, "event": "end", "text": "", "status": "completed"},
+    ]
+    job = {"id": "job", "status": "completed", "last_event_id": 2, "text": "a", "error": None}
+    readers = [copy.deepcopy(events) for _ in range(2)]
+    return Record(0, {"temperature": temperature}, events, readers=readers, job=job)
+
+
+def kinds(record, listed=(0,)):
+    return [kind for kind, _, _ in check([record], listed).problems]
+
+
+def test_the_checker_names_each_kind_of_harm():
+    assert kinds(sound_record()) == []
+    assert (kinds(sound_record(), ()), kinds(sound_record(), (0, 0))) == (["lost"], ["duplicated"])
+    stuck, repeated, holed = sound_record(), sound_record(), sound_record()
+    stuck.job["status"] = "running"
+    for twice, short in zip(repeated.readers, holed.readers, strict=True):
+        twice.insert(0, twice[0])
+        del short[0]
+    assert [kinds(each) for each in (stuck, repeated, holed)] == [
+        ["stuck"],
+        ["duplicated"],
+        ["lost"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("token", "readers", "temperature", "found"),
+    [(6, 2, 0, []), (6, 1, 0, ["altered"]), (7, 2, 0, ["altered"]), (6, 2, 1, ["altered"])],
+)
+def test_another_token_passes_only_at_a_shown_near_tie_and_never_between_readers(
+    token, readers, temperature, found
+):
+    record = sound_record(temperature)
+    for events in record.readers[:readers]:
+        events[0]["token_id"] = token
+    assert kinds(record) == found
