@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 # Each is one token, with the space before it.
-WORDS = (
+_WORDS = (
     "apple table horse cloud summer teacher kitchen mountain yellow camera circle dinner flower "
     "harbor jacket ladder meadow needle orange pencil rabbit shadow ticket wagon whistle"
 )
+WORDS = _WORDS.split()
 INSTRUCTION = "\nNow tell a very long tale with all of these words in it."
 
 
@@ -25,8 +26,8 @@ class Workload:
     def prompts(self, seed: str) -> list[str]:
         """Another seed gives prompts that no server has cached."""
         draw = random.Random(seed)
-        shared = draw.choices(WORDS.split(), k=self.shared_words)
-        own = (draw.choices(WORDS.split(), k=self.own_words) for _ in range(self.requests))
+        shared = draw.choices(WORDS, k=self.shared_words)
+        own = (draw.choices(WORDS, k=self.own_words) for _ in range(self.requests))
         return [" ".join(shared + words) + INSTRUCTION for words in own]
 
 
