@@ -17,7 +17,7 @@ class Machine(NamedTuple):
 
 
 def measure_machine() -> Machine:
-    """The best that torch gets from a matrix-vector product and from a matrix product."""
+    """The best that torch gets from reading a large matrix, and from multiplying two."""
     torch.set_num_threads(count_cores())
     large, vector = torch.ones(2**16, 2**11), torch.ones(2**11)
     reading = min(_fastest(lambda: large @ vector), _fastest(large.sum))

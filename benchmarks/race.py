@@ -1,7 +1,7 @@
 """Race `tokenspool up` against other servers, generate() and its own bare engine.
 
     python -m benchmarks.race --generate --work solo,crowd
-    python -m benchmarks.race --peer llama-server=http://127.0.0.1:8001 --peer vLLM=http://127.0.0.1:8002
+    python -m benchmarks.race --peer llama-server=http://127.0.0.1:8001 --engine --only engine=crowd
 
 Contenders take turns, so a drift in the machine's speed falls on all alike. Each figure is the
 median of the rounds.
@@ -63,9 +63,9 @@ def gather_field(arguments: argparse.Namespace, url: str) -> Field:
     model = arguments.model
     field = {OURS: (contenders.over_http(url, model), GREEDY)}
     if arguments.sampled:
-        field[f"{OURS}, sampled"] = (field[OURS][0], SAMPLED)
+        field["sampled"] = (field[OURS][0], SAMPLED)
     if arguments.engine:
-        field["bare engine"] = (contenders.with_engine(model, arguments.kernels), GREEDY)
+        field["engine"] = (contenders.with_engine(model, arguments.kernels), GREEDY)
     if arguments.generate:
         field["generate()"] = (contenders.with_generate(model), GREEDY)
     for name, _, address in (peer.partition("=") for peer in arguments.peer):
@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--work", default=",".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--only", action="append", default=[], metavar="NAME=WORK,WORK")
     parser.add_argument("--generate", action="store_true", help="transformers' generate()")
     parser.add_argument("--engine", action="store_true", help="our engine with no server")
     parser.add_argument("--sampled", action="store_true", help=f"ours also with {SAMPLED}")
@@ -89,14 +90,15 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
 
-    rates = {}
+    rates, only = {}, dict(each.split("=") for each in arguments.only)
     with Rig() as rig:
         field = gather_field(arguments, start_ours(rig, arguments.model, arguments.kernels))
         race(field, WARM_UP, 1)
         print("| Workload | Contender | tokens/s | Ours is | First token, ms | p99 gap, ms |")
         print("|---|---|--:|--:|--:|--:|")
         for title in arguments.work.split(","):
-            results = race(field, WORKLOADS[title], arguments.rounds)
+            running = {name: field[name] for name in field if title in only.get(name, title)}
+            results = race(running, WORKLOADS[title], arguments.rounds)
             rates[title] = {name: each.tokens_per_s for name, each in results.items()}
             for name, (rate, first, gap) in results.items():
                 ratio = rates[title][OURS] / rate

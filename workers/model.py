@@ -29,6 +29,8 @@ from workers.hardware import check_gpus, count_cores, parse_device
 
 log = logging.getLogger(__name__)
 
+LEAST_BESIDE_DECODING = 16
+
 
 class ModelSource:
     def __init__(self, folder: Path, settings: WorkerSettings):
@@ -61,7 +63,9 @@ class ModelSource:
         # Built on first use, this would stall a batch. If it fails, only jobs with a grammar do.
         with contextlib.suppress(Exception):
             self._vocabulary.for_grammars()
-        self._engine = Engine(model, sizing.kv_tokens, sizing.step_tokens)
+        # On a CPU, a full step of prompt would stop every stream for ten tokens' time.
+        beside = None if self._gpus else max(LEAST_BESIDE_DECODING, sizing.step_tokens // 8)
+        self._engine = Engine(model, sizing.kv_tokens, sizing.step_tokens, beside_decoding=beside)
         self._facts = {
             "device": "+".join(map(str, devices)),
             "dtype": str(model.kernels.dtype).removeprefix("torch."),

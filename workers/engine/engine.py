@@ -36,10 +36,17 @@ FRESH_MASK_WAIT = 0.002
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, model: Model, kv_tokens: int, step_tokens: int, overlap: bool | None = None):
+    def __init__(
+        self,
+        model: Model,
+        kv_tokens: int,
+        step_tokens: int,
+        overlap: bool | None = None,
+        beside_decoding: int | None = None,
+    ):
         """Steps overlap by default where the kernels can queue a draw."""
         self.model = model
-        self.scheduler = Scheduler(Pages(pages_for(kv_tokens)), step_tokens)
+        self.scheduler = Scheduler(Pages(pages_for(kv_tokens)), step_tokens, beside_decoding)
         model.allocate(self.scheduler.pages.count)
         self._generations: dict[Hashable, Generation] = {}
         self._refused: dict[Hashable, Failure] = {}

@@ -17,7 +17,9 @@ SCORED_ROWS = 64
 
 
 class Scheduler:
-    def __init__(self, pages: Pages, step_tokens: int):
+    def __init__(self, pages: Pages, step_tokens: int, beside_decoding: int | None = None):
+        """`beside_decoding` bounds the prompt tokens of a step that streams are waiting for."""
+        self._beside_decoding = beside_decoding or step_tokens
         self.pages = pages
         self.sequences: list[Sequence] = []  # by priority, then oldest first
         self.preemptions = 0
@@ -38,7 +40,7 @@ class Scheduler:
             decoding = sequence.pages and sequence.uncomputed == 1
             if decoding and len(plan) < self._budget and self._grow(sequence):
                 plan[sequence] = 1
-        left = self._budget - len(plan)
+        left = min(self._budget - len(plan), self._beside_decoding if plan else self._budget)
         scored_left = SCORED_ROWS
         admitting = True
         for sequence in self.sequences:

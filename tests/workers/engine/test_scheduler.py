@@ -169,3 +169,12 @@ def test_the_prefix_unused_for_longest_is_forgotten_first_and_from_its_end():
         scheduler.remove(sequence)
     assert [len(scheduler.pages.find(each.page_hashes())) for each in sequences] == [1, 2, 3]
     assert_all_free(scheduler)
+
+
+def test_a_prompt_gets_a_small_share_of_a_step_only_while_streams_wait_for_it():
+    scheduler = Scheduler(Pages(64), 100, beside_decoding=10)
+    scheduler.add(Sequence("first", range(150)))
+    assert [step(scheduler), step(scheduler)] == [{"first": 100}, {"first": 50}]
+    scheduler.add(Sequence("second", range(1, 151)))
+    assert step(scheduler) == {"first": 1, "second": 10}
+    assert_all_free(scheduler)

@@ -67,6 +67,27 @@ class LlamaLayer:
 LlamaLayers = Callable[[Tensor, Batch, Tensor, Tensor], Tensor]
 
 
+@dataclass(frozen=True)
+class LlamaEnds:
+    """What comes before and after the layers."""
+
+    embedding: Linear
+    frequencies: Tensor
+    rope_scale: float
+    norm: Tensor
+    head: Linear
+
+
+@runtime_checkable
+class RunsWholeLlama(Protocol):
+    """A step's weights empty a CPU's caches, so each torch call around them is slow."""
+
+    def llama(
+        self, ends: LlamaEnds, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
+    ) -> Callable[[Batch], Tensor]:
+        """From a batch to its logits."""
+
+
 class Draw(NamedTuple):
     """How to pick one token. A temperature of 0 takes the likeliest; `key` fixes the luck."""
 

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref
 from pathlib import Path
 
@@ -21,17 +21,34 @@ from workers.engine.kernels.interface import (
     KvLayer,
     KvShape,
     Linear,
+    LlamaEnds,
     LlamaLayer,
     LlamaLayers,
 )
 
 NATIVE_DTYPES = (torch.bfloat16, torch.float32)
+ARENA_WORDS = 2**26
+
+
+class Arena:
+    """Memory for weights. Side by side they get huge pages, which one small matrix would not."""
+
+    def __init__(self) -> None:
+        self._left = torch.empty(0, dtype=torch.int32)
+
+    def take(self, words: int) -> Tensor:
+        if words > len(self._left):
+            self._left = _own_memory(max(words, ARENA_WORDS))
+        taken, self._left = self._left[:words], self._left[words:]
+        return taken
 
 
 class NativeLinear:
     """A weight in the panels that csrc/linear.h describes."""
 
-    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, gated: bool):
+    def __init__(
+        self, library: ctypes.CDLL, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool
+    ):
         self._library = library
         self._dtype = weight.dtype
         self._lanes: int = library.lanes()
@@ -40,7 +57,7 @@ class NativeLinear:
         if bf16 and inputs % 2:
             weight = pad(weight, (0, 1))
         words = self._in_panels(weight.contiguous().view(torch.int32), gated).transpose(1, 2)
-        self._words = _own_memory(words.numel()).view(words.shape).copy_(words)
+        self._words = arena.take(words.numel()).view(words.shape).copy_(words)
         self._bias = None if bias is None else self._in_panels(bias[:, None].float(), gated).clone()
         outputs //= 2 if gated else 1
         self.struct = structs.Linear(
@@ -94,9 +111,10 @@ class NativeKernels:
         except OSError as error:
             raise BuildError(f"the library does not load: {error}") from error
         self._library.grow_team(threads)
+        self._arena = Arena()
 
     def linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> NativeLinear:
-        return NativeLinear(self._library, weight.to(self.dtype), bias, gated)
+        return NativeLinear(self._library, self._arena, weight.to(self.dtype), bias, gated)
 
     def kv_layer(self, shape: KvShape, pages: int) -> NativeKvLayer:
         return NativeKvLayer(self._library, shape, pages, self.dtype == torch.bfloat16)
@@ -115,6 +133,25 @@ class NativeKernels:
             call = (described, len(described), byref(_batch_struct(batch)))
             _check(self._library.llama_layers(*call, *map(_address, tensors), eps))
             return hidden
+
+        return run
+
+    def llama(
+        self, ends: LlamaEnds, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
+    ) -> Callable[[Batch], Tensor]:
+        described = (structs.LlamaLayer * len(layers))(*map(_layer_struct, layers, pool))
+        table, head = (p.struct for p in (ends.embedding, ends.head) if isinstance(p, NativeLinear))
+        addresses = (ctypes.addressof(described), _address(ends.norm), _address(ends.frequencies))
+        model = structs.Llama(table, head, *addresses, len(layers), ends.rope_scale, eps)
+
+        def run(batch: Batch, owners: object = (ends, layers, pool, described)) -> Tensor:
+            tokens, _, wanted = inputs = batch.inputs(self.device)
+            if not all(0 <= token < table.outputs for token in tokens.tolist()):
+                raise IndexError(f"a token is outside the vocabulary of {table.outputs}")
+            logits = torch.empty(count := len(wanted), head.outputs, dtype=torch.float32)
+            call = (byref(model), byref(_batch_struct(batch)), *map(_address, inputs))
+            _check(self._library.llama(*call, count, logits.data_ptr()))
+            return logits
 
         return run
 

@@ -38,6 +38,15 @@ class LlamaLayer(Structure):
     )
 
 
+class Llama(Structure):
+    _fields_ = (
+        _fields(Linear, "embedding head")
+        + _fields(c_void_p, "layers norm frequencies")
+        + _fields(c_long, "count")
+        + _fields(c_double, "rope_scale eps")
+    )
+
+
 class Draw(Structure):
     _fields_ = _fields(c_double, "temperature top_p min_p") + _fields(c_uint64, "key")
 
@@ -48,6 +57,7 @@ _SIGNATURES = {
     "page_words": [c_void_p],
     "linear": [c_void_p, c_void_p, c_long, c_void_p],
     "attention": [c_void_p] * 7,
+    "llama": [*[c_void_p] * 5, c_long, c_void_p],
     "llama_layers": [c_void_p, c_long, *[c_void_p] * 4, c_double],
     "draw": [c_void_p, c_long, c_long, c_void_p, c_void_p],
 }

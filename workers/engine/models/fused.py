@@ -1,6 +1,6 @@
 """The Llama family's forward pass, with merged QKV and gate/up and all layers in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,8 +14,10 @@ from workers.engine.kernels.interface import (
     Kernels,
     KvShape,
     Linear,
+    LlamaEnds,
     LlamaLayer,
     LlamaLayers,
+    RunsWholeLlama,
     rms_norm,
 )
 from workers.engine.models.config import layer_window
@@ -38,12 +40,12 @@ class FusedModel:
         self.kernels = kernels
         decoder, config = source.model, source.config
         self._eps: float = config.rms_norm_eps
-        self._frequencies = decoder.rotary_emb.inv_freq.to(kernels.device, torch.float32, copy=True)
-        self._rope_scale: float = decoder.rotary_emb.attention_scaling
-        self._norm = _vector(kernels, decoder.norm)
-        self._head = self._embedding = _merge(kernels, source.lm_head)
+        frequencies = decoder.rotary_emb.inv_freq.to(kernels.device, torch.float32, copy=True)
+        head = embedding = _merge(kernels, source.lm_head)
         if source.lm_head.weight is not decoder.embed_tokens.weight:
-            self._embedding = kernels.linear(decoder.embed_tokens.weight, None)
+            embedding = kernels.linear(decoder.embed_tokens.weight, None)
+        scale, norm = decoder.rotary_emb.attention_scaling, _vector(kernels, decoder.norm)
+        self._ends = LlamaEnds(embedding, frequencies, scale, norm, head)
         source.lm_head = decoder.embed_tokens = None
         self._layers: list[tuple[Kernels, LlamaLayer]] = []
         for index, own in enumerate(by_layer or [kernels] * config.num_hidden_layers):
@@ -52,24 +54,31 @@ class FusedModel:
             return_free_blocks()
         self.kv_shapes = [layer.shape for _, layer in self._layers]
         self._stages: list[tuple[torch.device, LlamaLayers]] = []
+        self._whole: Callable[[Batch], Tensor] | None = None
 
     def allocate(self, pages: int) -> None:
         # The old pool and its graphs go first: there may be no room for both.
-        self._stages = []
+        self._stages, self._whole = [], None
         for kernels, run in groupby(self._layers, key=lambda each: each[0]):
             layers = [layer for _, layer in run]
             pool = [kernels.kv_layer(layer.shape, pages) for layer in layers]
-            self._stages.append((kernels.device, kernels.llama_layers(layers, pool, self._eps)))
+            if isinstance(kernels, RunsWholeLlama) and len(layers) == len(self._layers):
+                self._whole = kernels.llama(self._ends, layers, pool, self._eps)
+            else:
+                self._stages.append((kernels.device, kernels.llama_layers(layers, pool, self._eps)))
 
     def forward(self, batch: Batch) -> Tensor:
+        if self._whole:
+            return self._whole(batch)
+        ends = self._ends
         tokens, positions, logit_rows = batch.inputs(self.kernels.device)
-        angles = positions[:, None] * self._frequencies
-        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
-        hidden = self._embedding.rows(tokens)
+        angles = positions[:, None] * ends.frequencies
+        cos, sin = angles.cos() * ends.rope_scale, angles.sin() * ends.rope_scale
+        hidden = ends.embedding.rows(tokens)
         for device, run_layers in self._stages:
             hidden = run_layers(hidden.to(device), batch, cos.to(device), sin.to(device))
         last = hidden.to(self.kernels.device)[logit_rows]
-        return self._head(rms_norm(last, self._norm, self._eps)).float()
+        return ends.head(rms_norm(last, ends.norm, self._eps)).float()
 
 
 def _convert(kernels: Kernels, layer: Any, config: Any, index: int) -> LlamaLayer:

@@ -24,11 +24,9 @@ EXPORT long attention(const KvLayer *kv, const Attention *options, const Batch *
     ALONE(attend(kv, options, batch, q, options->heads * kv->key_size, out));
 }
 
-static int run_layers(const LlamaLayer *layers, long count, const Batch *batch, float *hidden,
-                      const float *cos, const float *sin, float eps) {
-    for (long i = 0; i < count; i++)
-        if (!run_layer(layers + i, batch, hidden, cos, sin, eps)) return 0;
-    return 1;
+EXPORT long llama(const Llama *model, const Batch *batch, const int64_t *tokens,
+                  const int64_t *positions, const int64_t *wanted, long count, float *logits) {
+    ALONE(run_llama(model, batch, tokens, positions, wanted, count, logits));
 }
 
 EXPORT long llama_layers(const LlamaLayer *layers, long count, const Batch *batch, float *hidden,

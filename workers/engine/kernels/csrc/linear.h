@@ -64,9 +64,12 @@ static void multiply_pair(const void *context, long item, int thread) {
     long rows = call->rows * (block + 1) / call->blocks - first;
     long steps = steps_for(layer->inputs, layer->bf16), panel_words = steps * PANEL;
     long tiles = CEIL_DIV(rows, TILE_ROWS), panels = rows <= FEW_ROWS ? 2 : 1;
+    int is_last = item + 1 == run_start(call->blocks * call->pairs, thread + 1);
     Tile tile = {.row_stride = call->stride, .column_stride = PANEL, .steps = steps};
     /* The next weights arrive evenly during all the tiles of these ones. */
-    tile.ahead_stride = CEIL_DIV(panels * PANEL * 4, tiles);
+    long step_bytes = MIN(64, panels * PANEL * 4);
+    tile.ahead_gap = steps * step_bytes;
+    tile.ahead_stride = CEIL_DIV(step_bytes, tiles);
     for (long panel = 2 * pair; panel < 2 * pair + 2; panel += panels) {
         const word *weights = layer->weights + panel * panel_words;
         for (int v = 0; v < 4; v++) tile.columns[v] = weights + v / 2 * panel_words + v % 2 * LANES;
@@ -76,6 +79,8 @@ static void multiply_pair(const void *context, long item, int thread) {
             tile.rows = call->staged + row * call->stride;
             tile.ahead =
                 (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
+            /* What follows a thread's run is another thread's, and would be read twice. */
+            if (is_last && panel + panels == 2 * pair + 2) tile.ahead = (const char *)weights;
             multiply(sums, &tile, count, 2 * panels, layer->bf16);
             for (long r = 0; r < count; r++)
                 for (long p = 0; p < panels; p++)

@@ -1,4 +1,4 @@
-/* The layers of a Llama-family decoder in one call, so that no Python runs between them. */
+/* A Llama-family decoder in one call, so that no Python runs between its parts. */
 #pragma once
 #include "attention.h"
 #include "linear.h"
@@ -57,4 +57,63 @@ static int run_layer(const LlamaLayer *layer, const Batch *batch, float *hidden,
         && apply(&layer->output, mixed, rows, NULL, 0, hidden, 1)
         && apply(&layer->gate_up, hidden, rows, layer->mlp_norm, eps, wide, 0)
         && apply(&layer->down, wide, rows, NULL, 0, hidden, 1);
+}
+
+static int run_layers(const LlamaLayer *layers, long count, const Batch *batch, float *hidden,
+                      const float *cos, const float *sin, float eps) {
+    for (long i = 0; i < count; i++)
+        if (!run_layer(layers + i, batch, hidden, cos, sin, eps)) return 0;
+    return 1;
+}
+
+typedef struct {
+    Linear embedding, head;
+    const LlamaLayer *layers;
+    const float *norm, *frequencies;
+    long count;
+    double rope_scale, eps;
+} Llama;
+
+/* One row of a weight, gathered from its panel. */
+static void look_up(const Linear *table, long row, float *out) {
+    long steps = steps_for(table->inputs, table->bf16);
+    const word *column = table->weights + row / PANEL * steps * PANEL + row % PANEL;
+    for (long i = 0; i < table->inputs; i++) {
+        uint32_t bits = column[(table->bf16 ? i / 2 : i) * PANEL];
+        ((word *)out)[i] = !table->bf16 ? bits : i % 2 ? bits & 0xffff0000u : bits << 16;
+    }
+}
+
+typedef struct {
+    const Llama *model;
+    const int64_t *tokens, *positions;
+    float *hidden, *cos, *sin;
+} BeginCall;
+
+static void begin_row(const void *context, long row, int thread) {
+    const BeginCall *call = context;
+    const Llama *model = call->model;
+    long middle = model->layers->kv.key_size / 2;
+    look_up(&model->embedding, call->tokens[row], call->hidden + row * model->embedding.inputs);
+    for (long i = 0; i < middle; i++) {
+        float angle = call->positions[row] * model->frequencies[i];
+        call->cos[row * middle + i] = cosf(angle) * (float)model->rope_scale;
+        call->sin[row * middle + i] = sinf(angle) * (float)model->rope_scale;
+    }
+}
+
+/* From tokens to the logits of `wanted` rows. Returns 0 when out of memory. */
+static int run_llama(const Llama *model, const Batch *batch, const int64_t *tokens,
+                     const int64_t *positions, const int64_t *wanted, long count, float *logits) {
+    static Scratch scratch;
+    long rows = batch->rows, width = model->embedding.inputs;
+    long angles = rows * (model->layers->kv.key_size / 2);
+    float *hidden = reserve(&scratch, ((rows + count) * width + 2 * angles) * 4);
+    if (!hidden) return 0;
+    float *last = hidden + rows * width, *cos = last + count * width, *sin = cos + angles;
+    parallel(rows, begin_row, &(BeginCall){model, tokens, positions, hidden, cos, sin});
+    if (!run_layers(model->layers, model->count, batch, hidden, cos, sin, model->eps)) return 0;
+    for (long i = 0; i < count; i++)
+        memcpy(last + i * width, hidden + wanted[i] * width, width * sizeof(float));
+    return apply(&model->head, last, count, model->norm, model->eps, logits, 0);
 }

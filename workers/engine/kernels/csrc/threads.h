@@ -39,6 +39,8 @@ INLINE void relax(long spins) {
 #endif
 }
 
+INLINE long run_start(long items, int thread) { return items * thread / team.threads; }
+
 static void take_items(int thread) {
     long finished = 0;
     int threads = team.threads;
@@ -82,7 +84,7 @@ static void parallel(long items, Body body, const void *context) {
     team.context = context;
     team.done = 0;
     for (int i = 0; i < threads; i++)
-        team.runs[i].bounds = (uint64_t)(items * (i + 1) / threads) << 32 | items * i / threads;
+        team.runs[i].bounds = (uint64_t)run_start(items, i + 1) << 32 | run_start(items, i);
     team.loops++;
     if (team.sleepers) {
         pthread_mutex_lock(&sleep_lock);

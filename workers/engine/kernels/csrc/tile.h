@@ -29,9 +29,11 @@ typedef struct {
     /* When set, the steps run through these pages, `page_steps` in each. */
     const int32_t *pages;
     long page_words, page_steps;
-    /* Memory that the caller needs next, fetched `ahead_stride` bytes a step behind the sums. */
+    /* Memory that the caller needs next, fetched behind the sums: a stream for each cache line
+       that a step reads, `ahead_gap` bytes apart, each moving on `ahead_stride` bytes a step.
+       One core gets a quarter more from memory in four streams than in one. */
     const char *ahead;
-    long ahead_stride;
+    long ahead_gap, ahead_stride;
 } Tile;
 
 typedef vec Sums[TILE_ROWS][4];
@@ -96,7 +98,11 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
         long at = tile->pages ? tile->pages[page] * tile->page_words : 0;
         left -= steps;
         for (; steps; steps--, at += tile->column_stride, ahead += tile->ahead_stride) {
-            EACH(line, CEIL_DIV(vecs * LANES, 16)) __builtin_prefetch(ahead + 64 * line, 0, 2);
+            /* Many rows need the L1 cache for themselves, so their weights stop in L2. */
+            EACH(line, CEIL_DIV(vecs * LANES, 16)) {
+                if (vecs == 4) __builtin_prefetch(ahead + line * tile->ahead_gap, 0, 3);
+                else __builtin_prefetch(ahead + line * tile->ahead_gap, 0, 2);
+            }
             OPAQUE(row_bytes);
             if (!bf16) {
                 ACCUMULATE((vec), 0)
