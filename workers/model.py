@@ -64,7 +64,7 @@ class ModelSource:
         with contextlib.suppress(Exception):
             self._vocabulary.for_grammars()
         # On a CPU, a full step of prompt would stop every stream for ten tokens' time.
-        beside = None if self._gpus else max(LEAST_BESIDE_DECODING, sizing.step_tokens // 8)
+        beside = None if self._gpus else max(LEAST_BESIDE_DECODING, sizing.step_tokens * 3 // 32)
         self._engine = Engine(model, sizing.kv_tokens, sizing.step_tokens, beside_decoding=beside)
         self._facts = {
             "device": "+".join(map(str, devices)),

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 CHANNEL = key("events", "")
 # Well within the connection's timeout, so that silence means a dead line.
 PING_EVERY = 0.5
-MESSAGES_A_TURN = 256
+MESSAGES_A_TURN = 2048
 
 
 class Subscriptions:
