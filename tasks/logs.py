@@ -10,14 +10,18 @@ CHATTY = ("celery", "kombu", "gunicorn", "httpx", "httpx2", "httpcore", "urllib3
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
+def harmless(text: str, kept: str = "") -> str:
+    """Escaped, so that no text can forge a line or drive the terminal."""
+    return CONTROL.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+
+
 class TextFormatter(logging.Formatter):
     def __init__(self, role: str):
         super().__init__()
         self._role = role
 
     def format(self, record: logging.LogRecord) -> str:
-        # Escaped, so that no text can forge a line or drive the terminal.
-        message = CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.getMessage())
+        message = harmless(record.getMessage())
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         job = f"{record.job} " if hasattr(record, "job") else ""
         line = f"{self.formatTime(record, '%H:%M:%S')} {self._role:<6} {level}{job}{message}"

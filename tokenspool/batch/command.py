@@ -2,7 +2,9 @@
 
 import argparse
 
-from tokenspool.commands import request, session
+from tokenspool.commands import request
+from tokenspool.commands.connection import add_connection
+from tokenspool.commands.exits import reporting
 
 ENDINGS = """It can be stopped at any time. The same command goes on from there, and redoes nothing.
 
@@ -15,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file", metavar="FILE", help="JSON Lines, CSV, xlsx or one prompt a line; - is stdin"
     )
     parser.add_argument("--out", metavar="RESULTS", help="a .jsonl, .csv, .tsv or .xlsx file")
-    session.add_connection(
+    add_connection(
         parser,
         "print the summary as JSON; with --dry-run, each request",
         "tokenspool batch prompts.txt --out answers.csv --max-tokens 200",
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request.add_fields(parser)
 
 
-@session.reporting
+@reporting
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for it.
     from tokenspool.batch.steps import run_batch

@@ -8,7 +8,7 @@ from typing import Any
 from tasks.errors import StartError
 from tokenspool.batch.rows import Row, Template, folded
 from tokenspool.client.data import JobFields
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 JOB_FIELDS = {folded(name): name for name in ("prompt", "stream", *JobFields.__annotations__)}
 BETWEEN = re.compile(r"[\s,\x1e]*")

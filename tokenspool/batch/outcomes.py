@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenspool.commands.session import advised
+from tokenspool.commands.exits import advised
 
 COLUMNS = ("output", "status", "finish_reason", "error", "prompt_tokens", "completion_tokens")
 # It counts the lines of what was uploaded, which the user never sees.

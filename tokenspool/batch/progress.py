@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 LINE_EVERY = 10
 

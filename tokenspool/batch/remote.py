@@ -12,7 +12,7 @@ from tokenspool.batch.requests import Request
 from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call, creating
 from tokenspool.client.errors import ApiError
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 OPEN = ("validating", "in_progress", "finalizing", "cancelling")
 LOOK_EVERY = 0.25

@@ -10,7 +10,7 @@ from tokenspool.batch.progress import Progress
 from tokenspool.batch.remote import LOOK_EVERY, Remote
 from tokenspool.batch.requests import Request, parts
 from tokenspool.client.blocking import Client
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 
 class Runner:

@@ -19,7 +19,9 @@ from tokenspool.batch.runner import Runner
 from tokenspool.batch.writer import WRITERS, write_results
 from tokenspool.cli import INTERRUPTED
 from tokenspool.client.errors import TokenspoolError, UnreachableError
-from tokenspool.commands.session import EXIT_CODES, connect, tell, write, write_json
+from tokenspool.commands.connection import connect
+from tokenspool.commands.console import tell, write, write_json
+from tokenspool.commands.exits import EXIT_CODES
 
 STATUSES = ("completed", "failed", "pending", "skipped")
 PLACES_SHOWN = 5

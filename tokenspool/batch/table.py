@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenspool.batch.rows import Row, Template, as_text, unused
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 # How many rows of titles and notes may stand above the header.
 TOP_ROWS = 50

@@ -12,7 +12,7 @@ from typing import Any
 from tasks.errors import StartError
 from tokenspool.batch.outcomes import COLUMNS
 from tokenspool.batch.rows import Row, as_text, unused
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 Records = Iterable[dict[str, Any]]
 

@@ -2,13 +2,14 @@
 
 import argparse
 
-from tokenspool.commands import session
-from tokenspool.commands.session import tell, write_json
+from tokenspool.commands.connection import add_connection, connect
+from tokenspool.commands.console import tell, write_json
+from tokenspool.commands.exits import reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="+", metavar="ID", help="the jobs")
-    session.add_connection(
+    add_connection(
         parser,
         "print each job as a line of JSON",
         'tokenspool cancel "$id"',
@@ -16,17 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@session.reporting
+@reporting
 def run(arguments: argparse.Namespace) -> int:
-    with session.connect(arguments) as client:
+    with connect(arguments) as client:
 
-        @session.reporting
-        def cancel(each: argparse.Namespace) -> int:
-            job = client.cancel(each.id)
+        @reporting
+        def cancel(job_id: str) -> int:
+            job = client.cancel(job_id)
             if arguments.json:
                 write_json(job.raw)
             tell(f"{job.id} {'is' if job.status == 'cancelled' else 'had already'} {job.status}.")
             return 0
 
         # One id that is unknown must not leave the others running.
-        return max([cancel(argparse.Namespace(id=job_id)) for job_id in arguments.ids])
+        return max([cancel(job_id) for job_id in arguments.ids])

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tasks.errors import StartError
-from tokenspool.commands.session import tell
+from tokenspool.commands.console import tell
 
 # UTF-32's mark starts with UTF-16's, so it goes first.
 MARKS = {

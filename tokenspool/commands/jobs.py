@@ -2,12 +2,13 @@
 
 import argparse
 
+from tasks.logs import harmless
 from tasks.options import whole
 from tokenspool.client.data import Job
-from tokenspool.commands import session
+from tokenspool.commands.connection import add_connection, connect
+from tokenspool.commands.console import local_time, tell, write, write_json
+from tokenspool.commands.exits import reporting
 from tokenspool.commands.request import pair
-from tokenspool.commands.session import harmless, tell, write, write_json
-from tokenspool.commands.status import local_time
 
 ROW = "{:<44}  {:<9}  {:<19}  {:>6}  {}\n"
 PROMPT_CHARACTERS = 40
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--limit", type=whole(0, 10**9), default=20, metavar="N", help="0 is all (default: 20)"
     )
-    session.add_connection(
+    add_connection(
         parser,
         "print each job as a line of JSON",
         "tokenspool jobs --status queued,running",
@@ -31,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@session.reporting
+@reporting
 def run(arguments: argparse.Namespace) -> int:
     metadata, listed = dict(arguments.metadata or ()), 0
-    with session.connect(arguments) as client:
+    with connect(arguments) as client:
         for job in client.list(arguments.status, metadata=metadata, limit=arguments.limit or None):
             listed += 1
             if arguments.json:

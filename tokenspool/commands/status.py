@@ -1,16 +1,17 @@
 """`tokenspool status`."""
 
 import argparse
-from datetime import datetime
 
+from tasks.logs import harmless
 from tokenspool.client.data import Job
-from tokenspool.commands import session
-from tokenspool.commands.session import EXIT_CODES, harmless, write, write_json
+from tokenspool.commands.connection import add_connection, connect
+from tokenspool.commands.console import local_time, write, write_json
+from tokenspool.commands.exits import EXIT_CODES, reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the job")
-    session.add_connection(
+    add_connection(
         parser,
         "print the whole job, with its text so far",
         'tokenspool status "$id"',
@@ -19,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{parser.epilog}\n\nexit codes: 1 failed, 3 cancelled, else 0"
 
 
-@session.reporting
+@reporting
 def run(arguments: argparse.Namespace) -> int:
-    with session.connect(arguments) as client:
+    with connect(arguments) as client:
         job = client.get(arguments.id)
     show(job, arguments.json)
     return EXIT_CODES.get(job.status, 0)
@@ -48,7 +49,3 @@ def show(job: Job, as_json: bool) -> None:
         "expires": local_time(job.expires_at),
     }
     write("".join(f"{name:<9} {harmless(str(fact))}\n" for name, fact in facts.items() if fact))
-
-
-def local_time(seconds: float | None) -> str:
-    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else ""

@@ -10,8 +10,9 @@ from tasks.options import whole
 from tokenspool.cli import INTERRUPTED
 from tokenspool.client.data import End, Event
 from tokenspool.client.errors import JobFailedError, UnreachableError
-from tokenspool.commands import session
-from tokenspool.commands.session import EXIT_CODES, command_line, tell, write, write_json
+from tokenspool.commands.connection import add_connection, command_line, connect
+from tokenspool.commands.console import tell, write, write_json
+from tokenspool.commands.exits import EXIT_CODES, reporting
 
 if TYPE_CHECKING:
     from tokenspool.client.blocking import Client
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--after", type=whole(0, 10**9), default=0, metavar="N", help="skip the first N tokens"
     )
-    session.add_connection(
+    add_connection(
         parser,
         "print each event as a line of JSON",
         'tokenspool stream "$id"',
@@ -36,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{parser.epilog}\n\n{ENDINGS}"
 
 
-@session.reporting
+@reporting
 def run(arguments: argparse.Namespace) -> int:
-    with session.connect(arguments) as client:
+    with connect(arguments) as client:
         return follow(client, arguments.id, arguments.after, arguments)
 
 
