@@ -1,6 +1,5 @@
 """Reading a JSON body as clients really send it, and checking it against a request's type."""
 
-import difflib
 import json
 import math
 from typing import Any, TypeVar
@@ -9,8 +8,7 @@ from flask import request
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from tasks.events import compact
-from web.errors import ApiError, invalid, quoted
+from web.errors import ApiError, did_you_mean, invalid, quoted
 
 BODY_BYTES = 16 * 2**20
 DEPTH = 64
@@ -57,8 +55,7 @@ def validate(kind: type[Checked], body: dict[str, Any]) -> Checked:
         error = max(rivals, key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
         path = _path(error["loc"], body, error["type"] == "missing")
         if error["type"] == "extra_forbidden":
-            nearest = difflib.get_close_matches(path, kind.model_fields, 1, 0.5)
-            hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+            hint = did_you_mean(path, kind.model_fields)
             raise invalid(path, f"{quoted(path)} is not a field.{hint}", "unknown_field") from None
         message = error["msg"].removeprefix("Value error, ").rstrip(".")
         if isinstance(error["input"], int | float | str):
@@ -101,7 +98,3 @@ def _is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def size_as_json(value: Any) -> int:
-    return len(compact(value).encode())

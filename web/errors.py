@@ -1,6 +1,8 @@
 """Every failure as one JSON shape: {"error": {"message", "type", "code", "param"}}."""
 
+import difflib
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from flask import Response, jsonify
@@ -49,6 +51,12 @@ def quoted(value: object, limit: int = 60) -> str:
     """A client's value, fit for a message."""
     text = ascii(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to end a message with, or nothing."""
+    nearest = difflib.get_close_matches(name, known, 1, 0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def as_api_error(error: Exception) -> ApiError:

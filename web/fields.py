@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from web.body import size_as_json
+from tasks.events import compact
+from tasks.settings import YEAR
 
 STOPS = 64
 STOP_CHARACTERS = 1024
@@ -18,10 +19,13 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _within_size(metadata: dict[str, Any]) -> dict[str, Any]:
-    if (size := size_as_json(metadata)) > METADATA_BYTES:
-        raise ValueError(f"It is {size:,} bytes as JSON, and the limit is {METADATA_BYTES:,}")
-    return metadata
+def within_bytes(limit: int) -> AfterValidator:
+    def check(value: dict[str, Any]) -> dict[str, Any]:
+        if (size := len(compact(value).encode())) > limit:
+            raise ValueError(f"It is {size:,} bytes as JSON, and the limit is {limit:,}")
+        return value
+
+    return AfterValidator(check)
 
 
 # It goes after a field's bounds, so that they still show in the schema.
@@ -34,7 +38,9 @@ TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS), WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=STOP_CHARACTERS)]
-Metadata = Annotated[dict[str, Any], AfterValidator(_within_size)]
+Stops = Stop | Annotated[list[Stop], Field(max_length=STOPS)]
+Metadata = Annotated[dict[str, Any], within_bytes(METADATA_BYTES)]
+Timeout = Annotated[float, Field(gt=0, le=YEAR)]
 LogitBias = dict[
     Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
@@ -83,7 +89,7 @@ class Sampling(Strict):
     top_k: Annotated[int, Field(ge=-1), WHOLE] | None = Field(None, description="0 or -1: all.")
     min_p: Share | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=STOPS)] | None = None
+    stop: Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None

@@ -1,12 +1,11 @@
 """Reading a query's parameters."""
 
-import difflib
 import math
 from collections.abc import Collection, Sequence
 
 from flask import request
 
-from web.errors import invalid, quoted
+from web.errors import did_you_mean, invalid, quoted
 
 
 def parse_number(name: str, text: str, least: float, most: float) -> float:
@@ -40,6 +39,5 @@ def refuse_others(known: Collection[str], prefix: str) -> None:
     """For a filter, where a misspelt name would silently select everything."""
     for name in request.args:
         if name not in known and not name.startswith(prefix):
-            nearest = difflib.get_close_matches(name, known, 1, 0.5)
-            hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+            hint = did_you_mean(name, known)
             raise invalid(name[:200], f"{quoted(name)} is not a parameter.{hint}", "unknown_field")

@@ -10,6 +10,8 @@ from web.errors import invalid
 from web.fields import Sampling
 
 USUAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+# The job shows these itself, or they say nothing about its tokens.
+NOT_ECHOED = ("stream", "metadata", "max_completion_tokens")
 
 
 def make_spec(
@@ -43,6 +45,11 @@ def make_spec(
         **{name: values[name] for name in USUAL},
         **more,
     )
+
+
+def resolved_fields(spec: JobSpec) -> dict[str, Any]:
+    """What a default may have decided. A job shows these as part of its request."""
+    return {name: getattr(spec, name) for name in ("max_tokens", "seed", *USUAL)}
 
 
 def _max_tokens(card: Card, prompt_tokens: int, sampling: Sampling, param: str) -> int:

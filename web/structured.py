@@ -9,12 +9,11 @@ from typing import Annotated, Any, Literal
 
 from gevent.lock import Semaphore
 from llguidance import LLMatcher
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from web import grammar_trial
-from web.body import size_as_json
 from web.errors import invalid
-from web.fields import Strict
+from web.fields import Strict, within_bytes
 
 SCHEMA_BYTES = 2**20
 ANY_OBJECT = {"type": "object"}
@@ -26,13 +25,7 @@ _faults: dict[bytes, str] = {}
 _trials = Semaphore(4)
 
 
-def _within_size(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := size_as_json(schema)) > SCHEMA_BYTES:
-        raise ValueError(f"It is {size:,} bytes as JSON, and the limit is {SCHEMA_BYTES:,}")
-    return schema
-
-
-JsonSchema = Annotated[dict[str, Any], AfterValidator(_within_size)]
+JsonSchema = Annotated[dict[str, Any], within_bytes(SCHEMA_BYTES)]
 
 
 class NamedSchema(Strict):

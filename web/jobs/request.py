@@ -1,21 +1,16 @@
 """A /v1/jobs body, and the job that it asks for."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import ConfigDict, Field
 
 from tasks.job import NewJob
-from tasks.settings import YEAR
 from tasks.spec import Priority
 from web.errors import invalid
-from web.fields import Messages, Metadata, Sampling, Text, TokenIds, TopLogprobs
+from web.fields import Messages, Metadata, Sampling, Text, Timeout, TokenIds, TopLogprobs
 from web.models import ServedModel
-from web.specs import USUAL, make_spec
+from web.specs import NOT_ECHOED, make_spec, resolved_fields
 from web.structured import ResponseFormat, format_grammar
-
-RESOLVED = ("max_tokens", "seed", *USUAL)
-# The job shows these itself, or they say nothing about its tokens.
-NOT_ECHOED = ("stream", "metadata", "max_completion_tokens")
 
 
 class JobRequest(Sampling):
@@ -27,7 +22,7 @@ class JobRequest(Sampling):
     logprobs: bool | TopLogprobs | None = Field(None, description="True, or how many alternatives.")
     response_format: ResponseFormat | None = None
     priority: Priority | None = None
-    timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
+    timeout: Timeout | None = Field(
         None, description="Seconds from submit, after which the job fails."
     )
     metadata: Metadata | None = None
@@ -56,7 +51,7 @@ def make_job(
     return NewJob(
         spec,
         retention,
-        request=echo | {name: getattr(spec, name) for name in RESOLVED},
+        request=echo | resolved_fields(spec),
         metadata=asked.metadata or {},
         priority=asked.priority or "normal",
         timeout=asked.timeout,

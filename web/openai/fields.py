@@ -4,11 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from tasks.settings import YEAR
 from tasks.spec import Priority
 from web.body import validate
 from web.errors import invalid
-from web.fields import WHOLE, Metadata, Sampling, Strict
+from web.fields import WHOLE, Metadata, Sampling, Strict, Timeout
 
 CHOICES = 128
 Choices = Annotated[int, Field(ge=1, le=CHOICES), WHOLE]
@@ -56,7 +55,7 @@ class OpenAiRequest(Sampling):
     priority: Priority | Annotated[int, Field(ge=0, le=0)] | None = Field(
         None, description="0 is vLLM's default, and means normal."
     )
-    timeout: Annotated[float, Field(gt=0, le=YEAR)] | None = Field(
+    timeout: Timeout | None = Field(
         None, description="Seconds from submit, after which the job fails."
     )
     skip_special_tokens: Literal[True] | None = None

@@ -7,10 +7,10 @@ from typing import Any
 from tasks.job import NewJob
 from tasks.spec import JobSpec
 from web.errors import invalid
-from web.jobs.request import NOT_ECHOED, RESOLVED
 from web.models import ServedModel
 from web.openai.fields import OpenAiRequest
 from web.services import Services
+from web.specs import NOT_ECHOED, resolved_fields
 
 REQUEST_CHARACTERS = 128 * 2**20
 
@@ -41,7 +41,7 @@ class Order:
             yield NewJob(
                 each,
                 self.retention,
-                request=echo | {name: getattr(each, name) for name in RESOLVED},
+                request=echo | resolved_fields(each),
                 metadata=self.asked.metadata or {},
                 priority=self.asked.asked_priority or "normal",
                 timeout=self.asked.timeout,

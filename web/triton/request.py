@@ -9,10 +9,9 @@ from pydantic import Field
 from tasks.job import NewJob
 from web.body import parse_object, validate
 from web.errors import ApiError, invalid
-from web.fields import STOPS, Sampling, Stop, Strict, Text
-from web.jobs.request import RESOLVED
+from web.fields import Sampling, Stops, Strict, Text
 from web.models import ServedModel
-from web.specs import make_spec
+from web.specs import make_spec, resolved_fields
 from web.structured import ResponseFormat, format_grammar
 
 SCALAR_TEXT = re.compile(r"true|false|-?(0|[1-9][0-9]{0,19})(\.[0-9]+)?(e-?[0-9]{1,2})?")
@@ -37,7 +36,7 @@ One = Annotated[int, Field(ge=1, le=1)]
 class Parameters(Sampling):
     """Unknown ones are ignored."""
 
-    stop_words: Stop | Annotated[list[Stop], Field(max_length=STOPS)] | None = None
+    stop_words: Stops | None = None
     exclude_input_in_output: bool | None = Field(
         None, description="Default: false for generate, true for generate_stream."
     )
@@ -89,7 +88,7 @@ def make_job(asked: GenerateRequest, model: ServedModel, retention: float) -> Ne
     )
     spec = make_spec(model.card, prompt, asked, "text_input", grammar=grammar)
     echo = asked.model_dump(exclude_none=True, by_alias=True, exclude={"text_input"})
-    request = {"prompt": asked.prompt, **echo} | {name: getattr(spec, name) for name in RESOLVED}
+    request = {"prompt": asked.prompt, **echo} | resolved_fields(spec)
     return NewJob(spec, retention, request, view={"kind": "triton"})
 
 
