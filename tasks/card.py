@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Self
 
+from tasks.records import load_record
+
 
 @dataclass(frozen=True)
 class Card:
@@ -30,5 +32,4 @@ class Card:
 
     @classmethod
     def from_stored(cls, facts: str, tokenizer: str) -> Self:
-        values = json.loads(facts) | {"tokenizer": tokenizer}
-        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+        return load_record(cls, json.loads(facts) | {"tokenizer": tokenizer})

@@ -4,11 +4,12 @@ import hashlib
 import json
 import secrets
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from tasks.events import compact
 from tasks.link import Link, key
+from tasks.records import load_record
 from tasks.spec import Priority
 
 SECRET_PREFIX = "tsp_"
@@ -35,8 +36,7 @@ class ApiKey:
 
     @classmethod
     def loads(cls, stored: str) -> Self:
-        values = json.loads(stored)
-        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+        return load_record(cls, json.loads(stored))
 
 
 class KeySet(NamedTuple):

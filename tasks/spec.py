@@ -1,8 +1,10 @@
 """What a job asks of the engine, with every default already resolved."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Literal, Self, get_args
+
+from tasks.records import load_record
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
@@ -40,5 +42,4 @@ class JobSpec:
     def loads(cls, stored: str) -> Self:
         values = json.loads(stored)
         values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
-        # A newer API may store fields that this worker does not know.
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        return load_record(cls, values)

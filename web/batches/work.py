@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from tasks.batch_lease import Entry, Result
 from tasks.batches import Batch
 from tasks.errors import CardGoneError, OwnerFullError, QueueFullError, RedisFullError
 from tasks.job import Job, NewJob
+from tasks.records import load_record
 from tasks.store import Admission
 from web.batches import wire
 from web.batches.endpoints import ENDPOINTS
@@ -41,8 +42,7 @@ class Work:
         self._services = services
         self._batch = batch
         self._endpoint = ENDPOINTS[batch.endpoint]
-        known = {each.name for each in fields(Caller)} & batch.caller.keys()
-        self._caller = Caller(**{name: batch.caller[name] for name in known})
+        self._caller = load_record(Caller, batch.caller)
 
     def prepare(self, entry: Entry, request: Request) -> Prepared | Result:
         """A request that is refused has its result at once."""
