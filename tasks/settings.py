@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tasks.errors import StartError
 from tasks.exposure import is_loopback, parse_api_key, parse_host_name, parse_origin
 from tasks.options import number, option, whole
-from tasks.webhook import allowed_target, webhook_secret, webhook_url
+from tasks.webhook import parse_allowed_target, parse_webhook_secret, parse_webhook_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_SLOTS = 2048
@@ -59,13 +59,16 @@ class ApiSettings(ProcessSettings):
         metavar="SECONDS",
     )
     webhook_url: str = option(
-        "", "the webhook of jobs and batches that name none", webhook_url, metavar="URL"
+        "", "the webhook of jobs and batches that name none", parse_webhook_url, metavar="URL"
     )
     webhook_secret: str = option(
-        "", "signs webhooks, which need it: whsec_BASE64", webhook_secret, metavar="SECRET"
+        "", "signs webhooks, which need it: whsec_BASE64", parse_webhook_secret, metavar="SECRET"
     )
     webhook_allow: tuple[str, ...] = option(
-        (), "a private host or network that webhooks may reach", allowed_target, metavar="HOST"
+        (),
+        "a private host or network that webhooks may reach",
+        parse_allowed_target,
+        metavar="HOST",
     )
 
     def __post_init__(self) -> None:

@@ -49,7 +49,7 @@ def signing_key(secret: str) -> bytes:
     return secret.encode()
 
 
-def webhook_url(text: str) -> str:
+def parse_webhook_url(text: str) -> str:
     try:
         if text:
             split_url(text)
@@ -58,7 +58,7 @@ def webhook_url(text: str) -> str:
     return text
 
 
-def webhook_secret(text: str) -> str:
+def parse_webhook_secret(text: str) -> str:
     try:
         if not text or signing_key(text):
             return text
@@ -67,7 +67,7 @@ def webhook_secret(text: str) -> str:
     raise argparse.ArgumentTypeError(f"what follows {SECRET_PREFIX} is not base64")
 
 
-def allowed_target(text: str) -> str:
+def parse_allowed_target(text: str) -> str:
     try:
         return str(ipaddress.ip_network(text.strip("[]"), strict=False))
     except ValueError:

@@ -1,6 +1,5 @@
 """Starting a worker. What can fail quickly is tried before torch takes its seconds to load."""
 
-import logging
 import os
 import signal
 from typing import NoReturn
@@ -8,8 +7,6 @@ from typing import NoReturn
 from tasks.link import connect
 from tasks.settings import WorkerSettings
 from workers.hardware import parse_device
-
-log = logging.getLogger(__name__)
 
 # Libraries read these when they are imported.
 ENVIRONMENT = {

@@ -24,6 +24,7 @@ LOOK_EVERY = 0.2
 SHORTEST_PAUSE = 0.1
 LONGEST_PAUSE = 0.4
 RENEW_EVERY = 1.0
+COUNT_SLOTS_EVERY = 1.0
 # Enough to refill every slot twice between two steps.
 WAITING_A_SLOT = 2
 FEWEST_WAITING = 16
@@ -78,7 +79,7 @@ class Feeder:
             gevent.sleep(pause)
 
     def _jobs_ahead(self) -> int:
-        if time.monotonic() - self._counted_at > RENEW_EVERY:
+        if time.monotonic() - self._counted_at > COUNT_SLOTS_EVERY:
             workers = [each for each in self._services.registry.workers() if each.is_live]
             slots = sum(each.report.get("concurrency", 0) for each in workers)
             self._ahead = max(FEWEST_WAITING, WAITING_A_SLOT * slots)

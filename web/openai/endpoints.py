@@ -12,10 +12,7 @@ from web.openai.completions import request as completions
 from web.openai.completions.wire import TextChoice
 from web.openai.responses import request as responses
 from web.openai.responses.stored import show_stored
-from web.openai.responses.wire import response_id
 from web.services import Services
-
-__all__ = ["ENDPOINTS", "Endpoint", "response_id"]
 
 
 class Endpoint(NamedTuple):

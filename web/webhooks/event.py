@@ -7,7 +7,7 @@ import time
 
 from tasks.deliveries import Delivery
 from tasks.webhook import signing_key
-from web.openai.jobs import public_id
+from web.openai.responses.wire import response_id
 from web.streams import wire_json
 
 
@@ -16,7 +16,7 @@ def signed_event(delivery: Delivery, secret: str) -> tuple[dict[str, str], bytes
     event_id = f"evt_{hashlib.sha256(delivery.id.encode()).hexdigest()[:32]}"
     kind, subject, status = delivery.webhook.kind, delivery.id, delivery.status
     if kind == "response":
-        subject = public_id("resp_", subject)
+        subject = response_id(subject)
         status = "incomplete" if delivery.finish_reason == "length" else status
     body = wire_json(
         {

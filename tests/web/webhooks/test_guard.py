@@ -6,7 +6,7 @@ import pytest
 
 from tasks.errors import StartError
 from tasks.settings import ApiSettings
-from tasks.webhook import allowed_target
+from tasks.webhook import parse_allowed_target
 from tokenspool.cli import parser_for
 from web.errors import ApiError
 from web.webhooks.courier import pause_after
@@ -27,7 +27,7 @@ def test_only_public_addresses_are_public():
 
 
 def test_the_operator_allows_a_name_an_address_a_network_or_the_default_url():
-    allowed = tuple(map(allowed_target, ("Hooks.Internal", "10.0.0.1", "10.1.0.0/16")))
+    allowed = tuple(map(parse_allowed_target, ("Hooks.Internal", "10.0.0.1", "10.1.0.0/16")))
     settings = ApiSettings(webhook_allow=allowed, webhook_secret="s", webhook_url="http://own/a")
     verdicts = {
         ("http://hooks.internal./a", "10.9.9.9"): True,
