@@ -13,6 +13,7 @@ class Listing(NamedTuple):
     order: int
     seen_at: float
     workers: int
+    waiting: int
 
 
 class WorkerRecord(NamedTuple):
@@ -38,8 +39,8 @@ class Registry:
 
     def listings(self) -> list[Listing]:
         return [
-            Listing(card, name, int(order), int(seen) / 1000, workers)
-            for card, name, order, seen, workers in self._link.run("cards")
+            Listing(card, name, int(order), int(seen) / 1000, workers, waiting)
+            for card, name, order, seen, workers, waiting in self._link.run("cards")
         ]
 
     def models(self) -> dict[str, Listing]:

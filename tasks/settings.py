@@ -38,7 +38,7 @@ class ApiSettings(ProcessSettings):
     )
     grace: float = option(
         25,
-        "how long a stopping API waits for requests that cannot be resumed",
+        "how long a stopping `api` (not `up`) waits for requests that cannot be resumed",
         number(0, 3600),
         metavar="SECONDS",
     )

@@ -12,6 +12,7 @@ from web.errors import ApiError, did_you_mean, invalid, quoted
 
 BODY_BYTES = 16 * 2**20
 DEPTH = 64
+FIELDS = 1000
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -46,6 +47,8 @@ def check_object(body: dict[str, Any]) -> dict[str, Any]:
 
 def validate(kind: type[Checked], body: dict[str, Any]) -> Checked:
     """A null is as good as an absent field."""
+    if len(body) > FIELDS:
+        raise invalid(None, f"The body has {len(body):,} fields, and the limit is {FIELDS:,}.")
     try:
         return kind.model_validate({k: v for k, v in body.items() if v is not None})
     except ValidationError as failure:
@@ -76,12 +79,13 @@ def _path(location: tuple[int | str, ...], value: Any, is_missing: bool) -> str:
 
 def _check_values(value: Any, path: str, depth: int) -> None:
     """Python reads more than JSON and UTF-8 can hold."""
+    path = path[:200]  # It is copied for every item below it.
     if isinstance(value, float) and not math.isfinite(value):
         raise invalid(path, f"{path}: {value} is not a finite number.")
     if isinstance(value, str) and not _is_unicode(value):
         raise invalid(path, f"{path}: it has a lone surrogate, which is not valid Unicode.")
     if isinstance(value, dict | list) and depth > DEPTH:
-        raise invalid(path[:200], f"The body is nested more than {DEPTH} levels deep.")
+        raise invalid(path, f"The body is nested more than {DEPTH} levels deep.")
     if isinstance(value, dict):
         for name, item in value.items():
             _check_values(name, path or "a field's name", depth)

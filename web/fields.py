@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+)
 
 from tasks.events import compact
 from tasks.settings import YEAR
@@ -32,7 +39,7 @@ def within_bytes(limit: int) -> AfterValidator:
 WHOLE = BeforeValidator(_as_integer)
 
 Text = Annotated[str, Field(min_length=1)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0), WHOLE]], Field(min_length=1, fail_fast=True)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0), WHOLE]], Field(min_length=1)]
 MaxTokens = Annotated[int, Field(ge=1, le=TOKENS), WHOLE]
 TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS), WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -46,10 +53,24 @@ LogitBias = dict[
 ]
 
 
+def _failing_fast(schema: Any) -> Any:
+    """An error for each of a million bad items would take gigabytes, and only one is shown."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            _failing_fast(part)
+    return schema
+
+
 class Strict(BaseModel):
     """No value is turned into another type, except 10.0 into 10."""
 
     model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _failing_fast(handler(source))
 
 
 class TextPart(Strict):
@@ -75,7 +96,7 @@ class Message(Strict):
         return {**extra, "role": role, "content": content}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MESSAGES, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MESSAGES)]
 
 
 class Sampling(Strict):

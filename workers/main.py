@@ -1,11 +1,15 @@
 """Starting a worker. What can fail quickly is tried before torch takes its seconds to load."""
 
+import contextlib
 import os
 import signal
 from typing import NoReturn
 
+from tasks.errors import RedisAwayError
 from tasks.link import connect
+from tasks.registry import Registry
 from tasks.settings import WorkerSettings
+from workers.context import join_earlier_card
 from workers.hardware import parse_device
 
 # Libraries read these when they are imported.
@@ -36,4 +40,8 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
     from workers.model import ModelSource
     from workers.service import serve
 
-    serve(ModelSource(folder, settings), link, settings)
+    source = ModelSource(folder, settings)
+    if not (settings.context or settings.kv_tokens):
+        with contextlib.suppress(RedisAwayError):
+            source.card = join_earlier_card(source.card, source.longest_context, Registry(link))
+    serve(source, link, settings)

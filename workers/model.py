@@ -52,7 +52,7 @@ class ModelSource:
             concurrency=settings.concurrency,
             step_tokens=settings.step_tokens,
         )
-        self.slots = sizing.concurrency
+        self.slots, self.longest_context = sizing.concurrency, sizing.context_length
         context = _agreed_context(sizing.context_length, loaded, settings)
         self.card = make_card(
             folder, settings.name or settings.model, context, loaded.vocabulary_size

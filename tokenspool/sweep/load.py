@@ -19,6 +19,7 @@ SAMPLE_EVERY = 1.0
 class Tally:
     first_tokens: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
+    last_token_at: float = 0.0
     tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -42,7 +43,6 @@ async def measure(
     try:
         while not load.done():
             await asyncio.wait([load], timeout=SAMPLE_EVERY)
-            seconds = time.perf_counter() - start
             deployment.check()
             peak = max(peak, await asyncio.to_thread(deployment.memory))
         load.result()
@@ -51,7 +51,7 @@ async def measure(
         await asyncio.gather(load, return_exceptions=True)
     return Measured(
         clients=clients,
-        tokens_per_s=round(tally.tokens / seconds, 1),
+        tokens_per_s=round(tally.tokens / (tally.last_token_at - start), 1),
         first_token_p50_ms=_percentile_ms(tally.first_tokens, 0.5),
         first_token_p95_ms=_percentile_ms(tally.first_tokens, 0.95),
         gap_p50_ms=_percentile_ms(tally.gaps, 0.5),
@@ -82,6 +82,7 @@ async def _run_job(url: str, body: dict[str, Any], tally: Tally) -> None:
     first, *gaps = (b - a for a, b in pairwise(times))
     tally.first_tokens.append(first)
     tally.gaps += gaps
+    tally.last_token_at = max(tally.last_token_at, times[-1])
     tally.tokens += end["usage"]["completion_tokens"]
     tally.prompt_tokens += end["usage"]["prompt_tokens"]
     tally.cached_tokens += end["usage"]["cached_tokens"]

@@ -9,7 +9,7 @@ from tokenspool.up.settings import UpSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, UpSettings, WorkerSettings, ApiSettings)
+    add_options(parser, UpSettings, WorkerSettings, ApiSettings, without=["grace"])
     parser.epilog = (
         "examples:\n"
         "  tokenspool up\n"

@@ -27,6 +27,7 @@ routes = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 
 LONGEST_WAIT = 3600
 LONGEST_LIST = 1000
+PAGE_BYTES = 16 * 2**20
 # How long after an outage a live worker may still be filling in the end of a log.
 REFILL_SECONDS = 2.0
 
@@ -119,7 +120,12 @@ def list_jobs() -> Response:
     statuses = [status for status in STATUSES if status in wanted]
     ids = store.newest(None if who.sees_all else who.owner, statuses, after, matches)
     jobs = (job for job in map(store.get, ids) if job and job.status in wanted)
-    return jsonify(data=[show_job(job) for job in islice(jobs, limit)], has_more=any(jobs))
+    page, size = [], 0
+    for job in islice(jobs, limit):
+        page.append(show_job(job))
+        if (size := size + len(wire_json(page[-1]))) > PAGE_BYTES:
+            break
+    return jsonify(data=page, has_more=any(jobs))
 
 
 def _stream_format() -> str:

@@ -57,7 +57,7 @@ class Cursor:
 
     def hear(self, event: Event) -> None:
         self.is_quiet = False
-        if len(self._inbox) < INBOX_EVENTS and not self._is_ahead:
+        if len(self._inbox) < INBOX_EVENTS and not (self._is_ahead or self._blocked):
             self._inbox.append(event)
             self._wake.set()
         else:
@@ -107,14 +107,14 @@ class Cursor:
         events = page.events
         if status in OPEN:
             self.status = Status(status, position)
-        self._is_ahead = last_event_id < self._after
+        was_ahead, self._is_ahead = self._is_ahead, last_event_id < self._after
         if self._is_ahead:
             return [] if status in OPEN else REWRITTEN
         if self._after:
             given = events.pop(0)
             if isinstance(given, End):
                 self.is_done = True
-                return [] if self._check is None else REWRITTEN
+                return [] if self._check is None and not was_ahead else REWRITTEN
             if self._check not in (None, given.check):
                 return REWRITTEN
             self._check = given.check

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from pydantic import ValidationError
 
 from tasks.link import connect
 from tasks.store import Store
@@ -182,3 +183,24 @@ def test_every_sampling_field_reaches_the_spec(spec_of):
     spec = spec_of(prompt=[3.0, 4], logit_bias={"9": -2}, **fields)
     assert {name: getattr(spec, name) for name in fields} == fields
     assert (spec.prompt, spec.logit_bias) == ([3, 4], {9: -2})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{"role": "user", "content": [1] * 1000}] * 1000},
+        {"prompt": ["x"] * 1000},
+        {"logit_bias": {f"x{n}": 1 for n in range(1000)}},
+    ],
+    ids=lambda body: next(iter(body)),
+)
+def test_a_thousand_bad_items_cost_no_more_than_one(body):
+    with pytest.raises(ValidationError) as failure:
+        JobRequest.model_validate(body)
+    assert failure.value.error_count() <= 2
+
+
+def test_a_huge_key_over_many_items_is_refused_briefly(http):
+    for body in ({"k" * 4_000_000: [None] * 500_000}, {f"k{n}": 1 for n in range(1001)}):
+        response = http.post("/v1/jobs", json=body)
+        assert (response.status_code, len(response.content) < 1000) == (400, True)

@@ -123,3 +123,12 @@ def test_racing_retries_with_one_idempotency_key_make_one_job(http):
     assert (streamed.headers["X-Job-Id"], streamed.text) == (job["id"], undisturbed("hi", 3))
     other = http.post("/v1/jobs", json=body | {"max_tokens": 4}, headers=headers)
     assert (other.status_code, other.json()["error"]["code"]) == (422, "idempotency_key_reused")
+
+
+def test_a_page_of_large_jobs_ends_early_and_says_that_there_are_more(http):
+    tag, messages = secrets.token_hex(4), [{"role": "user", "content": "hi", "x": "y" * 9_000_000}]
+    ids = [http.submit(messages=messages, max_tokens=1, metadata={"tag": tag}) for _ in range(3)]
+    page = http.get("/v1/jobs", params={"metadata.tag": tag}).json()
+    assert ([job["id"] for job in page["data"]], page["has_more"]) == (ids[:0:-1], True)
+    for job_id in ids:
+        http.delete(f"/v1/jobs/{job_id}")

@@ -105,3 +105,22 @@ def test_a_job_that_is_gone_or_is_another_s_ends_the_stream(reader):
     reader.bench.store.delete(reader.job_id)
     reader.cursor.compare(None)
     assert reader.take() == Reader(sees=lambda owner: False).take() == [GONE]
+
+
+def test_a_message_wakes_a_reader_whose_last_read_failed(reader):
+    reader.server.connected = False
+    reader.cursor.read_again()
+    assert reader.take() == []
+    reader.server.connected = True
+    reader.write(2, [3])
+    reader.hear(3)
+    assert reader.take() == [[3]]
+
+
+def test_an_end_in_the_place_of_a_token_that_the_reader_has_is_an_error():
+    reader = Reader(after=2)
+    reader.write(0, [1])
+    assert reader.take() == []
+    reader.bench.store.cancel(reader.job_id)
+    reader.hear(2)
+    assert reader.take() == [REWRITTEN]

@@ -55,7 +55,7 @@ class ChatToolSubset(Strict):
 class ChatRequest(TurnRequest):
     refused: ClassVar[dict[str, str]] = REFUSED | {"echo": "It is for /v1/completions."}
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MESSAGES, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MESSAGES)]
     n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None

@@ -18,7 +18,7 @@ from web.structured import ResponseFormat, format_grammar
 
 JOBS = 2048
 USUAL_TOKENS = 16
-Several = Field(min_length=1, max_length=JOBS, fail_fast=True)
+Several = Field(min_length=1, max_length=JOBS)
 
 
 class CompletionRequest(OpenAiRequest):

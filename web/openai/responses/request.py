@@ -61,7 +61,7 @@ class ResponseRequest(TurnRequest):
         "response_format": "Use text.format.",
     }
 
-    input: Text | Annotated[list[Item], Field(max_length=MESSAGES, fail_fast=True)] | None = None
+    input: Text | Annotated[list[Item], Field(max_length=MESSAGES)] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     background: bool | None = None
