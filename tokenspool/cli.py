@@ -23,7 +23,7 @@ COMMANDS = {
     "cancel": ("tokenspool.commands.cancel", "cancel jobs"),
     "jobs": ("tokenspool.commands.jobs", "list jobs, newest first"),
     "batch": ("tokenspool.batch.command", "run a file of prompts and write the results"),
-    "plan": ("tokenspool.plan.command", "work out what fits in a device's memory"),
+    "plan": ("tokenspool.plan", "work out what fits in a device's memory"),
     "sweep": ("tokenspool.sweep.command", "measure arrangements of workers and slots"),
     "keys": ("tokenspool.keys", "create, list and revoke API keys"),
     "health": ("tokenspool.health", "check this host's worker, or an API"),

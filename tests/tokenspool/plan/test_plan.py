@@ -139,5 +139,5 @@ def test_what_cannot_be_planned_is_refused_in_one_line(run, four_gb, tmp_path):
 
 
 def test_importing_it_does_not_import_torch(pytestconfig):
-    check = "import sys, tokenspool.plan.command; sys.exit('torch' in sys.modules)"
+    check = "import sys, tokenspool.plan; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=pytestconfig.rootpath).returncode == 0
