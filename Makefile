@@ -15,7 +15,7 @@ run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
 
 test: setup-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(VENV)/dev-installed
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,8 @@ from tests.deployment import Deployment
 from tests.tiny_models import save_tiny_model
 from tokenspool.up.storage import find_server
 
+# A shell starts a background job with Ctrl-C ignored, and the tests' commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -55,6 +58,12 @@ def tiny_deployment(redis_program, tiny_model):
 def tiny_http(tiny_deployment):
     """A client of a real worker with a tiny float32 model, which tests share."""
     return tiny_deployment.http
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no process is left with one of them at the end."""
+    long = ("test_chaos", "test_services", "faults", "test_up", "test_sweep", "test_real_model")
+    items.sort(key=lambda item: not any(name in item.nodeid.partition("::")[0] for name in long))
 
 
 @pytest.hookimpl(wrapper=True)

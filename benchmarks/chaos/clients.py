@@ -35,14 +35,29 @@ class Clients:
         if not (job := self.call("POST", "/v1/jobs", body, key=f"chaos-{record.number}")):
             return
         path = f"/v1/jobs/{job['id']}"
+        record.readers = [[], []]
         with ThreadPoolExecutor(2) as pool:
-            steady = pool.submit(self.read, path)
-            flighty = pool.submit(self.read, path, random.Random(draw.random()))
+            drops = [None, random.Random(draw.random())]
+            reading = pool.map(self.read, [path, path], drops, record.readers)
             if record.was_cancelled:
                 time.sleep(draw.uniform(0, 1))
-                self.call("POST", f"{path}/cancel")
+                self._cancel(path, record.readers)
+            list(reading)
         # A reader may have seen an end that Redis then forgot, and that must come again.
-        record.readers = [steady.result(), flighty.result(), self.read(path)]
+        record.readers.append(self.read(path))
+
+    def _cancel(self, path: str, readers: list[list[Event]]) -> None:
+        """Not while Redis lacks tokens that a reader has: they would rightly be lost for good."""
+        while not self.have_given_up:
+            with contextlib.suppress(*BROKEN), self.writing:
+                seen = max(map(len, readers))
+                with self._open("GET", path) as answer:
+                    has_all = json.load(answer).get("last_event_id", -1) >= seen
+                if has_all:
+                    with self._open("POST", f"{path}/cancel") as answer:
+                        if answer.status == 200:
+                            return
+            time.sleep(0.1)
 
     def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
         """The answer, through any number of failures; None for a 404."""
@@ -55,8 +70,10 @@ class Clients:
                 return None
             time.sleep(0.1)
 
-    def read(self, path: str, drops: random.Random | None = None) -> list[Event]:
-        events: list[Event] = []
+    def read(
+        self, path: str, drops: random.Random | None = None, into: list[Event] | None = None
+    ) -> list[Event]:
+        events = [] if into is None else into
         while True:
             after = events[-1]["id"] if events else 0
             enough = len(events) + drops.randint(1, 80) if drops else None

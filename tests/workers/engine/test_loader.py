@@ -9,7 +9,7 @@ from tasks.spec import JobSpec
 from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Rig, random_prompt, tokens_of
 from workers.engine import loader
-from workers.engine.kernels.native import NativeLinear
+from workers.engine.kernels.native import NativeKernels
 from workers.engine.loader import LoadOptions, UnsupportedModelError, load
 from workers.engine.models import general
 from workers.engine.models.fused import FusedModel
@@ -105,8 +105,10 @@ def test_without_a_compiler_plain_kernels_serve_with_a_notice(rig, tmp_path, mon
 def test_wrong_native_kernels_give_way_to_plain_ones(rig, monkeypatch, caplog):
     spec = JobSpec(random_prompt(5), 5)
     expected = tokens_of(rig.alone(spec))
-    call = NativeLinear.__call__
-    monkeypatch.setattr(NativeLinear, "__call__", lambda self, x: call(self, x) * 1.01)
+    linear = NativeKernels.linear
+    monkeypatch.setattr(
+        NativeKernels, "linear", lambda self, w, *more: linear(self, w * 1.01, *more)
+    )
     fallen_back = Rig(rig.folder)
     assert fallen_back.model.kernels.name == "plain torch"
     assert "self-check failed on the native" in caplog.text
