@@ -40,11 +40,11 @@ class NewJob:
     id: str = field(default_factory=new_job_id)
     webhook: Webhook | None = None
 
-    def as_submitted(self, job_id: str, card: str, model: str, owner: str = "") -> "Job":
+    def as_submitted(self, job_id: str, card: str, model: str) -> "Job":
         """The job as it was stored, for when Redis went away before it could be read back."""
         counts = dict.fromkeys(("tokens", "cached", "attempts"), 0)
         stored = dict.fromkeys(STORED_FIELDS, None) | counts | self.stored_fields()
-        stored |= {"status": "queued", "card": card, "model": model, "owner": owner, "history": ""}
+        stored |= {"status": "queued", "card": card, "model": model, "owner": "", "history": ""}
         stored |= {"priority": PRIORITIES.index(self.priority), "created": int(time.time() * 1000)}
         return Job.from_stored(job_id, 0, "", stored)
 

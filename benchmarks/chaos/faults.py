@@ -19,7 +19,7 @@ class Faults:
         writing: threading.Lock,
         draw: random.Random,
     ):
-        self._redis, self._apis, self._workers = redis, apis, workers
+        self._redis, self._workers = redis, workers
         self._writing, self._draw = writing, draw
         self.by_name: dict[str, Callable[[], None]] = {
             "worker-killed": lambda: self._restart(self._busy_worker()),

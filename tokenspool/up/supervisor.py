@@ -112,7 +112,7 @@ def _answers(listener: socket.socket) -> bool:
 
 def _welcome(url: str, model: str, needs_key: bool) -> str:
     question = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-    body = json.dumps(question | {"max_tokens": 200, "stream": True})
+    body = json.dumps(question | {"temperature": 0.2, "max_tokens": 200, "stream": True})
     header = ' -H "Authorization: Bearer $TOKENSPOOL_API_KEY"' if needs_key else ""
     curl = f"curl -N '{url}/v1/jobs?format=text'{header} -d '{body}'"
     invitation = "With a key in TOKENSPOOL_API_KEY, try it" if needs_key else "Try it"
