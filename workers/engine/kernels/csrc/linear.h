@@ -67,7 +67,7 @@ static void multiply_pair(const void *context, long item, int thread) {
     int is_last = item + 1 == run_start(call->blocks * call->pairs, thread + 1);
     Tile tile = {.row_stride = call->stride, .column_stride = PANEL, .steps = steps};
     /* The next weights arrive evenly during all the tiles of these ones. */
-    long step_bytes = MIN(64, panels * PANEL * 4);
+    long step_bytes = panels * PANEL * 4 / STREAMS(2 * panels);
     tile.ahead_gap = steps * step_bytes;
     tile.ahead_stride = CEIL_DIV(step_bytes, tiles);
     for (long panel = 2 * pair; panel < 2 * pair + 2; panel += panels) {

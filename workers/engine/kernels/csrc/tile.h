@@ -20,6 +20,9 @@
 /* Two vectors a row fill the registers. Few rows take four, or they wait on their own sums. */
 #define TILE_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
 #define FEW_ROWS (TILE_ROWS / 2)
+/* Few rows wait on memory, and one core gets up to a quarter more from it in four streams than in
+   one. Many rows wait on arithmetic, so they spend only a fetch for each cache line. */
+#define STREAMS(vecs) ((vecs) == 4 ? 4 : CEIL_DIV((vecs) * LANES, 16))
 
 typedef struct {
     const float *rows; /* as `stage` leaves them */
@@ -29,9 +32,8 @@ typedef struct {
     /* When set, the steps run through these pages, `page_steps` in each. */
     const int32_t *pages;
     long page_words, page_steps;
-    /* Memory that the caller needs next, fetched behind the sums: a stream for each cache line
-       that a step reads, `ahead_gap` bytes apart, each moving on `ahead_stride` bytes a step.
-       One core gets a quarter more from memory in four streams than in one. */
+    /* Memory that the caller needs next, fetched behind the sums in streams that are `ahead_gap`
+       bytes apart, each moving on `ahead_stride` bytes a step. */
     const char *ahead;
     long ahead_gap, ahead_stride;
 } Tile;
@@ -99,9 +101,9 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
         left -= steps;
         for (; steps; steps--, at += tile->column_stride, ahead += tile->ahead_stride) {
             /* Many rows need the L1 cache for themselves, so their weights stop in L2. */
-            EACH(line, CEIL_DIV(vecs * LANES, 16)) {
-                if (vecs == 4) __builtin_prefetch(ahead + line * tile->ahead_gap, 0, 3);
-                else __builtin_prefetch(ahead + line * tile->ahead_gap, 0, 2);
+            EACH(stream, STREAMS(vecs)) {
+                if (vecs == 4) __builtin_prefetch(ahead + stream * tile->ahead_gap, 0, 3);
+                else __builtin_prefetch(ahead + stream * tile->ahead_gap, 0, 2);
             }
             OPAQUE(row_bytes);
             if (!bf16) {
