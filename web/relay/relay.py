@@ -1,9 +1,9 @@
 """Following jobs: what every dialect's stream, and every wait, is made from."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 
 import gevent
@@ -12,6 +12,7 @@ from gevent.event import Event as Signal
 from tasks.errors import RedisAwayError
 from tasks.link import Link
 from tasks.store import Store
+from web.relay.alarm import Alarm
 from web.relay.cursor import Cursor, Update
 from web.relay.hangup import Hangup, HungUpError
 from web.relay.subscriptions import Subscriptions
@@ -66,7 +67,8 @@ class Relay:
         cursors = [Cursor(self._store, job_id, after, wake, sees) for job_id in job_ids]
         spoke_at = time.monotonic()
         stop_at = spoke_at + seconds
-        with self._attached(cursors, wake, resumable), hangup.watch(wake):
+        alarm = Alarm(wake)
+        with self._attached(cursors, wake, resumable), hangup.watch(wake), closing(alarm):
             while True:
                 wake.clear()
                 if hangup.happened or (resumable and self._is_closing):
@@ -81,9 +83,10 @@ class Relay:
                 if now >= spoke_at + KEEP_ALIVE:
                     yield next((i, c.status) for i, c in enumerate(cursors) if not c.is_done)
                     spoke_at = now
-                wake.wait(min(spoke_at + KEEP_ALIVE, stop_at) - now)
+                alarm.ring_within(min(spoke_at + KEEP_ALIVE, stop_at) - now)
+                wake.wait()
 
-    @contextlib.contextmanager
+    @contextmanager
     def _attached(
         self, cursors: list[Cursor], wake: Signal, resumable: bool
     ) -> Generator[None, None, None]:
@@ -105,7 +108,7 @@ class Relay:
         for turn in count():
             looked_at = 0
             try:
-                with contextlib.suppress(RedisAwayError):
+                with suppress(RedisAwayError):
                     looked_at = self._look(at_quiet=turn % QUIET_PATROLS == 0)
             except Exception:
                 log.exception("The relay's patrol failed")
