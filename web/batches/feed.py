@@ -38,6 +38,7 @@ class Feed:
         self._results: list[Result] = []
         self._group = 1
         self.settled = 0
+        self.waiting = 0  # jobs, before the last step added to them
 
     def step(self, ahead: int) -> None:
         """`ahead` is how many of the batch's jobs should be waiting afterwards."""
@@ -46,9 +47,9 @@ class Feed:
             if order in STOPPED:
                 self._stop(order)
             else:
-                waiting = self._collect(order)
+                self.waiting = self._collect(order)
                 if order == "run":
-                    self._top_up(ahead - waiting)
+                    self._top_up(ahead - self.waiting)
         except NotNowError:
             # So that the little room that there may be is used, and little work is wasted.
             self._group = 1

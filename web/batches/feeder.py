@@ -74,8 +74,10 @@ class Feeder:
         feed, pause = Feed(self._services, batch, file, lease), SHORTEST_PAUSE
         while True:
             before = feed.settled
-            feed.step(self._jobs_ahead())
-            pause = SHORTEST_PAUSE if feed.settled > before else min(1.5 * pause, LONGEST_PAUSE)
+            feed.step(ahead := self._jobs_ahead())
+            # A step costs much the same for one line as for many, so it waits while it can.
+            runs_low = feed.settled > before and feed.waiting < ahead / 2
+            pause = SHORTEST_PAUSE if runs_low else min(1.5 * pause, LONGEST_PAUSE)
             gevent.sleep(pause)
 
     def _jobs_ahead(self) -> int:
