@@ -16,6 +16,7 @@ from gunicorn.glogging import Logger
 from gunicorn.workers.ggevent import GeventWorker
 
 from tasks.settings import ApiSettings
+from web.garbage import space_collections
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,7 @@ class Server(BaseApplication):  # type: ignore[misc]
             os.environ.setdefault(name, value)
         from web.app import create_app
         from web.batches.feeder import Feeder
+        from web.chores import repeat
         from web.services import Services
         from web.webhooks.courier import Courier
 
@@ -97,6 +99,7 @@ class Server(BaseApplication):  # type: ignore[misc]
         application = create_app(services)
         # What was imported stays for good. A full collection over it would stall every stream.
         gc.freeze()
+        repeat(lambda: space_collections(services.relay.readers), every=1)
         return application
 
 
