@@ -3,12 +3,13 @@
 import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 from tasks.events import compact
 from tasks.link import Link, key
+from tasks.records import load_record
 
 Order = Literal["run", "pause", "cancel", "expire"]
 
@@ -75,7 +76,7 @@ class BatchLease:
         with self._link.client() as client:
             stored: Any = client.hvals(key("flight", self.batch_id))
         known = sorted(map(json.loads, stored), key=lambda each: int(each["line"]))
-        return [Entry(*(each[part.name] for part in fields(Entry))) for each in known]
+        return [load_record(Entry, each) for each in known]
 
     def _run(self, verb: str, *arguments: str | int) -> Any:
         answer = self._link.run(f"batches/{verb}", self.batch_id, self._lease, *arguments)
