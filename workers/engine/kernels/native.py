@@ -122,7 +122,7 @@ class NativeKernels:
     def llama_layers(
         self, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
     ) -> LlamaLayers:
-        described = (structs.LlamaLayer * len(layers))(*map(_layer_struct, layers, pool))
+        described = _layer_structs(layers, pool)
 
         # `owners` keeps alive the memory that `described` points into.
         def run(
@@ -139,7 +139,7 @@ class NativeKernels:
     def llama(
         self, ends: LlamaEnds, layers: Sequence[LlamaLayer], pool: Sequence[KvLayer], eps: float
     ) -> Callable[[Batch], Tensor]:
-        described = (structs.LlamaLayer * len(layers))(*map(_layer_struct, layers, pool))
+        described = _layer_structs(layers, pool)
         table, head = (p.struct for p in (ends.embedding, ends.head) if isinstance(p, NativeLinear))
         addresses = (ctypes.addressof(described), _address(ends.norm), _address(ends.frequencies))
         model = structs.Llama(table, head, *addresses, len(layers), ends.rope_scale, eps)
@@ -161,6 +161,12 @@ class NativeKernels:
         tokens = (ctypes.c_int64 * len(draws))()
         _check(self._library.draw(logits.data_ptr(), *logits.shape, described, tokens))
         return list(tokens)
+
+
+def _layer_structs(
+    layers: Sequence[LlamaLayer], pool: Sequence[KvLayer]
+) -> ctypes.Array[structs.LlamaLayer]:
+    return (structs.LlamaLayer * len(layers))(*map(_layer_struct, layers, pool))
 
 
 def _layer_struct(layer: LlamaLayer, kv: KvLayer) -> structs.LlamaLayer:
