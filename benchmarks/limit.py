@@ -14,18 +14,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.workloads import WORKLOADS, Workload
 from tokenspool.workers.engine.kernels.cpu.build import FLAGS, SOURCES, runnable_sets
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
+from tokenspool.workers.engine.loading.loader import open_checkpoint
 from tokenspool.workers.hardware import count_cores
+from tokenspool.workers.sources.checkpoint import find_model
+from tokenspool.workers.sources.gguf import describe_gguf
 
 
 class Machine(NamedTuple):
     bytes_per_s: float
     flops: float
     integer_ops: dict[int, float]  # a second, by the weights' bits
+
+    def __str__(self) -> str:
+        four, eight = (self.integer_ops[bits] / 1e9 for bits in (4, 8))
+        return (
+            f"{self.bytes_per_s / 1e9:.1f} GB/s, {self.flops / 1e9:.0f} GFLOP/s, and"
+            f" {four:.0f} G operations/s with 4-bit weights, {eight:.0f} with 8-bit"
+        )
 
 
 def measure_machine() -> Machine:
@@ -44,16 +55,15 @@ def measure_machine() -> Machine:
     return Machine(large.nbytes / reading, 2 * 1024**3 / multiplying, integer_ops)
 
 
-def limit(machine: Machine, model: str, work: Workload, gguf: Path | None = None) -> float:
+def limit(machine: Machine, model: str, work: Workload) -> float:
     """Compute the most tokens a second for a Llama-shaped model in bfloat16, or in a GGUF file.
 
     A step takes the longer of reading its weights and KV and of its arithmetic. A prompt takes its
     arithmetic, with a shared prefix computed and read once.
     """
-    config: Any = AutoConfig.from_pretrained(model)
-    tokenizer: Any = AutoTokenizer.from_pretrained(model)
-    chat = [{"role": "user", "content": work.prompts("limit")[0]}]
-    prompt = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+    files = find_model(model)
+    config = open_checkpoint(files).config
+    prompt = _count_tokens(files, model, work.prompts("limit")[0])
     layers, width = config.num_hidden_layers, config.hidden_size
     queries, keys = (
         config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
@@ -61,7 +71,7 @@ def limit(machine: Machine, model: str, work: Workload, gguf: Path | None = None
     body = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
     weights = body + width * config.vocab_size
 
-    stored = gguf.stat().st_size if gguf else 2 * weights
+    stored = files.stat().st_size if files.is_file() else 2 * weights
     bits = 8 * stored / weights
     ops = machine.flops if bits >= 16 else machine.integer_ops[8 if bits >= 8 else 4]
 
@@ -76,6 +86,21 @@ def limit(machine: Machine, model: str, work: Workload, gguf: Path | None = None
     step = max(read / machine.bytes_per_s, computed)
     steps = work.requests / work.clients * (work.output_tokens - 1)
     return float(work.requests * work.output_tokens / (prompts + steps * step))
+
+
+def _count_tokens(files: Path, model: str, text: str) -> int:
+    tokenizer: Any
+    if files.is_file():
+        described = describe_gguf(files, model)
+        tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+            tokenizer_object=Tokenizer.from_str(described.identity.tokenizer),
+            chat_template=described.name.chat_template,
+            **described.name.special_tokens,
+        )
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+    chat = [{"role": "user", "content": text}]
+    return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
 
 def _compile_probe() -> ctypes.CDLL:
@@ -103,17 +128,14 @@ def _fastest(work: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files of that model")
+    parser.add_argument("--gguf", nargs="*", default=[], help="more models, as GGUF files")
     parser.add_argument("--work", default="solo,crowd,long,prefix")
     arguments = parser.parse_args()
     machine = measure_machine()
-    four, eight = (machine.integer_ops[bits] / 1e9 for bits in (4, 8))
-    print(f"{machine.bytes_per_s / 1e9:.1f} GB/s, {machine.flops / 1e9:.0f} GFLOP/s")
-    print(f"{four:.0f} G operations/s with 4-bit weights, {eight:.0f} with 8-bit")
-    for gguf in (None, *arguments.gguf):
+    print(machine)
+    for model in (arguments.model, *arguments.gguf):
         for name in arguments.work.split(","):
-            most = limit(machine, arguments.model, WORKLOADS[name], gguf)
-            print(f"{gguf.name if gguf else 'bfloat16'}, {name}: {most:.1f} tokens/s")
+            print(f"{model}, {name}: {limit(machine, model, WORKLOADS[name]):.1f} tokens/s")
 
 
 if __name__ == "__main__":

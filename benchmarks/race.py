@@ -146,7 +146,7 @@ def print_limits(model: str, rates: dict[str, dict[str, float]]) -> None:
     from benchmarks.limit import limit, measure_machine
 
     machine = measure_machine()
-    print(f"Measured: {machine.bytes_per_s / 1e9:.1f} GB/s, {machine.flops / 1e9:.0f} GFLOP/s")
+    print(f"Measured: {machine}")
     for title, field in rates.items():
         if not WORKLOADS[title].corpus:
             ours, most = next(iter(field.values())), limit(machine, model, WORKLOADS[title])
@@ -170,7 +170,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--generate", action="store_true", help="transformers' generate()")
     parser.add_argument("--engine", action="store_true", help="our engine with no server")
     parser.add_argument("--sampled", action="store_true", help=f"ours also with {SAMPLED}")
-    parser.add_argument("--limit", action="store_true", help="the machine's limit in bfloat16")
+    parser.add_argument("--limit", action="store_true", help="our share of the machine's limit")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
     if unknown := set(arguments.work.split(",")) - WORKLOADS.keys():
