@@ -175,7 +175,8 @@ class LlamaServer:
             "samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"],
             "temperature": spec.temperature,
             "top_p": spec.top_p,
-            "top_k": spec.top_k,
+            # Without a cut, it takes a softmax of the whole vocabulary even for a greedy token.
+            "top_k": spec.top_k if spec.temperature else 1,
             "min_p": spec.min_p,
             "mirostat": 0,
             "dynatemp_range": 0,
