@@ -90,9 +90,14 @@ def default_step_tokens(parameters: int, slots: int, on_gpu: bool) -> int:
     return max(tokens, slots + 16)
 
 
-def useful_cpu_tokens(slots: int, context: int, kv_bytes_per_token: int) -> int:
-    """Cap a CPU's pool at what the slots can use, since its memory is the whole machine's."""
-    return min(slots * context, max(USEFUL_CPU_POOL_BYTES // kv_bytes_per_token, context))
+def useful_cpu_tokens(slots: int, context: int, kv_bytes_per_token: int, room: int) -> int:
+    """Cap a CPU's pool at what the slots can use, since its memory is the whole machine's.
+
+    Where a token's KV is large, up to half of the `room` in tokens keeps all the slots open.
+    """
+    for_slots = min(slots * KV_TOKENS_PER_SLOT, room // 2)
+    usual = USEFUL_CPU_POOL_BYTES // kv_bytes_per_token
+    return min(slots * context, max(usual, context, for_slots))
 
 
 def in_units(size: int) -> str:

@@ -152,7 +152,7 @@ def size_engine(
         least = min(room, max(needed, min_context if pools.kv.full else context))
         kv_tokens = max(pools.room(jobs), least)
         if not on_gpu:
-            useful = budget.useful_cpu_tokens(slots, context, loaded.kv_bytes_per_token)
+            useful = budget.useful_cpu_tokens(slots, context, loaded.kv_bytes_per_token, room)
             kv_tokens = min(kv_tokens, useful)
     window_tokens = pools.window_room(kv_tokens)
     if not takes_all:

@@ -62,6 +62,13 @@ def test_on_a_cpu_the_pool_stops_at_what_is_useful(size, options, kv_tokens):
     assert size(FixedMeter(64 * GIB), **options).kv_tokens == kv_tokens
 
 
+@pytest.mark.parametrize(("memory", "slots"), [(64 * GIB, 16), (12 * GIB, 10), (4 * GIB, 4)])
+def test_a_large_kv_keeps_a_cpus_slots_open_within_half_of_the_room(size, memory, slots):
+    sizing = size(FixedMeter(memory), kv=KvCost(MIB // 2), context=2048)
+    assert sizing.concurrency == slots
+    assert sizing.kv_bytes <= max(2 * GIB, min(8 * GIB, sizing.budget_bytes / 2))
+
+
 def test_a_small_pool_shortens_the_context_and_has_few_slots(size):
     sizing = size(FixedMeter(64 * GIB), kv_tokens=2500)
     assert (sizing.kv_tokens, sizing.context_length, sizing.concurrency) == (2500, 2500, 2)
