@@ -119,20 +119,19 @@ static void attend_queries(const void *context, long item, int thread) {
     long position = span.position - skipped * PAGE, size = position + token[rows - 1] + 1;
     const int32_t *pages = call->batch->pages + span.first_page + skipped;
 
+    /* A span's first queries read its pages from memory. Their keys fetch the values, and their
+       values the next head's keys. */
+    int is_first = !queries.first, has_next = queries.kv_head + 1 < kv->kv_heads;
     Sums sums;
     Tile tile = {.rows = staged, .row_stride = call->query_stride, .column_stride = PAGE,
-                 .steps = steps_for(kv->key_size, kv->bf16), .ahead = (const char *)staged};
+                 .steps = steps_for(kv->key_size, kv->bf16), .lead = is_first ? key_words(kv) : 0};
     float scale = options->scale;
-    for (long at = 0, fetched = 0; at < size; at += vecs * LANES) {
-        /* A decode token reads each page once, from memory, and pages are scattered. */
-        for (; span.rows == 1 && fetched < MIN(size, at + vecs * LANES + 2 * PAGE); fetched += PAGE)
-            for (long i = 0; i < head_words(kv); i += 16)
-                __builtin_prefetch(pool + pages[fetched / PAGE] * page_words + i, 0, 2);
+    for (long at = 0; at < size; at += vecs * LANES) {
         for (long v = 0; v < vecs; v++) {
             long first = at + v * LANES < size ? at + v * LANES : at;
             tile.columns[v] = pool + pages[first / PAGE] * page_words + first % PAGE;
         }
-        multiply(sums, &tile, rows, vecs, kv->bf16);
+        multiply(sums, &tile, rows, vecs, kv->bf16, KV);
         for (long r = 0; r < rows; r++)
             for (long v = 0; v < vecs; v++)
                 AT(scores + r * call->score_stride + at + v * LANES) = sums[r][v] * scale;
@@ -150,11 +149,12 @@ static void attend_queries(const void *context, long item, int thread) {
     tile = (Tile){.rows = scores, .row_stride = call->score_stride,
                   .column_stride = value_stride(kv), .steps = steps_for(size, kv->bf16),
                   .pages = pages, .page_words = page_words,
-                  .page_steps = steps_for(PAGE, kv->bf16), .ahead = (const char *)staged};
+                  .page_steps = steps_for(PAGE, kv->bf16),
+                  .lead = is_first && has_next ? head_words(kv) - key_words(kv) : 0};
     for (long at = 0; at < kv->value_size; at += vecs * LANES) {
         if (at + vecs * LANES > value_stride(kv)) vecs = 2;
         for (long v = 0; v < vecs; v++) tile.columns[v] = pool + key_words(kv) + at + v * LANES;
-        multiply(sums, &tile, rows, vecs, kv->bf16);
+        multiply(sums, &tile, rows, vecs, kv->bf16, KV);
         for (long r = 0; r < rows; r++) {
             long query = (span.first_row + token[r]) * options->heads + head[r];
             float *out = call->out + query * kv->value_size;
@@ -172,8 +172,8 @@ static int attend(const KvLayer *kv, const Attention *options, const Batch *batc
     long most = kv->kv_heads * (batch->rows * group / TILE_ROWS + batch->span_count);
     Queries *items = reserve(&item_scratch, most * sizeof(Queries));
     if (!items) return 0;
-    for (long head = 0; head < kv->kv_heads; head++)
-        for (long s = 0; s < batch->span_count; s++) {
+    for (long s = 0; s < batch->span_count; s++)
+        for (long head = 0; head < kv->kv_heads; head++) {
             long queries = batch->spans[s].rows * group;
             longest = MAX(longest, batch->spans[s].position + batch->spans[s].rows);
             for (long first = 0; first < queries; first += TILE_ROWS)

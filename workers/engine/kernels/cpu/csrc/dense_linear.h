@@ -70,7 +70,7 @@ static void multiply_pair(const void *context, long item, int thread) {
                 (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
             /* What follows a thread's run is another thread's, and would be read twice. */
             if (is_last && panel + panels == 2 * pair + 2) tile.ahead = (const char *)weights;
-            multiply(sums, &tile, count, 2 * panels, layer->bf16);
+            multiply(sums, &tile, count, 2 * panels, layer->bf16, WEIGHTS);
             for (long r = 0; r < count; r++)
                 for (long p = 0; p < panels; p++)
                     finish_panel(call, row + r, panel + p, sums[r] + 2 * p);

@@ -29,11 +29,14 @@ typedef struct {
     long row_stride;
     const word *columns[4];
     long column_stride, steps;
-    /* When set, the steps run through these pages, `page_steps` in each. */
+    /* For KV: when set, the steps run through these pages, `page_steps` in each. */
     const int32_t *pages;
     long page_words, page_steps;
-    /* Memory that the caller needs next, fetched behind the sums in streams that are `ahead_gap`
-       bytes apart, each moving on `ahead_stride` bytes a step. */
+    /* For KV: what lies so many words after each column is needed next, and is fetched behind the
+       sums. Fetching whole pages at once is slower than not fetching them. */
+    long lead;
+    /* For weights: what is needed next, fetched in streams that are `ahead_gap` bytes apart, each
+       moving on `ahead_stride` bytes a step. */
     const char *ahead;
     long ahead_gap, ahead_stride;
 } Tile;
@@ -76,9 +79,17 @@ INLINE vec pair_dot(vec sum, words a, words b) {
 #define ROW(r) ((const float *)(thirds[(r) / 3] + (r) % 3 * row_bytes))
 #define OPAQUE(variable) __asm__ volatile("" : "+r"(variable))
 
-/* One element of each row times the columns, which `widen` takes from their words. */
+/* One element of each row times the columns, which `widen` takes from their words. Whichever are
+   fewer, the rows or the columns, are held in registers while the others pass. */
 #define ACCUMULATE(widen, element)                                                \
-    {                                                                             \
+    if (rows < vecs) {                                                            \
+        vec x[4];                                                                 \
+        EACH(r, rows) x[r] = splat(ROW(r)[element]);                              \
+        EACH(v, vecs) {                                                           \
+            vec column = widen(*(const words *)(tile->columns[v] + at));          \
+            EACH(r, rows) sums[r][v] += x[r] * column;                            \
+        }                                                                         \
+    } else {                                                                      \
         vec column[4];                                                            \
         EACH(v, vecs) column[v] = widen(*(const words *)(tile->columns[v] + at)); \
         EACH(r, rows) {                                                           \
@@ -87,7 +98,7 @@ INLINE vec pair_dot(vec sum, words a, words b) {
         }                                                                         \
     }
 
-INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int bf16) {
+INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int bf16, int kv) {
     const Tile copy = *given, *tile = &copy;
     long row_bytes = tile->row_stride * sizeof(float);
     const char *ahead = tile->ahead, *thirds[3];
@@ -95,12 +106,14 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
     Sums sums;
     EACH(r, rows) EACH(v, vecs) sums[r][v] = splat(0);
     for (long page = 0, left = tile->steps; left > 0; page++) {
-        long steps = tile->pages ? MIN(left, tile->page_steps) : left;
-        long at = tile->pages ? tile->pages[page] * tile->page_words : 0;
+        long steps = kv && tile->pages ? MIN(left, tile->page_steps) : left;
+        long at = kv && tile->pages ? tile->pages[page] * tile->page_words : 0;
         left -= steps;
         for (; steps; steps--, at += tile->column_stride, ahead += tile->ahead_stride) {
-            /* Many rows need the L1 cache for themselves, so their weights stop in L2. */
-            EACH(stream, STREAMS(vecs)) {
+            if (kv) EACH(v, vecs) {
+                if (v * LANES % 16 == 0) __builtin_prefetch(tile->columns[v] + at + tile->lead, 0, 2);
+            } else EACH(stream, STREAMS(vecs)) {
+                /* Many rows need the L1 cache for themselves, so their weights stop in L2. */
                 if (vecs == 4) __builtin_prefetch(ahead + stream * tile->ahead_gap, 0, 3);
                 else __builtin_prefetch(ahead + stream * tile->ahead_gap, 0, 2);
             }
@@ -129,19 +142,25 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
 }
 
 /* Each shape is a function of its own, so its loops unroll and it has all the registers. */
-#define SHAPES(X) \
-    X(1, 4) X(2, 4) X(3, 4) X(4, 4) X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2)
-#define DEFINE_AS(name, rows, vecs, bf16)                                                     \
+#define SHAPES(X, kv)                                                                          \
+    X(1, 4, kv) X(2, 4, kv) X(3, 4, kv) X(4, 4, kv) X(1, 2, kv) X(2, 2, kv) X(3, 2, kv) X(4, 2, kv) \
+    X(5, 2, kv) X(6, 2, kv) X(7, 2, kv) X(8, 2, kv)
+#define DEFINE_AS(name, rows, vecs, bf16, kv)                                                 \
     static void name(Sums out, const Tile *tile) {                                            \
         if (rows <= (vecs == 4 ? FEW_ROWS : TILE_ROWS))                                       \
-            multiply_fixed(out, tile, rows, vecs, bf16);                                      \
+            multiply_fixed(out, tile, rows, vecs, bf16, kv);                                  \
     }
-#define DEFINE(r, v) DEFINE_AS(f32_##r##_##v, r, v, 0) DEFINE_AS(bf16_##r##_##v, r, v, 1)
-#define ENTRY(r, v) [r][v / 4] = {f32_##r##_##v, bf16_##r##_##v},
-SHAPES(DEFINE)
+#define DEFINE(r, v, kv) \
+    DEFINE_AS(f32_##kv##_##r##_##v, r, v, 0, kv) DEFINE_AS(bf16_##kv##_##r##_##v, r, v, 1, kv)
+#define ENTRY(r, v, kv) [kv][r][v / 4] = {f32_##kv##_##r##_##v, bf16_##kv##_##r##_##v},
 
-/* Multiply a tile. `vecs` is 2, or 4 for at most FEW_ROWS. */
-INLINE void multiply(Sums out, const Tile *tile, long rows, long vecs, long bf16) {
-    static void (*const shapes[9][2][2])(Sums, const Tile *) = {SHAPES(ENTRY)};
-    shapes[rows][vecs / 4][bf16](out, tile);
+enum { WEIGHTS, KV };
+SHAPES(DEFINE, WEIGHTS)
+SHAPES(DEFINE, KV)
+
+/* Multiply a tile of WEIGHTS or of KV. `vecs` is 2, or 4 for at most FEW_ROWS. */
+INLINE void multiply(Sums out, const Tile *tile, long rows, long vecs, long bf16, int kind) {
+    static void (*const shapes[2][9][2][2])(Sums, const Tile *) = {SHAPES(ENTRY, WEIGHTS)
+                                                                   SHAPES(ENTRY, KV)};
+    shapes[kind][rows][vecs / 4][bf16](out, tile);
 }
