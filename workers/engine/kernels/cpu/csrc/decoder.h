@@ -88,22 +88,37 @@ static int add_residual(const Linear *last, const float *x, long rows, const flo
     return 1;
 }
 
-/* Run one layer on `hidden`, in place. Returns 0 when out of memory. */
-static int run_layer(const DecoderLayer *layer, const Batch *batch, float *hidden, Angles angles,
-                     float eps) {
-    static Scratch wide_scratch, mixed_scratch;
-    long rows = batch->rows, widest = MAX(layer->qkv.outputs, layer->gate_up.outputs);
-    float *wide = reserve(&wide_scratch, rows * widest * 4);
+/* Write a layer's KV, and return what its attention mixes, or NULL when out of memory. */
+static float *start_layer(const DecoderLayer *layer, const Batch *batch, const float *hidden,
+                          Angles angles, float eps) {
+    static Scratch qkv_scratch, mixed_scratch;
+    long rows = batch->rows;
+    float *qkv = reserve(&qkv_scratch, rows * layer->qkv.outputs * 4);
     float *mixed = reserve(&mixed_scratch, rows * layer->output.inputs * 4);
-    if (!wide || !mixed || !apply(&layer->qkv, hidden, rows, layer->attention_norm, eps, wide, 0))
-        return 0;
-    RotateCall call = {layer, batch, angles, wide, eps};
+    if (!qkv || !mixed || !apply(&layer->qkv, hidden, rows, layer->attention_norm, eps, qkv, 0))
+        return NULL;
+    RotateCall call = {layer, batch, angles, qkv, eps};
     parallel(CEIL_DIV(rows, ROWS_TO_WRITE), rotate_and_write, &call);
-    float scale = layer->residual_scale;
-    return attend(&layer->kv, &layer->attention, batch, wide, layer->qkv.outputs, mixed)
+    return attend(&layer->kv, &layer->attention, batch, qkv, layer->qkv.outputs, mixed) ? mixed : NULL;
+}
+
+/* Run the rest of a layer on `hidden`, in place. Returns 0 when out of memory. */
+static int finish_layer(const DecoderLayer *layer, const float *mixed, float *hidden, long rows,
+                        float eps) {
+    static Scratch scratch;
+    float *wide = reserve(&scratch, rows * layer->gate_up.outputs * 4), scale = layer->residual_scale;
+    return wide
         && add_residual(&layer->output, mixed, rows, layer->attention_output_norm, scale, eps, hidden)
         && apply(&layer->gate_up, hidden, rows, layer->mlp_norm, eps, wide, 0)
         && add_residual(&layer->down, wide, rows, layer->mlp_output_norm, scale, eps, hidden);
+}
+
+/* Copy some rows into `scratch`, and return them, or NULL when out of memory. */
+static float *gather_rows(Scratch *scratch, const float *from, long width, const int64_t *rows,
+                          long count) {
+    float *to = reserve(scratch, count * width * 4);
+    for (long i = 0; to && i < count; i++) memcpy(to + i * width, from + rows[i] * width, width * 4);
+    return to;
 }
 
 typedef struct {
@@ -159,21 +174,27 @@ static void finish_row(const void *context, long row, int thread) {
 static int run_decoder(const Decoder *model, const Batch *batch, const Batch *windowed,
                        const int64_t *tokens, const int64_t *positions, const int64_t *wanted,
                        long count, float *logits) {
-    static Scratch scratch;
+    static Scratch scratch, wanted_hidden, wanted_mixed;
     long rows = batch->rows, width = model->embedding.inputs;
     long angle_count = rows * model->frequency_count;
-    float *hidden = reserve(&scratch, ((rows + count) * width + 2 * angle_count) * 4);
+    float *hidden = reserve(&scratch, (rows * width + 2 * angle_count) * 4);
     if (!hidden) return 0;
-    float *last = hidden + rows * width, *cos = last + count * width;
+    float *cos = hidden + rows * width;
     Angles angles = {cos, cos + angle_count, model->frequency_count};
     parallel(rows, begin_row, &(BeginCall){model, tokens, positions, hidden, angles});
     for (long i = 0; i < model->layer_count; i++) {
-        const Batch *own = model->layers[i].attention.window ? windowed : batch;
-        if (!run_layer(model->layers + i, own, hidden, angles, model->eps)) return 0;
+        const DecoderLayer *layer = model->layers + i;
+        const Batch *own = layer->attention.window ? windowed : batch;
+        float *mixed = start_layer(layer, own, hidden, angles, model->eps);
+        /* Once the last layer has its KV, nothing reads the rows that give no logits. */
+        if (mixed && i + 1 == model->layer_count) {
+            if (!(rows = count)) return 1;
+            hidden = gather_rows(&wanted_hidden, hidden, width, wanted, count);
+            mixed = gather_rows(&wanted_mixed, mixed, layer->output.inputs, wanted, count);
+        }
+        if (!hidden || !mixed || !finish_layer(layer, mixed, hidden, rows, model->eps)) return 0;
     }
-    for (long i = 0; i < count; i++)
-        memcpy(last + i * width, hidden + wanted[i] * width, width * sizeof(float));
-    if (!apply(&model->head, last, count, model->norm, model->eps, logits, 0)) return 0;
+    if (!apply(&model->head, hidden, count, model->norm, model->eps, logits, 0)) return 0;
     if (model->logit_scale != 1 || model->logit_softcap)
         parallel(count, finish_row, &(FinishCall){model, logits});
     return 1;
