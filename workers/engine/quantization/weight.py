@@ -29,8 +29,8 @@ class Offset(IntEnum):
 class Format:
     """How a matrix is quantized.
 
-    `block` inputs share a scale and an offset. With a `sub_block` of 16 or 32, so many inputs have
-    an integer that multiplies the scale, and another that multiplies a MINIMUM.
+    `block` inputs share a scale and an offset. With a `sub_block`, so many inputs have an integer
+    that multiplies the scale. Those of 32 have another for their MINIMUM; those of 16 are Q6_K's.
     """
 
     bits: int  # 4, 5, 6 or 8
@@ -39,7 +39,12 @@ class Format:
     sub_block: int = 0
 
     def __post_init__(self) -> None:
-        known = self.bits in (4, 5, 6, 8) and self.sub_block in (0, 16, 32)
+        sub_blocks = {
+            0: True,
+            16: (self.bits, self.offset) == (6, Offset.CENTRE),
+            32: self.offset == Offset.MINIMUM,
+        }
+        known = self.bits in (4, 5, 6, 8) and sub_blocks.get(self.sub_block)
         if not known or self.block <= 0 or self.block % GROUP:
             raise ValueError(f"the kernels have no {self}")
 

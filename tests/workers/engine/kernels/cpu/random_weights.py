@@ -11,11 +11,11 @@ from tokenspool.workers.engine.quantization.weight import (
     QuantizedWeight,
 )
 
+BITS = (4, 5, 6, 8)
 FORMATS = [
-    Format(bits, block, offset, sub_block)
-    for bits, offset, (block, sub_block) in product(
-        (4, 5, 6, 8), Offset, [(32, 0), (128, 0), (64, 16), (256, 32)]
-    )
+    *(Format(*each) for each in product(BITS, (32, 128), Offset)),
+    *(Format(bits, 256, Offset.MINIMUM, 32) for bits in BITS),
+    *(Format(6, block, Offset.CENTRE, 16) for block in (64, 256)),
 ]
 
 
@@ -46,4 +46,6 @@ def whole_activations(rows, inputs):
     """Floats that the kernels turn into bytes without loss: each group has a scale of its own."""
     codes = torch.randint(-127, 128, (rows, inputs // 32, 32)).float()
     codes[:, :, 5] = 127
+    first, second = codes[..., ::2], codes[..., 1::2]
+    first[(first + second).abs() > 127] *= -1  # Such a pair would set the scale for 8-bit weights.
     return (codes * 2.0 ** torch.randint(-9, -5, (rows, inputs // 32, 1))).flatten(1)

@@ -45,7 +45,26 @@ def test_the_largest_codes_and_activations_do_not_overflow(native):
         for code in (0, 2**form.bits - 1):
             weight = random_weight(form, 5, 256, code=code)
             layer = native.quantized_linear([weight], None)
-            assert error(layer(x), weight.multiply(x)) < 2e-5, form
+            # Where two neighbours share the range of a byte, each is rounded from 63.5 to 64.
+            assert error(layer(x), weight.multiply(x)) < (0.008 if form.bits == 8 else 2e-5), form
+
+
+def test_activations_of_one_sign_do_not_overflow_the_8_bit_part_of_a_layer(native):
+    parts = [random_weight(form, 9, 256, code=2**form.bits - 1) for form in (Q4_K, Format(8, 32))]
+    x = torch.rand(7, 256) * torch.tensor([1, -1, 1, -1, 1, -1, 1])[:, None]
+    for order in (parts, parts[::-1]):
+        found = native.quantized_linear(order, None)(x).split(9, 1)
+        for ours, part in zip(found, order, strict=True):
+            assert error(ours, part.multiply(x)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [(4, 256, Offset.CENTRE, 16), (6, 256, Offset.MINIMUM, 16), (4, 256, Offset.CENTRE, 32)],
+)
+def test_a_format_that_has_no_kernel_cannot_be_made(fields):
+    with pytest.raises(ValueError, match="the kernels have no"):
+        Format(*fields)
 
 
 @pytest.mark.parametrize("activation", Activation)

@@ -29,8 +29,22 @@ typedef __m256i native;
 
 #define ROWS_AT_ONCE 4
 
-/* Only VNNI multiplies whole unsigned bytes. Elsewhere 8-bit codes are kept less this. */
-#define BYTE_BIAS (VNNI ? 0 : 128)
+/* Whether products are summed straight into 32 bits. Otherwise they pass through 16. */
+#if VNNI || defined(__ARM_FEATURE_DOTPROD)
+#define WIDE_SUMS 1
+#else
+#define WIDE_SUMS 0
+#endif
+
+/* Only x86 multiplies unsigned bytes. Elsewhere 8-bit codes are kept less this. */
+#if defined(X86) || VNNI
+#define BYTE_BIAS 0
+#else
+#define BYTE_BIAS 128
+#endif
+
+/* Whether two products of 8-bit codes overflow 16 bits if their activations add up to over 128. */
+#define PAIRS_SATURATE (!WIDE_SUMS && !BYTE_BIAS)
 
 /* Keep a sum where it is: reordered, its terms would push the codes out of their registers. */
 #if defined(X86)
@@ -41,18 +55,10 @@ typedef __m256i native;
 
 INLINE words four_inputs(const int8_t *x, int step) { return ((const word *)x)[step] + (words){0}; }
 
-/* The products of neighbouring bytes, added in twos. `codes` must be below 128, or with `whole`
-   be signed. */
-INLINE shorts byte_products(words codes, words x, int whole) {
+/* The products of neighbouring bytes, added in twos. Codes of 128 or more are as BYTE_BIAS says. */
+INLINE shorts byte_products(words codes, words x) {
 #if defined(X86)
-    native c = (native)codes, signed_x = (native)x;
-    if (!whole) return (shorts)X86(maddubs_epi16)(c, signed_x);
-#if defined(__AVX512BW__)
-    signed_x = _mm512_mask_sub_epi8(signed_x, _mm512_movepi8_mask(c), (native){0}, signed_x);
-#else
-    signed_x = _mm256_sign_epi8(signed_x, c);
-#endif
-    return (shorts)X86(maddubs_epi16)(X86(abs_epi8)(c), signed_x);
+    return (shorts)X86(maddubs_epi16)((native)codes, (native)x);
 #else
     shorts even = ((shorts)((ushorts)codes << 8) >> 8) * ((shorts)((ushorts)x << 8) >> 8);
     return even + ((shorts)codes >> 8) * ((shorts)x >> 8);
@@ -89,7 +95,7 @@ INLINE void dots(ints *sums, const words *codes, const int8_t **x, int rows, int
         shorts narrow[ROWS_AT_ONCE] = {0};
         EACH(j, run) EACH(r, rows) {
             int step = i * run + j;
-            narrow[r] += byte_products(codes[step], four_inputs(x[r], step), bits == 8);
+            narrow[r] += byte_products(codes[step], four_inputs(x[r], step));
             SETTLE(narrow[r]);
         }
         EACH(r, rows) {
@@ -97,6 +103,33 @@ INLINE void dots(ints *sums, const words *codes, const int8_t **x, int rows, int
             SETTLE(sums[r]);
         }
     }
+#endif
+}
+
+/* What takes their centre from 6-bit codes that multiply these 16 activations: the sums start at it. */
+INLINE word centring_start(const int32_t *x) {
+    int32_t __attribute__((vector_size(16))) steps[4], sums;
+    memcpy(steps, x, sizeof steps);
+    sums = -32 * (steps[0] + steps[1] + steps[2] + steps[3]);
+    word low = sums[0] + sums[1], high = sums[2] + sums[3];
+    return WIDE_SUMS ? low + high : (low & 0xffff) | high << 16;
+}
+
+/* `dots` for four steps of 6-bit codes, less their centre. Such a sum fits in 16 bits, though it
+   may wrap on its way there. */
+INLINE void centred_dots(ints *sums, const words *codes, const int8_t **x, const word *starts,
+                         int rows) {
+#if WIDE_SUMS
+    dots(sums, codes, x, rows, 4, 6);
+    EACH(r, rows) sums[r] += (int32_t)starts[r];
+#else
+    ushorts narrow[ROWS_AT_ONCE];
+    EACH(r, rows) narrow[r] = (ushorts)(starts[r] + (words){0});
+    EACH(step, 4) EACH(r, rows) {
+        narrow[r] += (ushorts)byte_products(codes[step], four_inputs(x[r], step));
+        SETTLE(narrow[r]);
+    }
+    EACH(r, rows) sums[r] = add_pairs((shorts)narrow[r]);
 #endif
 }
 

@@ -6,7 +6,7 @@
 
 /* A block of rows stays in the L2 cache while the weights stream past it. */
 #define MAX_BLOCK_ROWS 64
-#define MAX_BLOCK_BYTES (224 * 1024)
+#define MAX_BLOCK_BYTES (384 * 1024)
 /* An item's outputs fill whole cache lines, so threads do not write to the same one. */
 #define ITEM_COLUMNS 32
 
@@ -15,7 +15,7 @@ typedef struct {
     /* For each part, [block][group][row]. Parts that take their inputs in one order share them. */
     Activations *staged[MAX_PARTS];
     float *scratch;
-    long block_rows, items;
+    long block_rows, items, needs;
 } QuantizedCall;
 
 INLINE long items_for(const Quantized *part) { return CEIL_DIV(part->outputs, ITEM_COLUMNS); }
@@ -35,7 +35,7 @@ static void quantize_rows(const void *context, long item, int thread) {
             const int32_t *order = call->layer->parts[p].order;
             for (long i = 0; order && i < inputs; i++) ordered[i] = x[order[i]];
             Activations *block = quantized->staged[p] + first * (inputs / GROUP);
-            quantize_row(block + row - first, rows, order ? ordered : x, inputs);
+            quantize_row(block + row - first, rows, order ? ordered : x, inputs, quantized->needs);
         }
     }
 }
@@ -87,6 +87,7 @@ static int apply_quantized(LinearCall call) {
         quantized.staged[p] =
             shares ? quantized.staged[p - 1] : reserve(staged + p, call.rows * row_bytes);
         if (!quantized.staged[p] || !quantized.scratch) return 0;
+        quantized.needs |= needs_of(layer->parts + p);
         if (!p || !layer->activation) quantized.items += items_for(layer->parts + p);
     }
     parallel(CEIL_DIV(call.rows, ROWS_AT_ONCE), quantize_rows, &quantized);
