@@ -92,7 +92,7 @@ def _count_tokens(files: Path, model: str, text: str) -> int:
     tokenizer: Any
     if files.is_file():
         described = describe_gguf(files, model)
-        tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(described.identity.tokenizer),
             chat_template=described.name.chat_template,
             **described.name.special_tokens,
