@@ -15,7 +15,10 @@ from pathlib import Path
 
 SOURCES = Path(__file__).with_name("csrc")
 # No -ffast-math: the kernels rely on the order of their sums, and on NaN and infinity.
-FLAGS = "-O3 -std=gnu11 -ffp-contract=fast -fno-math-errno -fPIC -shared -pthread -Wno-psabi"
+FLAGS = (
+    "-O3 -std=gnu11 -D_GNU_SOURCE -ffp-contract=fast -fno-math-errno -fPIC -shared -pthread"
+    " -Wno-psabi"
+)
 
 
 class BuildError(Exception):

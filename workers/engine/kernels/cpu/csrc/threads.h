@@ -9,9 +9,9 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "placement.h"
 #include "vector.h"
 
-#define MAX_THREADS 256
 #define SPINS_BEFORE_YIELD 64
 #define SPINS_BEFORE_SLEEP 512
 
@@ -69,6 +69,7 @@ static void *run_helper(void *thread) {
             pthread_mutex_unlock(&sleep_lock);
         }
         seen = thread_pool.loops;
+        step_aside((int)(intptr_t)thread, thread_pool.threads);
         take_items((int)(intptr_t)thread);
     }
     return NULL;
@@ -86,6 +87,7 @@ static void parallel(long items, Body body, const void *context) {
     for (int i = 0; i < threads; i++)
         thread_pool.runs[i].bounds =
             (uint64_t)run_start(items, i + 1) << 32 | run_start(items, i);
+    note_cpu(0);
     thread_pool.loops++;
     if (thread_pool.sleepers) {
         pthread_mutex_lock(&sleep_lock);
