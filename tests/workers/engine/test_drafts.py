@@ -287,14 +287,19 @@ def test_a_good_draft_model_saves_most_steps(rig, twin, machine, temperature):
     assert len(steps) < 40
 
 
-@pytest.mark.parametrize(("name", "cost"), [("padded", 0.2), ("twin", 1.5)], ids=["wrong", "slow"])
-def test_a_draft_model_that_does_not_pay_is_seldom_asked(rig, rig_of, twin, machine, name, cost):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("name", "cost", "most"), [("padded", 0.2, 100), ("twin", 1.5, 40)], ids=["wrong", "slow"]
+)
+def test_a_draft_model_that_does_not_pay_is_seldom_asked(
+    rig, rig_of, twin, machine, name, cost, most, seed
+):
     small = twin if name == "twin" else rig_of(name)
     machine.runs(rig.model)
     passes = machine.runs(small.model, lambda rows: cost)
     engine = rig.engine(speculation=Speculation(as_draft(small), machine))
-    rig.alone(JobSpec([5], 300, temperature=1.0, ignore_eos=True), engine)
-    assert 0 < len(passes) < 100
+    rig.alone(JobSpec([5], 300, temperature=1.0, seed=seed, ignore_eos=True), engine)
+    assert 0 < len(passes) < most
 
 
 def test_the_draft_model_computes_a_cached_prefix_once_and_keeps_to_its_context(rig, twin, machine):
