@@ -5,6 +5,7 @@ python -m benchmarks.limit --work solo,crowd [--model M] [--gguf FILE ...]
 
 import argparse
 import ctypes
+import math
 import subprocess
 import tempfile
 import time
@@ -24,6 +25,9 @@ from tokenspool.workers.engine.loading.loader import open_checkpoint
 from tokenspool.workers.hardware import count_cores
 from tokenspool.workers.sources.checkpoint import find_model
 from tokenspool.workers.sources.gguf import describe_gguf
+
+# A virtual machine can run at half its speed for seconds.
+PROBE_SECONDS = 4
 
 
 class Machine(NamedTuple):
@@ -117,12 +121,11 @@ def _compile_probe() -> ctypes.CDLL:
 
 
 def _fastest(work: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
+    least, end = math.inf, time.perf_counter() + PROBE_SECONDS
+    while (start := time.perf_counter()) < end:
         work()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(12))
+        least = min(least, time.perf_counter() - start)
+    return least
 
 
 def main() -> None:

@@ -191,7 +191,7 @@ class ModelDrafter:
         params = [each.generation.sampler.params(len(each.guesses)) for each in ready]
         tokens, confidences = model.kernels.sample(logits, params), logits.softmax(1).amax(1)
         rows = sum(len(chunk.tokens) for chunk in chunks.values())
-        # After a draft that was all right, a job is two tokens ahead. More than that is catching up.
+        # After a draft that was all right, a job is two tokens ahead. More is catching up.
         if rows <= 2 * len(ready) and (large := self._costs.unit_seconds * self._costs.of(rows)):
             share = min((self._clock() - started) / large, 3 * self._share)
             self._share += SHARE_LEARNING_RATE * (share - self._share)
