@@ -2,16 +2,18 @@
 
     python -m benchmarks.engines --engine vllm --engine-url http://127.0.0.1:8001
 
-The two take turns, and each figure is the median of the rounds.
+The two take turns, and each figure is the median of the rounds, the share too.
 """
 
 import argparse
 import json
+import statistics
+import time
 from dataclasses import replace
 from urllib.request import urlopen
 
 from benchmarks.contenders import over_http
-from benchmarks.race import GREEDY, WARM_UP, race
+from benchmarks.race import GREEDY, WARM_UP, medians, race, run_rounds
 from benchmarks.rig import Rig, wait_for
 from benchmarks.workloads import WORKLOADS, Workload
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
@@ -51,11 +53,13 @@ def main() -> None:
         if arguments.engine == "llama-server":
             # Its ignore_eos bans EOS, as our min_tokens does. Ours asks it again after each EOS.
             field["ours"][1].update(ignore_eos=False, min_tokens=work.output_tokens)
-        crowd = race(field, work, arguments.rounds)
+        crowd = run_rounds(field, work, arguments.rounds, str(time.time_ns()))
 
     print("| Measure | Alone | Through us | Difference | Target |\n|---|--:|--:|--:|--:|")
-    alone, ours = (crowd[name].tokens_per_s for name in field)
-    print(f"| crowd, tokens/s | {alone:.1f} | {ours:.1f} | {ours / alone:.0%} | 95% |")
+    alone, ours = (medians(crowd[name]).tokens_per_s for name in field)
+    shares = [b.tokens_per_s / a.tokens_per_s for a, b in zip(*crowd.values(), strict=True)]
+    share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+    print(f"| crowd, tokens/s | {alone:.1f} | {ours:.1f} | {share} | 95% |")
     alone, ours = (first[name].first_token_ms for name in field)
     print(f"| First token, ms | {alone:.1f} | {ours:.1f} | {ours - alone:+.1f} | +20 |")
 
