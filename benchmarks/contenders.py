@@ -97,19 +97,18 @@ def with_generate(name: str) -> Contender:
 
 def with_engine(name: str, kernels: str, speculate: str = "lookup") -> Contender:
     """Run workloads on a worker's engine, with no Redis, Celery or HTTP around it."""
-    from transformers import AutoTokenizer
-
+    from benchmarks.prompt_tokens import prompt_encoder
     from tokenspool.workers.sources.builtin import BuiltinSource
     from tokenspool.workers.sources.checkpoint import find_model
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    files = find_model(name)
+    encode = prompt_encoder(files)
     settings = WorkerSettings(model=name, kernels=kernels, speculate=speculate)
-    source = BuiltinSource(find_model(name), settings)
+    source = BuiltinSource(files, settings)
 
     def run(work: Workload, prompts: list[str], sampling: Any) -> list[Answer]:
         source.enter_thread()
-        chats = [_chat(prompt) for prompt in prompts]
-        left = deque(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
+        left = deque(map(encode, prompts))
         times: dict[Any, list[float]] = {}
         running = 0
         while left or running:

@@ -12,19 +12,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from benchmarks.prompt_tokens import prompt_encoder
 from benchmarks.workloads import WORKLOADS, Workload
 from tokenspool.workers.engine.kernels.cpu.build import FLAGS, SOURCES, runnable_sets
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
 from tokenspool.workers.engine.loading.loader import open_checkpoint
 from tokenspool.workers.hardware import count_cores
 from tokenspool.workers.sources.checkpoint import find_model
-from tokenspool.workers.sources.gguf import describe_gguf
 
 # A virtual machine can run at half its speed for seconds.
 PROBE_SECONDS = 4
@@ -67,7 +65,7 @@ def limit(machine: Machine, model: str, work: Workload) -> float:
     """
     files = find_model(model)
     config = open_checkpoint(files).config
-    prompt = _count_tokens(files, model, work.prompts("limit")[0])
+    prompt = len(prompt_encoder(files)(work.prompts("limit")[0]))
     layers, width = config.num_hidden_layers, config.hidden_size
     queries, keys = (
         config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
@@ -90,21 +88,6 @@ def limit(machine: Machine, model: str, work: Workload) -> float:
     step = max(read / machine.bytes_per_s, computed)
     steps = work.requests / work.clients * (work.output_tokens - 1)
     return float(work.requests * work.output_tokens / (prompts + steps * step))
-
-
-def _count_tokens(files: Path, model: str, text: str) -> int:
-    tokenizer: Any
-    if files.is_file():
-        described = describe_gguf(files, model)
-        tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer.from_str(described.identity.tokenizer),
-            chat_template=described.name.chat_template,
-            **described.name.special_tokens,
-        )
-    else:
-        tokenizer = AutoTokenizer.from_pretrained(model)
-    chat = [{"role": "user", "content": text}]
-    return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
 
 def _compile_probe() -> ctypes.CDLL:
