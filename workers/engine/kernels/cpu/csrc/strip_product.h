@@ -4,8 +4,8 @@
 #pragma once
 #include "activations.h"
 
-/* One row waits on memory, and gets a quarter less from it with a lead of 512 bytes. */
-#define PREFETCH_BYTES 2048
+/* Few rows wait on memory. A lead of a quarter of this costs them a tenth to a fifth of it. */
+#define PREFETCH_BYTES (512 * LANES)
 
 /* Add the products of a group that has one scale to the sums of a few rows. */
 INLINE void add_whole(vec *sums, const words *codes, Scaling scaling, const Activations *x,
@@ -78,7 +78,9 @@ INLINE void multiply_strip_fixed(vec *restrict sums, const Quantized *matrix, co
 #define DEFINE_STRIP(bits, sub_block)                                                            \
     static void strip_##bits##_##sub_block(vec *sums, const Quantized *matrix, const char *at,   \
                                            const Activations *x, long rows) {                    \
-        multiply_strip_fixed(sums, matrix, at, x, rows, bits, sub_block);                        \
+        vec sum; /* of a single row, which keeps it in a register */                             \
+        if (rows > 1) multiply_strip_fixed(sums, matrix, at, x, rows, bits, sub_block);          \
+        else multiply_strip_fixed(&sum, matrix, at, x, 1, bits, sub_block), *sums = sum;         \
     }
 #define STRIP_ENTRY(bits, sub_block) [bits][sub_block / 16] = strip_##bits##_##sub_block,
 FORMATS(DEFINE_STRIP)

@@ -23,6 +23,9 @@
 /* Few rows wait on memory, and one core gets up to a quarter more from it in four streams than in
    one. Many rows wait on arithmetic, so they spend only a fetch for each cache line. */
 #define STREAMS(vecs) ((vecs) == 4 ? 4 : CEIL_DIV((vecs) * LANES, 16))
+/* With AVX-512, few rows gain a tenth by fetching only so many words ahead in their own two panels:
+   the weights then wait in the L1 cache, and memory is busy until a thread's last step. */
+#define NEAR_LEAD (LANES == 16 ? 1024 : 0)
 
 typedef struct {
     const float *rows; /* as `stage` leaves them */
@@ -112,6 +115,10 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
         for (; steps; steps--, at += tile->column_stride, ahead += tile->ahead_stride) {
             if (kv) EACH(v, vecs) {
                 if (v * LANES % 16 == 0) __builtin_prefetch(tile->columns[v] + at + tile->lead, 0, 2);
+            } else if (NEAR_LEAD && vecs == 4) {
+                long panel_words = tile->steps * tile->column_stride, next = at + NEAR_LEAD;
+                if (next >= panel_words) next += panel_words; /* in the next two panels */
+                EACH(v, vecs) __builtin_prefetch(tile->columns[v] + next);
             } else EACH(stream, STREAMS(vecs)) {
                 /* Many rows need the L1 cache for themselves, so their weights stop in L2. */
                 if (vecs == 4) __builtin_prefetch(ahead + stream * tile->ahead_gap, 0, 3);
