@@ -14,11 +14,14 @@
 
 #define SPINS_BEFORE_YIELD 64
 #define SPINS_BEFORE_SLEEP 512
+/* A claim stalls the thread's reads, so it takes one part in so many of what is left of a run.
+   A core that is up to so many times slower than the others still ends with them. */
+#define CLAIM_SHARE 3
 
 typedef void (*Body)(const void *context, long item, int thread);
 
 static struct {
-    /* The next item in the low half and the end in the high half, so one add claims an item. */
+    /* The next item in the low half and the end in the high half, so one add claims items. */
     struct { _Alignas(64) _Atomic uint64_t bounds; } runs[MAX_THREADS];
     _Alignas(64) _Atomic long done;
     _Alignas(64) _Atomic long loops;
@@ -47,11 +50,12 @@ static void take_items(int thread) {
     for (int i = 0; i < threads; i++) {
         _Atomic uint64_t *bounds = &thread_pool.runs[(thread + i) % threads].bounds;
         for (uint64_t seen = *bounds; (uint32_t)seen < seen >> 32; seen = *bounds) {
-            seen = atomic_fetch_add(bounds, 1);
-            if ((uint32_t)seen >= seen >> 32) break;
+            long claim = 1 + ((seen >> 32) - (uint32_t)seen) / CLAIM_SHARE;
+            seen = atomic_fetch_add(bounds, claim);
+            long item = (uint32_t)seen, end = MIN(item + claim, (long)(seen >> 32));
             /* Holding an item keeps its loop from ending, so `body` is that loop's. */
-            thread_pool.body(thread_pool.context, (uint32_t)seen, thread);
-            finished++;
+            for (; item < end; item++, finished++)
+                thread_pool.body(thread_pool.context, item, thread);
         }
     }
     if (finished) thread_pool.done += finished;
