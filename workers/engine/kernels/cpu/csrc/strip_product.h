@@ -4,7 +4,7 @@
 #pragma once
 #include "activations.h"
 
-/* Few rows wait on memory. A lead of a quarter of this costs them a tenth to a fifth of it. */
+/* Few rows wait on memory, and get a tenth to a fifth less from it with a quarter of this lead. */
 #define PREFETCH_BYTES (512 * LANES)
 
 /* Add the products of a group that has one scale to the sums of a few rows. */
