@@ -16,6 +16,8 @@ Vectors = list[list[float]]
 def submit_call(inputs: Inputs, fields: EmbeddingFields, key: str | None) -> Call:
     listed = [inputs] if isinstance(inputs, str) else list(inputs)
     body = {"input": listed, **fields, "encoding_format": "base64", "background": True}
+    if listed and not isinstance(listed[0], str):
+        body["input_format"] = "token_ids"
     return create_call("/v1/embeddings", body, key)
 
 

@@ -15,6 +15,7 @@ from tokenspool.tasks.redis.client import connect
 TEXTS = ["a cat", "once upon a time there lived a dog", "", "hello world", "a cat"]
 TOKENS = sum(len(TOKENIZER.encode(text)) for text in TEXTS)
 EMBED = ("--task", "embed")
+IDS = {"input_format": "token_ids"}
 
 
 @pytest.fixture(scope="module")
@@ -56,18 +57,23 @@ def test_the_openai_package_gets_each_text_s_vector_in_order(http):
     assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (TOKENS, TOKENS)
 
 
-@pytest.mark.parametrize(
-    ("given", "meant"),
-    [("a cat", ["a cat"]), ([7, 8], [[7, 8]]), ([[7], [8, 9]], [[7], [8, 9]])],
-)
-def test_an_input_is_one_text_or_token_ids_as_they_are(http, given, meant):
-    assert numbers_in(embed(http, given)) == list(map(numbers_for, meant))
+@pytest.mark.parametrize(("given", "meant"), [([7, 8], [[7, 8]]), ([[7], [8, 9]], [[7], [8, 9]])])
+def test_token_ids_are_taken_as_they_are_only_if_the_request_says_that_they_are_the_model_s(
+    http, given, meant
+):
+    assert numbers_in(embed(http, given, **IDS)) == list(map(numbers_for, meant))
+    # LangChain's OpenAIEmbeddings makes this call, with the ids of OpenAI's tokenizer.
+    with (
+        openai.OpenAI(base_url=f"{http.url}/v1", api_key="none", max_retries=0) as client,
+        pytest.raises(openai.BadRequestError, match=r"ctx_length=False.*input_format"),
+    ):
+        client.embeddings.create(model="embedder", input=given)
 
 
 @pytest.mark.slow
 def test_the_most_inputs_come_back_in_their_order(http):
     inputs = [[number % 50] * (1 + number % 7) for number in range(2048)]
-    assert numbers_in(embed(http, inputs)) == list(map(numbers_for, inputs))
+    assert numbers_in(embed(http, inputs, **IDS)) == list(map(numbers_for, inputs))
 
 
 def test_dimensions_keeps_the_first_numbers_and_scales_them_to_a_length_of_1(http):
@@ -95,7 +101,8 @@ def test_a_named_prompt_goes_before_each_text(http):
         ({"input": []}, "input", "at least 1"),
         ({"input": ["a"] * 2049}, "input", "2,049 items, and the limit is 2,048"),
         ({"input": ["a", 1]}, "input[", "should be a valid"),
-        ({"input": [[1], [99999]]}, "input[1]", "token id 99999 is not from 0 to"),
+        ({"input": [[1], [99999]]} | IDS, "input[1]", "token id 99999 is not from 0 to"),
+        (IDS, "input_format", "input has text"),
         ({"dimensions": 9}, "dimensions", "embedder has 8"),
         ({"dimensions": 0}, "dimensions", "greater than or equal to 1"),
         ({"encoding_format": "int8"}, "encoding_format", "'float' or 'base64'"),
@@ -167,6 +174,7 @@ def test_the_python_clients_embed_and_leave_no_job_unless_it_has_their_key(http)
         vectors = client.embed(TEXTS, metadata={"by": "client"}) + asyncio.run(with_key())
         assert [each[:-1] for each in vectors] == list(map(numbers_for, [*TEXTS, "a cat"]))
         assert [job.request["inputs"] for job in client.list(metadata={"by": "client"})] == [1]
+        assert client.embed([[7, 8]])[0][:-1] == numbers_for([7, 8])
         with pytest.raises(JobFailedError, match="overflowed"):
             client.embed(["the end"])
 
@@ -219,3 +227,11 @@ def test_a_batch_embeds_its_lines_with_the_default_embedding_model(http):
     codes = sorted(each["error"]["code"] for each in errors)
     assert codes == ["context_length_exceeded", "unsupported_task"]
     assert (batch["usage"]["input_tokens"], batch["usage"]["output_tokens"]) == (TOKENS, 0)
+
+
+def test_a_batch_s_line_of_token_ids_needs_input_format_too(http):
+    bodies = [{"input": [7, 8]} | IDS, {"input": [7, 8]}]
+    batch = batching.ended(http, batching.create(http, batching.lines_of(bodies), "/v1/embeddings"))
+    [line], [refused] = batching.each_once(http, batch, len(bodies))
+    assert numbers_in(line["response"]["body"]) == [numbers_for([7, 8])]
+    assert "input_format" in refused["error"]["message"]

@@ -59,7 +59,6 @@ def _check_ids(model: ServedModel, inputs: Sequence[list[int]]) -> Iterator[tupl
             raise invalid(
                 f"input[{index}]",
                 f"input[{index}]: token id {str(max(tokens))[:20]} is not from 0 to {size - 1}."
-                " Send text, or ids of this model's tokenizer. LangChain sends OpenAI's unless"
-                " check_embedding_ctx_length is False.",
+                " Send text, or ids of this model's tokenizer.",
             )
         yield tokens, 0

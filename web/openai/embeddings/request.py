@@ -29,7 +29,7 @@ REFUSED = {
 }
 # Nor can these steps be turned off.
 ALWAYS_DONE = {
-    "add_special_tokens": "Send token ids, to which nothing is added.",
+    "add_special_tokens": 'Send token ids, with input_format "token_ids", to have none added.',
     **dict.fromkeys(("normalize", "use_activation"), "The model's files decide on that."),
 }
 # The job has the inputs as tokens, and shows its metadata itself.
@@ -40,7 +40,10 @@ class EmbeddingRequest(JobOptions):
     """Unknown fields are ignored."""
 
     input: str | TokenIds | Annotated[list[str], Several] | Annotated[list[TokenIds], Several] = (
-        Field(description="Token ids are the model's own, and nothing is added to them.")
+        Field(description="Texts, or token ids if input_format says so.")
+    )
+    input_format: Literal["text", "token_ids"] = Field(
+        "text", description="token_ids are this model's own, and nothing is added to them."
     )
     model: str | None = Field(None, description="Needed when several embedding models are served.")
     dimensions: Annotated[int, Field(ge=1), WHOLE] | None = Field(
@@ -73,6 +76,7 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
         message = f"input has {len(given):,} items, and the limit is {MAX_INPUTS:,}. Split it."
         raise invalid("input", message)
     asked = validate(EmbeddingRequest, body)
+    _check_format(asked)
     model = services.models.choose(asked.model, "embed")
     size = model.identity.dimensions
     if (asked.dimensions or 0) > size:
@@ -100,6 +104,21 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
         vector_bytes=len(inputs) * size * BYTES_PER_NUMBER,
     )
     return model.queue, [job]
+
+
+def _check_format(asked: EmbeddingRequest) -> None:
+    """Take ids only on the sender's word, since another tokenizer's look like the model's own."""
+    is_text = isinstance(asked.inputs[0], str)
+    if asked.input_format == "text" and not is_text:
+        raise invalid(
+            "input",
+            "input has token ids, and those of another tokenizer would give meaningless vectors."
+            " Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. If"
+            ' the ids are this model\'s own, add "input_format": "token_ids".',
+        )
+    if asked.input_format == "token_ids" and is_text:
+        message = 'input_format is "token_ids", and input has text. Leave input_format out.'
+        raise invalid("input_format", message)
 
 
 def _with_prompt(asked: EmbeddingRequest, model: ServedModel) -> list[Any]:
