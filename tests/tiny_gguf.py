@@ -135,9 +135,9 @@ def _add_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> dict[str, Any]
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, described: dict[str, Any]) -> None:
-    vocabulary, kind = described["model"]["vocab"], gguf.TokenType
+    added = {each["content"]: each["id"] for each in described["added_tokens"]}
+    vocabulary, kind = described["model"]["vocab"] | added, gguf.TokenType
     tokens = sorted(vocabulary, key=vocabulary.get)
-    added = {each["content"] for each in described["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)

@@ -21,6 +21,8 @@ class Identity:
     quantization: str = ""  # whatever makes the served weights differ from those digested
     adapter: str = ""
     dimensions: int = 0  # of an embedding model's vectors; 0 for a model that generates
+    # These count in the key in place of `eos_ids`, where a release may correct those.
+    keyed_eos_ids: list[int] | None = None
 
     @cached_property
     def key(self) -> str:
@@ -35,7 +37,8 @@ class Identity:
             pieces = {piece: number for number, (piece, _) in enumerate(pieces)}
         added = {each["content"]: each["id"] for each in described.get("added_tokens", ())}
         vocabulary = sorted((pieces | added).items())
-        parts: list[object] = [self.weights, self.vocabulary_size, self.eos_ids, vocabulary]
+        eos_ids = self.eos_ids if self.keyed_eos_ids is None else self.keyed_eos_ids
+        parts: list[object] = [self.weights, self.vocabulary_size, eos_ids, vocabulary]
         if self.quantization or self.adapter:
             parts += [self.quantization, self.adapter]
         if self.dimensions:

@@ -7,6 +7,7 @@ from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.engine.loading.gguf.header import parts_of, read_metadata
 from tokenspool.workers.sources.checkpoint import digest_files
+from tokenspool.workers.sources.gguf_ends import end_ids, keyed_end_ids
 from tokenspool.workers.sources.gguf_tokenizer import UnknownTokenizerError, build_tokenizer
 
 SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -16,11 +17,6 @@ SAMPLING_DEFAULTS = {
     "top_k": "top_k",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
-}
-# A file names at most three ends, and often only one. llama.cpp knows the others by their text.
-ENDS = {
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 }
 
 
@@ -34,7 +30,7 @@ def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
         raise StartError(f"{file} has no tokenizer in it{hint}")
     try:
         tokenizer = build_tokenizer(fields, metadata.get("general.architecture", ""), embeds)
-        tokens, eos_ids = fields["tokens"], _eos_ids(fields)
+        tokens, eos_ids, keyed = fields["tokens"], end_ids(fields), keyed_end_ids(fields)
         specials = {
             f"{ours}_token": tokens[number]
             for ours, theirs in SPECIAL_TOKENS.items()
@@ -51,16 +47,10 @@ def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
         raise StartError(f"the tokenizer in {file} is damaged: {first_line(error)}") from error
     return Model(
         Name(name, _chat_template(metadata), specials, defaults),
-        Identity(digest_files(parts), len(tokens), eos_ids, tokenizer.to_str()),
+        Identity(
+            digest_files(parts), len(tokens), eos_ids, tokenizer.to_str(), keyed_eos_ids=keyed
+        ),
     )
-
-
-def _eos_ids(fields: dict[str, Any]) -> list[int]:
-    by_text = {token: number for number, token in enumerate(fields["tokens"]) if token in ENDS}
-    if "<|return|>" in by_text:  # In gpt-oss, <|end|> closes only one message of a turn.
-        by_text.pop("<|end|>", None)
-    named = [fields.get(f"{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
-    return sorted({n for n in (*by_text.values(), *named) if 0 <= n < len(fields["tokens"])})
 
 
 def _chat_template(metadata: dict[str, Any]) -> str | dict[str, str] | None:

@@ -4,6 +4,7 @@ import random
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy
@@ -16,6 +17,7 @@ from benchmarks.rig import ROOT
 from tests.tiny_models import WORDS
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
+from tokenspool.tasks.models.model import Model
 from tokenspool.workers.sources.gguf import describe_gguf
 from tokenspool.workers.sources.gguf_files import find_gguf
 
@@ -108,6 +110,33 @@ def test_the_ends_the_templates_and_the_sampling_defaults_are_read(tmp_path):
     assert model.name.defaults == {"temperature": 0.6}
     assert tokenizer.encode("ab<think><stop>").ids == [3, 2, 8, 7]
     assert tokenizer.decode([3, 2, 8, 7]) == "ab<think>"
+
+
+@pytest.mark.parametrize(
+    ("texts", "named", "ends"),
+    [
+        ("<|end|> <|flush|> <|calls|>", {}, "<|flush|> <|calls|>"),
+        ("<|end|> <|return|>", {}, "<|end|> <|return|>"),
+        ("<|fim_middle|> <|fim_pad|> <reponame> </s>", {}, "<|fim_pad|> <reponame> </s>"),
+        ("<own> [PAD] <|file_sep|>", {"fim_pad_token_id": 4}, "<own> <|file_sep|>"),
+        ("</s> <|tool_response>", {}, "<|tool_response>"),
+        ("<｜end▁of▁sentence｜> [e~[", {"eot_token_id": 99}, "<｜end▁of▁sentence｜> [e~["),
+    ],
+)
+def test_the_ends_are_those_of_llama_cpp(tmp_path, texts, named, ends):
+    tokens = [*SMALL["tokens"], "<stop>", *texts.split()]
+    file = write(tmp_path / "m.gguf", SMALL | named | {"tokens": tokens, "eos_token_id": 3})
+    found = describe_gguf(file, "m").identity.eos_ids
+    assert [tokens[each] for each in found] == ["<stop>", *ends.split()]
+
+
+def test_a_file_keeps_the_queue_that_its_stored_jobs_wait_in(tmp_path):
+    tokens = [*SMALL["tokens"], "<|im_end|>", "<|end|>", "<|flush|>", "<|calls|>", "<|fim_pad|>"]
+    model = describe_gguf(write(tmp_path / "m.gguf", SMALL | {"tokens": tokens}), "m")
+    assert model.identity.eos_ids == [3, 5, 6, 7]
+    # Commit cf60d08 found the ends 3 and 4 in this file.
+    stored = replace(model.identity, eos_ids=[3, 4], keyed_eos_ids=None)
+    assert model.queue == Model(model.name, stored).queue
 
 
 def test_the_identity_follows_the_weights_of_every_part(tmp_path):

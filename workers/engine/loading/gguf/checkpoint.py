@@ -62,6 +62,7 @@ class GgufCheckpoint:
         try:
             tokens = len(header.metadata["tokenizer.ggml.tokens"])
             self.config = build_config(self._architecture, fields, self._tensors, tokens)
+            self._rope_scale = float(fields.get("rope.scaling.attn_factor", 1.0))
             self._arrange_attention()
             model = meta_model(self.config, torch.float32)
         except UnsupportedModelError:
@@ -96,10 +97,16 @@ class GgufCheckpoint:
         if self.config.tie_word_embeddings:
             model.lm_head.weight = decoder.embed_tokens.weight
         restore_buffers(model)
-        if divisors := self._tensors.get(ROPE_DIVISORS):
-            decoder.rotary_emb.inv_freq /= divisors.floats()
+        self._adjust_rope(decoder.rotary_emb)
         model.set_attn_implementation("eager")
         return model
+
+    def _adjust_rope(self, rotary: Any) -> None:
+        """Apply what a file may say of any kind of RoPE, and a transformers config cannot."""
+        if divisors := self._tensors.get(ROPE_DIVISORS):
+            rotary.inv_freq /= divisors.floats()
+        for name in [name for name in vars(rotary) if name.endswith("attention_scaling")]:
+            setattr(rotary, name, getattr(rotary, name) * self._rope_scale)
 
     def _arrange_attention(self) -> None:
         """Part Q, K and V where only the file joins them, and mark rows that it has reordered."""

@@ -25,12 +25,6 @@ GRANITE_SCALES = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-YARN_OPTIONS = {
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-    "attention_factor": "yarn_attn_factor",
-    "truncate": "yarn_truncate",
-}
 DEFAULT_ROPE_THETA = 10_000.0
 # Files leave out the attention's scale, which differs in the 27B models. Their depth tells them.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
@@ -97,28 +91,38 @@ def build_config(name: str, fields: Fields, tensors: Tensors, vocabulary_size: i
 
 
 def _rope(name: str, fields: Fields, tensors: Tensors, head_size: int) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": fields.get("rope.freq_base", DEFAULT_ROPE_THETA)}
+    """Read the keys that llama.cpp reads for these architectures, which leaves out all `yarn_*`.
+
+    Converters write `yarn_attn_factor` both from a factor of YaRN's own scale and from one that
+    replaces it, so a file does not tell which is meant.
+    """
+    theta = fields.get("rope.freq_base", DEFAULT_ROPE_THETA)
+    rope = {"rope_type": "default", "rope_theta": theta}
     if (rotated := fields.get("rope.dimension_count", head_size)) != head_size:
         if name != "phi3":
             raise NeedsOtherEngineError(f"its RoPE turns {rotated} of a head's {head_size} values")
         # transformers rounds the product down.
         rope["partial_rotary_factor"] = (rotated + 1e-6) / head_size
+    if fields.get("rope.dimension_count_swa", rotated) != rotated or (
+        name == "gemma2" and fields.get("rope.freq_base_swa", theta) != theta
+    ):
+        raise NeedsOtherEngineError("its layers with a window have a RoPE of their own")
     kind = fields.get("rope.scaling.type", "linear")
     factor = fields.get("rope.scaling.factor", fields.get("rope.scale_linear")) or 1.0
+    is_stretched = kind != "none" and factor != 1
     original = {"original_max_position_embeddings": _original_context(fields)}
     if "rope_factors_short.weight" in tensors:
+        if is_stretched:
+            raise NeedsOtherEngineError(f"its LongRoPE is scaled by {factor:g} as well")
         for length in ("short", "long"):
             rope[f"{length}_factor"] = tensors[f"rope_factors_{length}.weight"].floats().tolist()
         stretch = fields["context_length"] / _original_context(fields)
-        scale = fields.get("rope.scaling.attn_factor", 1.0)
-        rope |= {"rope_type": "longrope", "factor": stretch, "attention_factor": scale} | original
+        # Its scale is the file's `attn_factor`, which is applied later, as for every kind.
+        rope |= {"rope_type": "longrope", "factor": stretch, "attention_factor": 1.0} | original
     elif kind not in ("none", "linear", "yarn"):
         raise NeedsOtherEngineError(f"its RoPE is scaled by {kind!r}")
-    elif kind != "none" and factor != 1:
-        rope |= {"rope_type": kind, "factor": factor}
-        if kind == "yarn":
-            given = {k: fields.get(f"rope.scaling.{v}") for k, v in YARN_OPTIONS.items()}
-            rope |= original | {k: v for k, v in given.items() if v is not None}
+    elif is_stretched:
+        rope |= {"rope_type": kind, "factor": factor} | (original if kind == "yarn" else {})
     return rope
 
 

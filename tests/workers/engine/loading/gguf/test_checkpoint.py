@@ -80,6 +80,17 @@ def test_a_file_is_the_model_that_it_was_made_from(tmp_path, name):
     assert not checkpoint.quantization
 
 
+@pytest.mark.parametrize(("key", "factor"), [("yarn_attn_factor", 1), ("attn_factor", 0.878)])
+def test_yarn_s_own_scale_is_never_replaced(tmp_path, key, factor):
+    def add_key(writer, _):
+        writer.add_float32(f"qwen3.rope.scaling.{key}", 0.878)
+
+    yarn = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}
+    source = open_checkpoint(tiny(tmp_path, lambda _: "F32", "qwen3", yarn, change=add_key))
+    scale = source.read(torch.float32, CPU).model.rotary_emb.attention_scaling
+    assert scale == pytest.approx(factor * (1 + 0.1 * numpy.log(4)))
+
+
 def test_every_fused_family_has_its_files_read():
     assert families.FAMILIES.keys() == {*MODEL_TYPES.values(), "mistral"}
 
@@ -189,6 +200,7 @@ def poison(_, tensors):
     [
         ({"type_of": lambda _: "MXFP4"}, NeedsOtherEngineError, "weight is in MXFP4, and not"),
         ({"change": entry("llama.expert_count", 8)}, NeedsOtherEngineError, "mixture of experts"),
+        ({"change": entry("llama.rope.dimension_count_swa", 8)}, NeedsOtherEngineError, "own"),
         ({"change": tensor("blk.0.odd", [1])}, NeedsOtherEngineError, "has blk.0.odd, which is"),
         (
             {"change": lambda writer, _: writer.add_string("general.architecture", "mamba")},
