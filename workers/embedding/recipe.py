@@ -9,6 +9,7 @@ from tokenspool.errors import first_line
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 
 MODULES_FILE = "modules.json"
+SETTINGS_FILE = "config_sentence_transformers.json"
 MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # Older configs have a flag for each mode. Their vectors are joined in this order.
 POOLING_FLAGS = {
@@ -61,7 +62,7 @@ def read_recipe(folder: Path) -> Recipe:
 
 
 def read_prompts(folder: Path) -> dict[str, str]:
-    settings = _read_json(folder / "config_sentence_transformers.json")
+    settings = _read_json(folder / SETTINGS_FILE)
     prompts = {name: str(text or "") for name, text in (settings.get("prompts") or {}).items()}
     default = settings.get("default_prompt_name")
     return prompts | ({"": prompts[default]} if default else {})
@@ -94,7 +95,7 @@ def _read(folder: Path) -> Recipe:
         own.get("max_seq_length"),
         bool(own.get("do_lower_case")),
         prompts,
-        _read_json(folder / "config_sentence_transformers.json").get("truncate_dim"),
+        _read_json(folder / SETTINGS_FILE).get("truncate_dim"),
     )
 
 

@@ -29,7 +29,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenspool.errors import StartError, first_line
-from tokenspool.workers.embedding.recipe import MODULES_FILE
+from tokenspool.workers.embedding.recipe import MODULES_FILE, SETTINGS_FILE
 from tokenspool.workers.engine.loading import adapter_config
 from tokenspool.workers.engine.loading.adapter_config import ADAPTER_CONFIG, AdapterConfig
 from tokenspool.workers.engine.loading.gguf.header import MAGIC
@@ -67,6 +67,7 @@ def find_config(model: str, revision: str | None = None) -> Path:
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
+        _refuse_adapter_beside_weights(model, folder)
         if (folder / "config.json").is_file() or is_adapter(folder):
             return folder
         _ask_for_one_gguf(model, (file.name for file in folder.glob("*")), "/")
@@ -86,8 +87,7 @@ def fetch_weights(model: str, folder: Path) -> None:
     for pattern in WEIGHTS:
         try:
             if from_hub:
-                # With its config, an adapter left beside the weights could pass for the model.
-                _download(model, folder, [*SMALL_FILES, pattern], [*NOT_NEEDED, ADAPTER_CONFIG])
+                _download(model, folder, [*SMALL_FILES, pattern], NOT_NEEDED)
         except StartError as error:
             # Out of the hub's reach, a copy with all its weights will do.
             if _answer_in(error) or not weights_in(folder) or _missing_weights(folder):
@@ -103,7 +103,7 @@ def fetch_if_possible(model: str, folder: Path, wanted: list[str]) -> None:
     """Add files from the hub to a model's folder. Out of its reach, what is cached may do."""
     if not Path(model).expanduser().is_dir():
         with contextlib.suppress(StartError), disable_progress_bars():
-            _download(model, folder, wanted, [*NOT_NEEDED, ADAPTER_CONFIG])
+            _download(model, folder, wanted, NOT_NEEDED)
 
 
 def has_weights(folder: Path) -> bool:
@@ -111,8 +111,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def is_adapter(folder: Path) -> bool:
-    """Tell an adapter from a checkpoint, which may still have one lying beside it."""
-    return (folder / ADAPTER_CONFIG).is_file() and not weights_in(folder)
+    return (folder / ADAPTER_CONFIG).is_file()
 
 
 def base_of(folder: Path) -> Base | None:
@@ -188,15 +187,27 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
             f"the model {model} is neither a folder nor to be had from the hub"
             f" ({first_line(error.__cause__ or error).rstrip('.')}); check its name"
         ) from error
+    # These tell what kind of model it is. The cache also remembers that a model lacks one.
+    for name in (ADAPTER_CONFIG, MODULES_FILE, SETTINGS_FILE):
+        if try_to_load_from_cache(model, name, revision=folder.name) is None:
+            with contextlib.suppress(Exception):
+                hf_hub_download(model, name, revision=folder.name)
     files = [] if weights_in(folder) else _list_files(model, folder.name)
-    if ADAPTER_CONFIG in files and not _weights_among(files):
+    _refuse_adapter_beside_weights(model, folder, files)
+    if ADAPTER_CONFIG in files:
         weights = [name for name in adapter_config.WEIGHTS_FILES if name in files][:1]
         _download(model, folder, [*SMALL_FILES, *weights], ["*/*"])
-    # This file tells an embedding model. The cache also remembers that a model has none.
-    if try_to_load_from_cache(model, MODULES_FILE, revision=folder.name) is None:
-        with contextlib.suppress(Exception):
-            hf_hub_download(model, MODULES_FILE, revision=folder.name)
     return folder
+
+
+def _refuse_adapter_beside_weights(model: str, folder: Path, on_hub: Iterable[str] = ()) -> None:
+    names = [*on_hub, *(file.name for file in folder.glob("*"))]
+    if ADAPTER_CONFIG in names and _weights_among(names):
+        raise StartError(
+            f"the model {model} has both an adapter and full weights, and nothing tells whether"
+            " they are merged already; for the weights as they are, give a folder without"
+            f" {ADAPTER_CONFIG}, and to merge the adapter, a folder with only its own files"
+        )
 
 
 def _fetch_either_config(model: str, revision: str | None) -> Path:

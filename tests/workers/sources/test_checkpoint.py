@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, snapshot_download
 
 from tests.tiny_models import save_tiny_adapter
 from tokenspool.errors import StartError
@@ -182,6 +182,17 @@ def test_an_adapter_on_the_hub_brings_its_base(repos, tmp_path, monkeypatch, bes
     assert revision_of(folder) == revision_of(local) != DIGEST
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch("org/lora") == folder
+
+
+def test_an_adapter_beside_full_weights_is_refused_wherever_they_are(repos, tmp_path):
+    both = FILES | files_in(save_tiny_adapter(tmp_path / "lora", "org/base"))
+    repos["org/both"] = repos["org/cached"] = both
+    snapshot_download("org/cached", ignore_patterns="adapter_config.json")
+    for model in (folder := folder_with(tmp_path / "both", both), "org/both", "org/cached"):
+        with pytest.raises(StartError, match=r"both an adapter and full weights.*adapter_config"):
+            find_model(str(model))
+    (folder / "adapter_config.json").unlink()
+    assert base_of(fetch(folder)) is None
 
 
 @pytest.mark.parametrize(

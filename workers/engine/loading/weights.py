@@ -1,9 +1,7 @@
 """Reading a checkpoint into transformers' model, as a map of its files wherever that can be."""
 
 import contextlib
-import logging
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,15 +14,12 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging as transformers_logging
 
 from tokenspool.errors import first_line
-from tokenspool.workers.engine.loading.adapter_config import ADAPTER_CONFIG
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.engine.memory.devices import HostMeter
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES, served_config
 from tokenspool.workers.engine.models.fused import can_fuse
 from tokenspool.workers.engine.models.meta import meta_model
-
-log = logging.getLogger(__name__)
 
 # transformers stacks the tensors of such experts into one.
 ONE_EXPERT = re.compile(r"\bexperts\.\d+\.")
@@ -59,9 +54,9 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
         config = served_config(stored)
         inner = {} if config is stored else {"config": config, "key_mapping": TEXT_MODEL_NAMES}
         # Eager attention is the one that has every variant: softcaps and sinks too.
-        with quiet_transformers(), _without_adapter(folder) as files:
+        with quiet_transformers():
             outcome: Any = AutoModelForCausalLM.from_pretrained(
-                files,
+                folder,
                 dtype=dtype or "auto",
                 attn_implementation="eager",
                 trust_remote_code=False,
@@ -105,24 +100,6 @@ def _stored_tensors(folder: Path) -> dict[str, Tensor]:
         with contextlib.suppress(Exception):  # Reading it says what is wrong.
             tensors |= load_state_dict(str(file), map_location="meta")
     return tensors
-
-
-@contextlib.contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
-    """Hide an adapter beside the weights, which transformers applies if peft is installed."""
-    if not (folder / ADAPTER_CONFIG).exists():
-        yield folder
-        return
-    log.warning(
-        "Ignoring the adapter in %s, which has full weights too. To merge it, give it a folder of"
-        " its own.",
-        folder,
-    )
-    with tempfile.TemporaryDirectory() as links:
-        for file in folder.iterdir():
-            if file.name != ADAPTER_CONFIG:
-                Path(links, file.name).symlink_to(file.absolute())
-        yield Path(links)
 
 
 @contextlib.contextmanager

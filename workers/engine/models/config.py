@@ -9,6 +9,8 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
 )
 
+from tokenspool.workers.engine.models.heads import other_head_reason
+
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # Models of images and text that pass text to an ordinary decoder as it is.
@@ -34,6 +36,8 @@ def served_config(config: Any) -> Any:
 
 def not_a_decoder_reason(config: Any) -> str | None:
     """Say why no engine could generate text with this model, if so."""
+    if reason := other_head_reason(config.architectures, config.num_labels):
+        return reason
     if config.is_encoder_decoder:
         return "it is an encoder-decoder, and only decoders are supported"
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:

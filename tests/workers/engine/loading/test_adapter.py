@@ -89,12 +89,3 @@ def test_damaged_weights_are_refused_by_their_name(tmp_path):
     (save_tiny_adapter(tmp_path, "base") / "adapter_model.safetensors").write_text("{")
     with pytest.raises(UnsupportedModelError, match=r"adapter_model\.safetensors does not load"):
         Adapter(tmp_path)
-
-
-def test_an_adapter_left_beside_full_weights_is_not_applied_again(tmp_path, rig, caplog):
-    folder = save_tiny_adapter(save_tiny_model(tmp_path), "somewhere/else")
-    models, batch = (load(folder, OPTIONS).model, rig.model), Batch([Chunk([5], 0, [0], True)])
-    for model in models:
-        model.allocate(1)
-    assert torch.equal(*(model.forward(batch) for model in models))
-    assert "Ignoring the adapter" in caplog.text
