@@ -84,12 +84,16 @@ BASIC_FIELDS = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
-# Going beyond what vLLM takes in a basic field is an ability too.
+# A value of a basic field that an outside engine cannot honour is an ability too.
 LIMITS: dict[str, Callable[[JobSpec], bool]] = {
     "temperature_above_2": lambda spec: spec.temperature > 2,
     "logit_bias_above_1024_tokens": lambda spec: len(spec.logit_bias) > 1024,
+    "presence_penalty": lambda spec: bool(spec.presence_penalty),
+    "mixed_penalties": lambda spec: (
+        spec.repetition_penalty != 1 and bool(spec.presence_penalty or spec.frequency_penalty)
+    ),
 }
-OPTIONAL = {*(each.name for each in fields(JobSpec)), *LIMITS, *notes.NEEDS} - BASIC_FIELDS
+OPTIONAL = {each.name for each in fields(JobSpec)} - BASIC_FIELDS | {*LIMITS, *notes.NEEDS}
 # What the built-in engine offers with a model that embeds, and with one that generates.
 EMBEDDING_ABILITIES = ("embed",)
 ABILITIES = tuple(sorted(OPTIONAL.difference(EMBEDDING_ABILITIES)))

@@ -1,6 +1,7 @@
 """What every engine must do alike: the built-in one, llama-server and vLLM."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -38,9 +39,14 @@ FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": S
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    """transformers' log probabilities at each position of a sequence."""
+    """transformers' log probabilities, or raw logits, at each position of a sequence."""
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-    return lambda tokens: model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+    def scores(tokens, raw=False):
+        logits = model(torch.tensor([tokens])).logits[0]
+        return logits if raw else logits.log_softmax(-1)
+
+    return scores
 
 
 def scores_of(reference, tokens):
@@ -78,13 +84,40 @@ def test_a_takeover_inside_a_stop_string_ends_at_the_same_place(stage):
     assert all(events == whole for events in resumed)
 
 
-@pytest.mark.parametrize("penalty", ["presence", "frequency", "repetition"])
-def test_a_takeover_remembers_what_a_penalty_counts(stage, penalty):
-    fields = {"max_tokens": 24, **GREEDY, **favouring("abcdef", 20)}
-    penalised = {f"{penalty}_penalty": 1.1 if penalty == "repetition" else 1.5}
-    whole, resumed = stage.from_every_offset(PROMPT, 5, **fields, **penalised)
-    assert whole != stage.events(PROMPT, **fields)
+@pytest.mark.parametrize("sampling", [GREEDY, {"top_k": 1}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "penalties",
+    [
+        {"presence_penalty": 1.5},
+        {"frequency_penalty": 0.7},
+        {"frequency_penalty": -0.1},
+        {"repetition_penalty": 1.1},
+        {"repetition_penalty": 1.1, "frequency_penalty": 0.7},
+    ],
+    ids=str,
+)
+def test_penalties_count_the_same_also_after_a_takeover_or_are_refused_at_submit(
+    stage, reference, penalties, sampling
+):
+    prompt = [*PROMPT, *(ID_OF[letter] for letter in (b"a", b"b", b"c") * 9)]
+    fields = {"max_tokens": 24, **sampling, **favouring("abcdefghij", 20)}
+    is_refused = stage.engine != "builtin" and len(penalties) > 1
+    if is_refused or (stage.engine == "llama-server" and "presence_penalty" in penalties):
+        answer = stage.http.post("/v1/jobs", json={"prompt": prompt, **fields, **penalties})
+        assert refusal(answer)["param"] in penalties
+        return
+    whole, resumed = stage.from_every_offset(prompt, 5, **fields, **penalties)
+    assert whole != stage.events(prompt, **fields)
     assert all(events == whole for events in resumed)
+    tokens = tokens_of(whole)
+    for count, logits in enumerate(reference(prompt + tokens, raw=True)[len(prompt) - 1 : -1]):
+        logits[list(map(int, fields["logit_bias"]))] += 20
+        seen, factor = list({*prompt, *tokens[:count]}), penalties.get("repetition_penalty", 1)
+        logits[seen] *= torch.where(logits[seen] < 0, factor, 1 / factor)
+        for token, times in Counter(tokens[:count]).items():
+            logits[token] -= penalties.get("presence_penalty", 0)
+            logits[token] -= penalties.get("frequency_penalty", 0) * times
+        assert logits.argmax() == tokens[count], count
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, {"seed": 1}], ids=["greedy", "sampled"])
@@ -182,15 +215,22 @@ def test_every_route_gives_the_same_text(stage):
     ] * 9
 
 
-def test_a_prompt_is_scored_or_that_is_refused_at_submit(stage, reference):
-    body = {"prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": 0}
+@pytest.mark.parametrize(
+    "fields", [{"max_tokens": 0}, {"max_tokens": 3}, {"max_tokens": 9, **FORMAT}], ids=range(3)
+)
+def test_a_prompt_is_scored_or_that_is_refused_at_submit(stage, reference, fields):
+    body = {"prompt": PROMPT, "echo": True, "logprobs": 2, **GREEDY, **fields}
     answer = stage.http.post("/v1/completions", json=body)
     if stage.engine == "llama-server":
         assert "echo with logprobs is not supported" in refusal(answer)["message"]
         return
-    expected = reference(PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
-    first, *rest = answer.json()["choices"][0]["logprobs"]["token_logprobs"]
-    assert (first, rest) == (None, pytest.approx(expected, abs=2e-3))
+    written = tokens_of(stage.http.events(answer.headers["X-Job-Id"]))[: fields["max_tokens"]]
+    tokens, given = PROMPT + written, answer.json()["choices"][0]["logprobs"]
+    scores = reference(tokens)[:-1]
+    expected = scores[range(len(scores)), tokens[1:]].tolist()
+    assert given["token_logprobs"] == pytest.approx([None, *expected], abs=2e-3)
+    best = [max(top.values()) for top in given["top_logprobs"][1:]]
+    assert best == pytest.approx(scores.amax(1).tolist(), abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -204,19 +244,19 @@ def test_a_value_beyond_vllms_limits_runs_or_is_refused_at_submit(stage, field):
         assert len(stage.events(PROMPT, max_tokens=2, min_tokens=2, **field)) == 3
 
 
-def test_a_key_learns_nothing_from_the_count_of_cached_tokens(stage):
+def test_a_key_gets_nothing_from_the_cache_that_another_has_filled(stage):
     queue = Registry(stage.redis).catalog().find("m").queue
     spec = JobSpec(list(range(400, 700)), 1)
 
     def hits(scope):
-        """Count the prompt's tokens that came from the cache."""
-        before = stage.server.metric("prefix_cache_hits_total") if stage.engine == "vllm" else None
+        """Count the prompt's tokens that were not computed."""
+        before = stage.server and stage.server.computed_tokens()
         job = NewJob(replace(spec, cache_scope=scope), 60)
         Store(stage.redis).submit(queue, [job], Admission())
         shown = stage.http.result(job.id)["usage"]["cached_tokens"]
-        return shown if before is None else stage.server.metric("prefix_cache_hits_total") - before
+        return 300 - (stage.server.computed_tokens() - before) if stage.server else shown
 
-    assert hits("ann") == hits("bob") == 0
-    # llama-server has one cache for all, so only a deployment without keys is told the count.
-    own = "" if stage.engine == "llama-server" else "ann"
-    assert hits(own) >= 256
+    assert hits("") == hits("ann") == hits("bob") == 0
+    assert hits("") >= 256
+    # llama-server has one cache for all, so it serves only a deployment without keys.
+    assert (hits("ann") >= 256) == (stage.engine != "llama-server")

@@ -1,5 +1,6 @@
 """Every engine makes the vectors that transformers does."""
 
+import asyncio
 import shutil
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import torch
 from transformers import AutoModel
 
+from tests.engines.servers import KEY, SERVERS
+from tests.engines.stage import BYTES
 from tests.programs import needed
 from tests.tiny_embedders import (
     POSITIONS,
@@ -14,6 +17,12 @@ from tests.tiny_embedders import (
     save_tiny_embedder,
     wordpiece_tokenizer,
 )
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.sources.attached.embedding import AttachedEmbedding
+from tokenspool.workers.sources.attached.http import HttpClient
+from tokenspool.workers.sources.attached.llama_server import LlamaServer
+from tokenspool.workers.sources.attached.split_characters import SplitCharacters
+from tokenspool.workers.sources.attached.vllm import Vllm
 
 # They take several requests to an outside engine, and the last fills the context.
 TEXTS = [
@@ -57,3 +66,30 @@ def test_an_engine_that_the_worker_starts_embeds_as_transformers_does(deployment
     assert http.post("/v1/embeddings", json={"input": f"{TEXTS[-1]} a"}).status_code == 400
     refusal = http.post("/v1/completions", json={"prompt": "a"})
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "unsupported_task")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("kind", ["llama-server", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_decoder_embeds_no_key_s_input_from_another_s_cache(deployment, folder, kind):
+    server, tokens = SERVERS[kind](deployment, folder, embeds=True), list(range(400, 700))
+    http = HttpClient(server.url, KEY)
+    engine = Vllm(http) if kind == "vllm" else LlamaServer(http, SplitCharacters(BYTES, 400))
+    made = []
+
+    async def computed(*scopes):
+        before = server.computed_tokens()
+        specs = [JobSpec(tokens, 0, cache_scope=each, embed=[300]) for each in scopes]
+        jobs = [AttachedEmbedding(0, spec, 64) for spec in specs]
+        await asyncio.gather(*(job.run(engine, made.append, engine.status) for job in jobs))
+        return server.computed_tokens() - before
+
+    async def check():
+        assert await computed("") >= 300
+        assert await computed("") < 150
+        assert await computed("ann") >= 300
+        assert await computed(*"bcdefghi") >= 8 * 300
+
+    asyncio.run(check())
+    vectors = np.array([np.frombuffer(each.vectors[0], "<f4") for each in made])
+    np.testing.assert_allclose(vectors @ vectors[0], 1, atol=1e-4)

@@ -27,6 +27,11 @@ NEEDS = {
     "prompt_logprobs": ("echo", "echo with logprobs"),
     "temperature_above_2": ("temperature", "A temperature above 2"),
     "logit_bias_above_1024_tokens": ("logit_bias", "A logit_bias of over 1,024 tokens"),
+    "presence_penalty": ("presence_penalty", "A presence_penalty other than 0"),
+    "mixed_penalties": (
+        "repetition_penalty",
+        "A repetition_penalty beside a presence_penalty or a frequency_penalty",
+    ),
 }
 
 
@@ -47,6 +52,9 @@ def make_spec(
         raise invalid("min_tokens", f"min_tokens is {min_tokens}, above max_tokens: {max_tokens}.")
 
     values: dict[str, Any] = DEFAULT_SAMPLING | model.name.defaults
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        # The request's penalty takes the place of the model's, since not every engine has both.
+        values["repetition_penalty"] = 1.0
     values |= sampling.model_dump(include=set(DEFAULT_SAMPLING), exclude_none=True)
     if not 0 < values["top_k"] < model.identity.vocabulary_size:
         values["top_k"] = 0

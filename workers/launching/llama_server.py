@@ -13,6 +13,7 @@ from tokenspool.workers.engine.memory.budget import GIB
 from tokenspool.workers.launching import gpus
 from tokenspool.workers.launching.interface import Command, find_program, flags, split_arguments
 from tokenspool.workers.sources.adapters import adapters_of, find_gguf_adapter
+from tokenspool.workers.sources.attached.llama_server import NO_HOST_CACHE
 from tokenspool.workers.sources.gguf_files import find_gguf
 from tokenspool.workers.sources.task import embeds
 
@@ -24,6 +25,9 @@ MIN_USUAL_CONTEXT = 4096
 # To embed. Its workspace grows with the square of this.
 MAX_USUAL_INPUT = 2048
 WORKSPACE_BYTES = GIB
+# Copies of the state of a slot's windowed or recurrent layers, 32 by default. A chat's next turn
+# needs only the last ones, and those fit in what such layers leave of a slot's estimate.
+CHECKPOINTS_PER_SLOT = 2
 
 
 class LlamaServerLauncher:
@@ -60,6 +64,11 @@ class LlamaServerLauncher:
             "--parallel": self._slots,
             # Each slot has its own part. In a pool that they share, one job too many fails all.
             "--ctx-size": self._slots * self._context,
+            # Its cache in host memory would take 8 GiB beyond the share. It also restores another
+            # key's prompt for a request that asks for no cache, which shows in the timing.
+            "--cache-ram": "0",
+            "--alias": NO_HOST_CACHE,
+            "--ctx-checkpoints": CHECKPOINTS_PER_SLOT,
             "--threads": settings.threads,
             "--batch-size": settings.step_tokens,
             "--cache-type-k": cache_type,
@@ -75,9 +84,6 @@ class LlamaServerLauncher:
             step = max(settings.step_tokens or 0, self._context)
             chosen |= {"--batch-size": step, "--ubatch-size": step}
         line = [self._program, *flags(chosen), "--no-webui", *["--embeddings"] * self._embeds]
-        if self._adapters:
-            # Not every build notes which adapter computed a prompt in its cache in host memory.
-            line += ["--cache-ram", "0"]
         return Command([*line, *self._extra], {"LLAMA_API_KEY": key})
 
     def is_stepping(self, engine: httpx2.Client) -> bool:

@@ -99,6 +99,7 @@ def test_auto_gives_each_gpu_an_engine_and_an_attached_worker_takes_none(monkeyp
 def test_llama_server_s_slots_and_context_fit_its_share(devices, settings, slots, context):
     first, *_ = planned(devices, engine="llama-server", model="m.gguf", **settings)
     assert values(first, "--parallel", "--ctx-size") == [f"{slots}", f"{slots * context}"]
+    assert values(first, "--cache-ram", "--ctx-checkpoints") == ["0", "2"]
 
 
 def test_a_config_divides_a_gpu_between_engines_and_finds_adapters_beside_it(tmp_path):

@@ -4,9 +4,11 @@ import pytest
 
 from tests.tiny_models import EOS_ID, save_tiny_model
 from tokenspool.errors import StartError
+from tokenspool.tasks.models.model import Offer
 from tokenspool.web.request.fields import Sampling
 from tokenspool.web.services.models import ServedModel
 from tokenspool.web.submit.specs import make_spec
+from tokenspool.workers.sources.attached.llama_server import LlamaServer
 from tokenspool.workers.sources.checkpoint import fetch_weights, find_config
 from tokenspool.workers.sources.description import describe_model
 
@@ -29,6 +31,17 @@ def test_generation_config_gives_every_eos_and_defaults_that_a_request_overrides
         make_spec(model, [1], asked) for asked in (Sampling(), Sampling(temperature=0.0, top_k=-1))
     ]
     assert [(spec.temperature, spec.top_k) for spec in specs] == [(0.6, 20), (0.0, 0)]
+
+
+def test_a_request_s_penalty_takes_the_place_of_the_model_s(tmp_path):
+    model = served(save_tiny_model(tmp_path, generation={"repetition_penalty": 1.05}))
+    model.offers = [Offer(2048, "llama-server", LlamaServer.abilities)]
+
+    def repetition(**asked):
+        return make_spec(model, [1], Sampling(**asked)).repetition_penalty
+
+    assert repetition() == repetition(presence_penalty=0.0, frequency_penalty=0.0) == 1.05
+    assert repetition(frequency_penalty=0.5) == 1
 
 
 def test_a_model_that_does_not_sample_is_greedy_by_default(tmp_path):

@@ -28,6 +28,7 @@ class AttachedEmbedding:
         self.fingerprint = hash(tuple(map(tuple, spec.inputs)))
         self._inputs = deque(spec.inputs)  # that have no vector yet, longest first
         self._dimensions = dimensions
+        self._scope = spec.cache_scope
 
     @property
     def has_advanced(self) -> bool:
@@ -45,7 +46,7 @@ class AttachedEmbedding:
             count = min(len(inputs), fitting, MAX_INPUTS_PER_REQUEST)
             await confirm()
             self.was_sent = True
-            vectors = await engine.embed([inputs[index] for index in range(count)])
+            vectors = await engine.embed([inputs[index] for index in range(count)], self._scope)
             self.is_heard = True
             if [len(each) for each in vectors] != [4 * self._dimensions] * count:
                 raise InternalError(

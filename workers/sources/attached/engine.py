@@ -81,8 +81,8 @@ class OutsideEngine(Protocol):
 
     async def detokenize(self, tokens: list[int]) -> str: ...
 
-    async def embed(self, inputs: list[list[int]]) -> list[bytes]:
-        """Return each input's vector, as little-endian float32."""
+    async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
+        """Return each input's vector, as little-endian float32, with no other scope's cache."""
 
     async def generate(self, request: Request, reader: Reader) -> None:
         """Give the reader tokens until it has had enough. It may stop sooner, to be asked again."""

@@ -175,7 +175,7 @@ async def make_one_token(engine: OutsideEngine) -> None:
 
 
 async def embed_one_token(engine: OutsideEngine) -> bytes:
-    [vector] = await engine.embed([[0]])
+    [vector] = await engine.embed([[0]], "")
     return vector
 
 

@@ -106,6 +106,8 @@ class AttachedJob:
                 raise InternalError("it made no token")
 
     def take(self, token: int, logprobs: Logprobs | None) -> bool:
+        if logprobs is None and self._spec.logprobs is not None:
+            raise InternalError("it gave a token without its log probability")
         with self._timed():
             if self._grammar and not self._grammar.allows(token):
                 self._has_misfit = True

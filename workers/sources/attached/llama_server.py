@@ -4,14 +4,16 @@ Its stream leaves out each token that ends in half a character. The next event c
 has their text. Their ids are worked out from that text, or else asked for again with no stream.
 """
 
+import asyncio
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from tokenspool.tasks.jobs.spec import ABILITIES
+from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.sources.attached.embedding import read_vectors
 from tokenspool.workers.sources.attached.engine import Banned, Reader, Request, Served, Status
@@ -26,11 +28,15 @@ RESPONSE_FIELDS = ["stop", "tokens", "tokens_predicted", "completion_probabiliti
 # It parses even a plain completion as a chat message, and fails on bytes that are no text, such as
 # the rest of a character after a takeover. This parser accepts anything.
 NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+# Its presence penalty counts the prompt, and no bias can take that back for only a while.
+LACKING = ("prompt_logprobs", "presence_penalty", "mixed_penalties")
+# It does not tell its --cache-ram, so a server that has none says so with this --alias.
+NO_HOST_CACHE = "no-host-cache"
 
 
 class LlamaServer:
     name = "llama-server"
-    abilities = tuple(each for each in ABILITIES if each != "prompt_logprobs")
+    abilities = tuple(each for each in ABILITIES if each not in LACKING)
     follows_grammars = False
 
     def __init__(self, http: HttpClient, split_characters: SplitCharacters, model_id: str = ""):
@@ -39,6 +45,10 @@ class LlamaServer:
         self._model_id = model_id
         self._loaded_adapters: list[dict[str, Any]] = []
         self._lora: list[dict[str, Any]] = []
+        self._may_cache = False
+        self._slots = 0
+        self._has_keys = False
+        self._embedding = asyncio.Lock()
 
     async def status(self, quick: bool = False) -> Status:
         props = await self._http.json("/props")
@@ -48,7 +58,10 @@ class LlamaServer:
         if not quick:
             self._loaded_adapters = await self._http.json("/lora-adapters")
         meta, adapters = cards[0]["meta"], self._loaded_adapters
-        if self._model_id not in ("", cards[0]["id"], *cards[0].get("aliases", ())):
+        names, self._slots = (cards[0]["id"], *cards[0].get("aliases", ())), props["total_slots"]
+        # Not every build notes which adapter computed a prompt in its cache in host memory.
+        self._may_cache = not adapters or NO_HOST_CACHE in names
+        if self._model_id not in ("", *names):
             adapters = [_find_adapter(self._model_id, adapters, cards[0]["id"]) | {"scale": 1}]
         # A request that names no adapters reuses a cached prompt that was computed under one.
         self._lora = [{"id": each["id"], "scale": each["scale"]} for each in adapters]
@@ -62,12 +75,21 @@ class LlamaServer:
         return str((await self._http.json("/props"))["build_info"])
 
     async def slots(self, context_length: int) -> int:
-        return int((await self._http.json("/props"))["total_slots"])
+        return self._slots
 
     async def detokenize(self, tokens: list[int]) -> str:
         return str((await self._http.json("/detokenize", {"tokens": tokens}))["content"])
 
-    async def embed(self, inputs: list[list[int]]) -> list[bytes]:
+    async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
+        self._has_keys |= bool(scope)
+        if not self._has_keys:
+            return await self._embed(inputs)
+        # A decoder reuses what a slot last embedded, whatever the request says. So requests take
+        # turns, and each begins by overwriting every slot.
+        async with self._embedding:
+            return (await self._embed([[0]] * self._slots + inputs))[-len(inputs) :]
+
+    async def _embed(self, inputs: list[list[int]]) -> list[bytes]:
         body = {"input": inputs, "encoding_format": "base64"}
         return read_vectors(await self._http.json("/v1/embeddings", body))
 
@@ -84,12 +106,10 @@ class LlamaServer:
             nonlocal after_gap
             reader.is_heard = True
             if "prompt_progress" in event:
-                # Keys share its cache, so for them the count would tell of each other's prompts.
-                if not (spec.cache_scope or request.generated):
-                    reader.cached_tokens = event["prompt_progress"]["cache"]
                 told = event["prompt_progress"]
-                hidden = told["cache"] if spec.cache_scope else 0
-                reader.prompt_progress = told["processed"] - hidden, told["total"]
+                if not request.generated:
+                    reader.cached_tokens = told["cache"]
+                reader.prompt_progress = told["processed"], told["total"]
                 return True
             tokens = event["tokens"]
             if event["tokens_predicted"] == len(taken) + len(tokens):
@@ -111,9 +131,9 @@ class LlamaServer:
             await self._hand_over(rest, tokens, reader)
 
     async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
-        spec, bias = request.spec, request.spec.logit_bias
-        # A repetition penalty divides a logit, bias included.
-        if 2 * banned.sum() > len(banned) and spec.repetition_penalty == 1:
+        spec, bias = request.spec, _bias(request.spec)
+        # A penalty could use up the lift.
+        if 2 * banned.sum() > len(banned) and not _penalises(spec):
             lift = ALLOWED_BIAS * max(1.0, spec.temperature)
             mask = {t: lift + bias.get(t, 0.0) for t in np.flatnonzero(~banned).tolist()}
         else:
@@ -146,7 +166,7 @@ class LlamaServer:
 
     async def _score(self, request: Request, token: int, reader: Reader) -> Logprobs:
         """Find a token among the alternatives to a whole character, which it does report."""
-        body = self._body(request) | {"n_predict": 1, "temperature": 0, "repeat_penalty": 1}
+        body = self._body(request) | {"n_predict": 1, "temperature": 0, "repeat_last_n": 0}
         body["logit_bias"] = [[self._split.whole_token, ALLOWED_BIAS]]
         count = 64
         while True:
@@ -165,7 +185,6 @@ class LlamaServer:
 
     def _body(self, request: Request) -> dict[str, Any]:
         spec = request.spec
-        penalises = spec.presence_penalty or spec.frequency_penalty or spec.repetition_penalty != 1
         # It has no min_tokens, so those are a request of their own.
         bans = [[token, False] for token in request.eos_ids] if request.min_tokens else []
         # Every field is sent, since the server's command line sets those that are left out.
@@ -184,8 +203,8 @@ class LlamaServer:
             "presence_penalty": spec.presence_penalty,
             "frequency_penalty": spec.frequency_penalty,
             "repeat_penalty": spec.repetition_penalty,
-            "repeat_last_n": len(spec.prompt) + spec.max_tokens if penalises else 0,
-            "logit_bias": [*spec.logit_bias.items(), *bans],
+            "repeat_last_n": len(spec.prompt) + spec.max_tokens if _penalises(spec) else 0,
+            "logit_bias": [*_bias(spec).items(), *bans],
             # Its ignore_eos would ban EOS. Where a job goes on beyond one, it is asked again.
             "ignore_eos": False,
             "stop": [],
@@ -195,7 +214,21 @@ class LlamaServer:
             "response_fields": RESPONSE_FIELDS,
             "chat_parser": NO_PARSER,
             "lora": self._lora,
+            # It has one cache for all, and a quick answer would tell a key what another has sent.
+            **({} if self._may_cache and not spec.cache_scope else {"cache_prompt": False}),
         }
+
+
+def _penalises(spec: JobSpec) -> bool:
+    return bool(spec.presence_penalty or spec.frequency_penalty or spec.repetition_penalty != 1)
+
+
+def _bias(spec: JobSpec) -> dict[int, float]:
+    """Give back what its frequency penalty takes for the prompt's tokens."""
+    bias = dict(spec.logit_bias)
+    for token, count in Counter(spec.prompt if spec.frequency_penalty else ()).items():
+        bias[token] = bias.get(token, 0.0) + spec.frequency_penalty * count
+    return bias
 
 
 def _logprobs(event: Any, count: int | None) -> Logprobs | None:

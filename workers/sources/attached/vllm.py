@@ -3,24 +3,20 @@
 import hashlib
 import json
 import re
-from collections import Counter
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from tokenspool.tasks.jobs.spec import ABILITIES, LIMITS
+from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.sources.attached.embedding import read_vectors
 from tokenspool.workers.sources.attached.engine import Banned, Reader, Request, Served, Status
-from tokenspool.workers.sources.attached.errors import (
-    InternalError,
-    MisconfiguredError,
-    RefusedError,
-)
+from tokenspool.workers.sources.attached.errors import InternalError, MisconfiguredError
 from tokenspool.workers.sources.attached.http import HttpClient
+from tokenspool.workers.sources.attached.vllm_penalties import MAX_LISTED_TOKENS, EarlierPenalties
 
-# vLLM's GPU sampler holds this many in `logit_bias` or `allowed_token_ids`, and raises beyond it.
-MAX_LISTED_TOKENS = 1024
+LACKING = ("temperature_above_2", "logit_bias_above_1024_tokens", "mixed_penalties")
 MIN_BIAS = -100.0
 MAX_TOP_LOGPROBS = 20
 MAX_REJECTED_DRAWS = 16
@@ -28,10 +24,12 @@ MAX_REJECTED_DRAWS = 16
 MAX_SLOTS = 256
 KV_TOKENS_PER_SLOT = 1024
 
+Scored = tuple[int, Logprobs | None]
+
 
 class Vllm:
     name = "vllm"
-    abilities = tuple(each for each in ABILITIES if each not in LIMITS)
+    abilities = tuple(each for each in ABILITIES if each not in LACKING)
     follows_grammars = True
 
     def __init__(self, http: HttpClient, model_id: str = ""):
@@ -73,68 +71,87 @@ class Vllm:
         body = {"model": self._model_id, "tokens": tokens}
         return str((await self._http.json("/detokenize", body))["prompt"])
 
-    async def embed(self, inputs: list[list[int]]) -> list[bytes]:
+    async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
         body = {"model": self._model_id, "input": inputs, "encoding_format": "base64"}
+        body["cache_salt"] = _salt(scope)
         return read_vectors(await self._http.json("/v1/embeddings", body))
 
     async def generate(self, request: Request, reader: Reader) -> None:
-        spec, body = request.spec, self._body(request)
-        # vLLM penalises a token's presence again when it first recurs. Asking anew undoes that.
-        is_exact = spec.presence_penalty and not spec.temperature
-        penalised = set(request.generated) if is_exact else ()
+        spec, body, penalties = request.spec, self._body(request), EarlierPenalties(request)
+        if _lacks_prompt_logprobs(request, reader):
+            # A stream has no place for them.
+            reader.take(
+                *await self._one(request, body | {"min_tokens": min(1, request.min_tokens)}, reader)
+            )
+            return
+        has_drawn = False
 
         def on_event(event: Any) -> bool:
+            nonlocal has_drawn
             reader.is_heard = True
             for choice in event["choices"]:
-                tokens = choice["token_ids"] or ()
-                scores = _scores(choice, spec.logprobs, reader) if choice.get("logprobs") else None
-                for index, token in enumerate(tokens):
-                    if not reader.take(token, scores[index] if scores else None):
+                for token, scores in _tokens(choice, spec.logprobs):
+                    if not penalties.keeps(token):
                         return False
-                    if token in penalised:
+                    has_drawn = True
+                    if not reader.take(token, scores):
+                        return False
+                    # Its presence is in the bias, which must now have this token too.
+                    if spec.presence_penalty and request.generated and token not in penalties:
                         return False
                 if choice.get("finish_reason"):
+                    has_drawn = True
                     return False
             return True
 
-        await self._http.stream("/v1/completions", body | {"stream": True}, on_event)
+        for redraw in count():
+            more = {
+                "logit_bias": penalties.added_to(spec.logit_bias),
+                "seed": request.seed(-redraw),
+            }
+            await self._http.stream("/v1/completions", body | more | {"stream": True}, on_event)
+            if has_drawn:
+                return
 
     async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
         """Name the allowed tokens if they are few enough. Else ban the likely ones that are not."""
-        allowed, bias = np.flatnonzero(~banned), _bias(request)
-        body = self._body(request) | {"max_tokens": 1, "min_tokens": 0, "logit_bias": bias}
+        spec, penalties = request.spec, EarlierPenalties(request)
+        body = self._body(request) | {"min_tokens": 0}  # The mask decides about EOS.
+        allowed, bias = np.flatnonzero(~banned), dict(spec.logit_bias)
         draws = MAX_REJECTED_DRAWS if len(allowed) > MAX_LISTED_TOKENS else 0
         for redraw in range(1, draws + 1):
-            if len(bias) + MAX_TOP_LOGPROBS >= MAX_LISTED_TOKENS:
+            if len(bias) + MAX_TOP_LOGPROBS + draws >= MAX_LISTED_TOKENS:
                 break
             more = {"seed": request.seed(redraw), "logprobs": MAX_TOP_LOGPROBS}
-            token, scores = await self._one(body | more, MAX_TOP_LOGPROBS, reader)
+            token, scores = await self._one(
+                request, body | more | {"logit_bias": penalties.added_to(bias)}, reader
+            )
             assert scores
-            if token < len(banned) and not banned[token]:
-                count = request.spec.logprobs
-                _trim_prompt_logprobs(reader, count)
-                reader.take(token, None if count is None else scores.trimmed(count))
+            if token < len(banned) and not banned[token] and penalties.keeps(token):
+                reader.take(token, None if spec.logprobs is None else scores.trimmed(spec.logprobs))
                 return
             likely = [token, *(each for each, _ in scores.top)]
             bias |= {each: MIN_BIAS for each in likely if each >= len(banned) or banned[each]}
         # A tokenizer's lowest ids are its single bytes and its commonest pieces.
-        body |= {"allowed_token_ids": allowed[:MAX_LISTED_TOKENS].tolist()}
-        body |= {"seed": request.seed(draws + 1)}
-        reader.take(*await self._one(body, request.spec.logprobs, reader))
+        lowest = allowed[:MAX_LISTED_TOKENS].tolist()
+        body |= {"allowed_token_ids": lowest, "logit_bias": penalties.for_tokens(lowest, bias)}
+        reader.take(*await self._one(request, body | {"seed": request.seed(draws + 1)}, reader))
 
-    async def _one(
-        self, body: dict[str, Any], count: int | None, reader: Reader
-    ) -> tuple[int, Logprobs | None]:
+    async def _one(self, request: Request, body: dict[str, Any], reader: Reader) -> Scored:
+        """Ask for one token, and for the prompt's log probabilities if the reader lacks them."""
+        spec, body = request.spec, body | {"max_tokens": 1}
+        if scores_prompt := _lacks_prompt_logprobs(request, reader):
+            body["prompt_logprobs"] = spec.logprobs or 0
         (choice,) = (await self._http.json("/v1/completions", body))["choices"]
         reader.is_heard = True
-        if not choice["token_ids"]:
+        if not (tokens := _tokens(choice, body["logprobs"])):
             raise InternalError("it made no token")
-        return choice["token_ids"][0], None if count is None else _scores(choice, count, reader)[0]
+        if scores_prompt:
+            reader.prompt_logprobs = _prompt_logprobs(choice, spec)
+        return tokens[0]
 
     def _body(self, request: Request) -> dict[str, Any]:
         spec = request.spec
-        if len(spec.logit_bias) > MAX_LISTED_TOKENS:
-            raise RefusedError(f"logit_bias may have {MAX_LISTED_TOKENS} tokens")
         # Every field is sent, since vLLM has defaults of its own for what is left out.
         body = {
             "model": self._model_id,
@@ -146,19 +163,18 @@ class Vllm:
             "top_k": spec.top_k,
             "min_p": spec.min_p,
             "seed": request.seed(),
-            "presence_penalty": spec.presence_penalty,
+            # It would count an earlier token's presence a second time, beside the bias.
+            "presence_penalty": 0.0 if request.generated else spec.presence_penalty,
             "frequency_penalty": spec.frequency_penalty,
             "repetition_penalty": spec.repetition_penalty,
-            "logit_bias": _bias(request),
+            "logit_bias": spec.logit_bias,
             "ignore_eos": spec.ignore_eos,
             "stop_token_ids": [] if spec.ignore_eos else request.eos_ids,
             "logprobs": spec.logprobs,
-            "cache_salt": hashlib.sha256(spec.cache_scope.encode()).hexdigest(),
+            "cache_salt": _salt(spec.cache_scope),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        if spec.prompt_logprobs and not request.generated:
-            body |= {"echo": True, "logprobs": spec.logprobs or 0}
         if request.grammar:
             # In this form only vLLM's llguidance backend takes it, whose masks are our own.
             grammar = json.dumps({"grammars": [{"lark_grammar": request.grammar}]})
@@ -166,31 +182,38 @@ class Vllm:
         return body
 
 
-def _bias(request: Request) -> dict[int, float]:
-    """Add the penalties for the tokens so far, which vLLM takes for a part of the prompt."""
-    spec, bias = request.spec, dict(request.spec.logit_bias)
-    presence = 0.0 if spec.temperature else spec.presence_penalty
-    if presence or spec.frequency_penalty:
-        for token, count in Counter(request.generated).most_common(MAX_LISTED_TOKENS - len(bias)):
-            bias[token] = bias.get(token, 0.0) - presence - spec.frequency_penalty * count
-    return bias
+def _salt(scope: str) -> str:
+    return hashlib.sha256(scope.encode()).hexdigest()
 
 
-def _scores(choice: Any, count: int | None, reader: Reader) -> list[Logprobs]:
-    """Return the log probabilities of a choice's tokens. An echoed prompt's go to the reader."""
-    given = choice["logprobs"]
+def _lacks_prompt_logprobs(request: Request, reader: Reader) -> bool:
+    return request.spec.prompt_logprobs and not request.generated and reader.prompt_logprobs is None
+
+
+def _tokens(choice: Any, alternatives: int | None) -> list[Scored]:
+    """Return a choice's tokens, with their log probabilities if those were asked for."""
+    tokens = choice["token_ids"] or []
+    if alternatives is None or not tokens:
+        return [(token, None) for token in tokens]
+    given = choice.get("logprobs") or {"token_logprobs": [], "top_logprobs": []}
     rows = zip(given["token_logprobs"], given["top_logprobs"], strict=True)
-    scores = [Logprobs.of(own, _by_id(top), count or 0) for own, top in rows if own is not None]
-    of_prompt = len(scores) - len(choice["token_ids"])
-    if len(given["tokens"]) > len(choice["token_ids"]):
-        reader.prompt_logprobs = scores[:of_prompt]
-    return scores[of_prompt:]
+    scores = [Logprobs.of(own, _by_id(top), alternatives) for own, top in rows if own is not None]
+    if len(scores) != len(tokens):
+        raise InternalError(f"it gave {len(scores)} log probabilities for {len(tokens)} tokens")
+    return list(zip(tokens, scores, strict=True))
 
 
-def _by_id(top: dict[str, float]) -> list[tuple[int, float]]:
-    return [(int(name.removeprefix("token_id:")), logprob) for name, logprob in top.items()]
+def _by_id(top: dict[str, float] | None) -> list[tuple[int, float]]:
+    return [(int(name.removeprefix("token_id:")), each) for name, each in (top or {}).items()]
 
 
-def _trim_prompt_logprobs(reader: Reader, count: int | None) -> None:
-    if reader.prompt_logprobs:
-        reader.prompt_logprobs = [each.trimmed(count or 0) for each in reader.prompt_logprobs]
+def _prompt_logprobs(choice: Any, spec: JobSpec) -> list[Logprobs]:
+    """Read the rows from the prompt's second token on. Each has its token among the likeliest."""
+    rows, scores = choice.get("prompt_logprobs") or [], []
+    for token, row in zip(spec.prompt[1:], rows[1:], strict=False):
+        top = {int(each): about["logprob"] for each, about in (row or {}).items()}
+        if token in top:
+            scores.append(Logprobs.of(top[token], list(top.items()), spec.logprobs or 0))
+    if len(scores) != (wanted := len(spec.prompt) - 1):
+        raise InternalError(f"it gave {len(scores)} of the prompt's {wanted} log probabilities")
+    return scores
