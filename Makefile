@@ -49,7 +49,6 @@ lint: $(VENV)/dev-installed
 	$(BIN)/lint-imports
 
 setup: $(VENV)/installed
-	@$(BIN)/python -m scripts.install_programs
 
 setup-dev: $(VENV)/dev-installed
 	@$(BIN)/python -m scripts.install_programs --tests

@@ -1,6 +1,7 @@
 """Real Redis, API and worker processes on this machine, for benchmarks and tests to abuse."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -19,7 +20,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tokenspool.commands.server.processes import die_with_parent
-from tokenspool.commands.server.up.storage import find_server
+from tokenspool.commands.server.up.redis_program import find_or_install
 
 T = TypeVar("T")
 Launch = Callable[[list[str], Path, dict[str, str], Path], subprocess.Popen[bytes]]
@@ -142,18 +143,23 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
+@functools.cache
+def redis_program() -> str:
+    return find_or_install()[0]
+
+
 class RedisServer(Process):
-    def __init__(self, folder: Path, *options: str):
+    def __init__(self, folder: Path, *options: str, env: dict[str, str] | None = None):
         folder.mkdir()
         self.folder, self.url = folder, f"unix://{folder}/sock"
         self.client = redis.Redis(
             unix_socket_path=f"{folder}/sock", decode_responses=True, retry=Retry(NoBackoff(), 0)
         )
-        if not (program := find_server()):
-            raise RuntimeError("redis-server 7 or later is needed; `make setup` installs one")
         where = ["--dir", str(folder), "--port", "0", "--unixsocket", f"{folder}/sock"]
         super().__init__(
-            [program, *where, "--save", "", "--appendonly", "yes", *options], folder / "log"
+            [redis_program(), *where, "--save", "", "--appendonly", "yes", *options],
+            folder / "log",
+            env,
         )
 
     def start(self) -> None:
@@ -209,8 +215,8 @@ class Rig:
         self.program: Sequence[str] = TOKENSPOOL
         self.redis_url = ""
 
-    def redis(self, *options: str) -> RedisServer:
-        server = RedisServer(self.folder / f"redis-{len(self.processes)}", *options)
+    def redis(self, *options: str, env: dict[str, str] | None = None) -> RedisServer:
+        server = RedisServer(self.folder / f"redis-{len(self.processes)}", *options, env=env)
         self.processes.append(server)
         self.redis_url = self.redis_url or server.url
         return server
@@ -219,7 +225,8 @@ class Rig:
         """It keeps its port when it is started again."""
         where = ["--redis-url", self.redis_url, "--port", str(port or free_port())]
         command = [*self.program, "api", *where, *options]
-        self.processes.append(api := Api(command, self._log(), launch=self.launch))
+        env = {"TOKENSPOOL_LOCKED_FILE": str(self.folder / "locked")}
+        self.processes.append(api := Api(command, self._log(), env, launch=self.launch))
         return api
 
     def worker(self, *options: str, program: Sequence[str] | None = None) -> Worker:

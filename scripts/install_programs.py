@@ -1,7 +1,7 @@
-"""Link the programs for serving, --tests, --images or --arm into this environment's bin.
+"""Link the programs for --tests, --images or --arm into this environment's bin.
 
-One that can be found already is left alone, and one that cannot be had is no error: without
-Redis, `tokenspool up` keeps its jobs in memory, and a test without its program is skipped.
+One that can be found already is left alone, and one that cannot be had is no error: a test without
+its program is skipped.
 """
 
 import os
@@ -11,23 +11,23 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from scripts.package_managers import from_apt, from_apt_unpacked, from_brew, from_conda_forge, run
-from tokenspool.commands.server.up.storage import find_server
+from scripts.debian_packages import from_apt, from_apt_unpacked, run
+from tokenspool.commands.server import programs
+from tokenspool.errors import StartError
 
 BIN = Path(sys.prefix, "bin")
 
+
+def from_conda_forge(package: str, program: str, constraint: str = "") -> Path | None:
+    try:
+        return programs.install(package, constraint) / program
+    except StartError as error:
+        print(error, file=sys.stderr)
+        return None
+
+
 SOURCES: dict[str, list[Callable[[], Path | None]]] = {
-    # Debian's server is a link to redis-check-rdb, in a package that would also start a service.
-    "redis-server": [
-        partial(from_conda_forge, "redis-server", "redis-server"),
-        partial(from_apt, "redis-tools", "usr/bin/redis-check-rdb"),
-        partial(from_apt_unpacked, "redis-tools", "usr/bin/redis-check-rdb", "redis-server"),
-        partial(from_brew, "redis", "redis-server"),
-    ],
-    "redis-cli": [
-        partial(from_conda_forge, "redis-server", "redis-cli"),
-        partial(from_apt_unpacked, "redis-tools", "usr/bin/redis-cli", "redis-cli"),
-    ],
+    "redis-cli": [partial(from_conda_forge, "redis-server", "redis-cli")],
     "chromium": [
         partial(from_apt, "chromium", "usr/bin/chromium"),
         partial(from_apt_unpacked, "chromium", "usr/lib/chromium/chromium", "chromium"),
@@ -36,12 +36,9 @@ SOURCES: dict[str, list[Callable[[], Path | None]]] = {
         partial(from_apt_unpacked, "nginx", "usr/sbin/nginx", "nginx"),
         partial(from_conda_forge, "nginx", "nginx"),
     ],
-    "llama-server": [partial(from_conda_forge, "llama.cpp", "llama-server", "=*=cpu*")],
+    "llama-server": [partial(from_conda_forge, "llama.cpp", "llama-server", "[build=cpu*]")],
     "docker-compose": [partial(from_conda_forge, "docker-compose", "docker-compose")],
-    "prometheus": [
-        partial(from_conda_forge, "prometheus", "prometheus"),
-        partial(from_apt_unpacked, "prometheus", "usr/bin/prometheus", "prometheus"),
-    ],
+    "prometheus": [partial(from_conda_forge, "prometheus", "prometheus")],
     "buildah": [partial(from_apt, "buildah", "usr/bin/buildah")],
     "debootstrap": [partial(from_apt, "debootstrap", "usr/sbin/debootstrap")],
     "qemu-aarch64": [partial(from_apt, "qemu-user", "usr/bin/qemu-aarch64")],
@@ -57,8 +54,6 @@ WANTED["--tests"] = [each for each in SOURCES if each not in WANTED["--images"] 
 
 
 def find_program(name: str) -> str | None:
-    if name == "redis-server":
-        return find_server()
     folders = os.pathsep.join([str(BIN), os.environ.get("PATH", ""), "/usr/sbin"])
     found = shutil.which(name, path=folders)
     if found and name == "docker-compose":
@@ -81,5 +76,5 @@ def install(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in WANTED[sys.argv[1]] if sys.argv[1:] else ["redis-server"]:
+    for each in WANTED[sys.argv[1]]:
         install(each)

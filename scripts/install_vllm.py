@@ -12,7 +12,7 @@ import venv
 from importlib.metadata import Distribution
 from pathlib import Path
 
-from scripts.package_managers import TOOLS, from_apt
+from scripts.debian_packages import TOOLS, from_apt
 
 VERSION = "0.32.0"
 # Text needs none of these, and PyPI's builds of them do not load beside a torch for the CPU.

@@ -1,5 +1,8 @@
 """The ways in which the store fails or refuses a call."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from tokenspool.units import show_bytes
 
 
@@ -38,10 +41,6 @@ class DiskLowError(RedisFullError):
     reason = "Redis's disk is nearly full"
 
 
-# By the answer of `lacks_room` in the scripts' prelude.
-NO_ROOM = {"redis_full": RedisFullError, "disk_low": DiskLowError}
-
-
 class QueueFullError(Exception):
     """As many jobs are waiting as the model's queue may hold."""
 
@@ -66,3 +65,31 @@ class KeyReusedError(Exception):
 
 class ModelGoneError(Exception):
     """The model was removed or replaced between being chosen and being used."""
+
+
+class FileGoneError(Exception):
+    """A file was deleted, or expired, while it was being written or read."""
+
+
+class NotInputError(Exception):
+    """The file holds no requests, but a batch's results or a table."""
+
+
+# By the first word of a script's answer. The rest of the answer are the error's arguments.
+REFUSALS: dict[str, type[Exception]] = {
+    "redis_full": RedisFullError,
+    "disk_low": DiskLowError,
+    "queue_full": QueueFullError,
+    "owner_full": OwnerFullError,
+    "storage_full": StorageFullError,
+    "key_reused": KeyReusedError,
+    "model_gone": ModelGoneError,
+    "staged_lost": RedisAwayError,
+    "gone": FileGoneError,
+    "not_input": NotInputError,
+}
+
+
+def raise_refusal(answer: Sequence[Any]) -> None:
+    if error := REFUSALS.get(answer[0]):
+        raise error(*answer[1:])

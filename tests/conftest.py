@@ -6,9 +6,9 @@ import sys
 import pytest
 from hypothesis import settings
 
+from benchmarks import rig
 from tests.deployment import Deployment
 from tests.tiny_models import save_tiny_model
-from tokenspool.commands.server.up.storage import find_server
 
 # A shell starts a background job with Ctrl-C ignored, and the tests' commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,7 +26,7 @@ LONG_GROUPS = (
 
 @pytest.fixture(scope="session")
 def redis_program():
-    return find_server() or pytest.skip("redis-server 7 or later could not be installed here")
+    return rig.redis_program()
 
 
 @pytest.fixture

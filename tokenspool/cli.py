@@ -21,6 +21,7 @@ COMMANDS = {
     "up": ("server.up.command", "run Redis, the API and one worker a device"),
     "api": ("server.api", "run the API alone"),
     "worker": ("server.worker", "run one worker alone"),
+    "redis": ("server.redis_alone", "run the Redis of `up` alone"),
     "submit": ("client.submit", "start a job and stream its text"),
     "stream": ("client.stream", "stream a job's text, from any token on"),
     "status": ("client.status", "show where a job stands"),

@@ -4,6 +4,7 @@ from typing import Any
 
 from flask import Flask, Response, request
 from flask.json.provider import DefaultJSONProvider
+from flask.typing import ResponseReturnValue
 
 from tokenspool.web.access import gate, origins
 from tokenspool.web.anthropic import routes as anthropic
@@ -20,6 +21,7 @@ from tokenspool.web.openapi import routes as openapi
 from tokenspool.web.page import routes as page
 from tokenspool.web.request import large_bodies
 from tokenspool.web.request.answers import json_response
+from tokenspool.web.request.deferred import Deferred
 from tokenspool.web.request.errors import answer_error
 from tokenspool.web.services import Services
 from tokenspool.web.tables import routes as tables
@@ -27,6 +29,15 @@ from tokenspool.web.triton import routes as triton
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
 MAX_SILENCE_SECONDS = 300
+
+
+class App(Flask):
+    def dispatch_request(self) -> ResponseReturnValue:
+        try:
+            answer = super().dispatch_request()
+        finally:
+            large_bodies.release()
+        return answer.make() if isinstance(answer, Deferred) else answer
 
 
 class OrderedJson(DefaultJSONProvider):
@@ -38,7 +49,7 @@ class OrderedJson(DefaultJSONProvider):
 
 
 def create_app(services: Services) -> Flask:
-    app = Flask("tokenspool", static_folder=None)
+    app = App("tokenspool", static_folder=None)
     app.json = OrderedJson(app)
     app.url_map.strict_slashes = False
     app.extensions["tokenspool"] = services
@@ -46,7 +57,6 @@ def create_app(services: Services) -> Flask:
     app.before_request(gate.admit)
     app.after_request(origins.add_cors_headers)
     app.after_request(_forbid_sniffing)
-    app.teardown_request(large_bodies.release)
     app.register_error_handler(Exception, answer_error)
     app.register_blueprint(health.routes)
     app.register_blueprint(jobs.routes)

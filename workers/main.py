@@ -12,7 +12,8 @@ from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.monitoring.readiness import Trouble, TroubleReporter
-from tokenspool.tasks.redis.client import RedisClient, connect
+from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.tasks.redis.durability import connect_to_serve
 from tokenspool.workers.hardware import has_gpu_driver, parse_device
 from tokenspool.workers.sources.interface import SteppedSource, StreamingSource
 from tokenspool.workers.sources.task import embeds
@@ -39,7 +40,7 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
         os.environ.setdefault(name, value)
     if settings.device != "auto":
         parse_device(settings.device)
-    redis = connect(settings.redis_url, lease=settings.lease)
+    redis = connect_to_serve(settings)
 
     with _marked_loading(Registry(redis), settings.served_name):
         source = (_load if settings.engine == "builtin" else _attach)(settings, redis)

@@ -12,15 +12,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.chaos.checker import Event, Record, Verdict, check, check_visits
+from benchmarks.chaos.checker import Event, Record, Verdict, check, check_cancels, check_visits
 from benchmarks.chaos.clients import Clients
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.greedy_key import MAX_QUEUED, GreedyKey
 from benchmarks.chaos.upgrade import OLD_LEASE, Upgrade
+from benchmarks.disk import Disk
 from benchmarks.rig import Launch, Process, RedisServer, Rig, free_port
 from tests import fork_server
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import WORDS, save_tiny_model
+from tokenspool.commands.server.up.storage import DURABLE
 
 Reference = tuple[dict[str, Any], list[Event]]
 
@@ -106,10 +108,9 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         rig.launch = upgrade.launch
     # A worker that is killed with all its children cannot delete its engine's socket.
     os.environ["TMPDIR"] = str(rig.folder)
-    redis, apis = (
-        rig.redis(*REWRITE_OFTEN),
-        [rig.api("--max-queued", str(MAX_QUEUED), port=port) for port in ports],
-    )
+    disk = Disk(rig.folder)
+    redis = rig.redis(*DURABLE, *REWRITE_OFTEN, *arguments.redis.split(), env=disk.environment)
+    apis = [rig.api("--max-queued", str(MAX_QUEUED), port=port) for port in ports]
     workers = [rig.worker(*options, program=program) for _ in range(2)]
     print("Workers:", *(worker.id for worker in workers), flush=True)
     # The first release has no fair share.
@@ -129,7 +130,9 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
 
     if upgrade:
         upgrade.begin(redis, [*apis, *workers], arguments.faults, draw)
-    faults = Faults(redis, apis, workers, clients.writing, random.Random(draw.random()), lease_of)
+    faults = Faults(
+        redis, apis, workers, disk, clients.keep_writing, random.Random(draw.random()), lease_of
+    )
     if has_engines:
         faults.add_engine_faults()
     if greedy_key:
@@ -162,17 +165,22 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
             faults.by_name[kind]()
     for each in started:
         each.result()
+    for writer in clients.writers:
+        writer.join()
     if upgrade:
         upgrade.finish(redis)
     print(f"{len(struck)} faults, with {median(struck):g} jobs running at the median")
 
-    jobs = [job for job in clients.listed() if job["metadata"]]
+    listed = list(clients.listed())
+    jobs = [job for job in listed if job["metadata"]]
     for job in jobs:
         records[job["metadata"]["number"]].job = job
     endings = Counter(each["outcome"] for job in jobs for each in job["attempt_history"])
     tokens = sum(job["usage"]["completion_tokens"] for job in jobs)
     print(f"{len(jobs)} jobs, {tokens} tokens, {clients.reconnects} reconnects, {dict(endings)}")
     verdict = check(records, [job["metadata"]["number"] for job in jobs])
+    verdict.problems += check_cancels(clients.answered, listed)
+    print(f"{len(clients.answered)} cancels were answered")
     if greedy_key and (visits := greedy_key.visits):
         verdict.problems += check_visits(visits)
         waits = [each.job["timings"]["first_token_seconds"] or 0 for each in visits if each.job]
@@ -191,6 +199,7 @@ def main() -> int:
     parser.add_argument("--upgrade", action="store_true", help="start on the first release")
     parser.add_argument("--lease", type=float, default=5, help="faults last in proportion to it")
     parser.add_argument("--backlog", type=int, help="open jobs at which the next fault may strike")
+    parser.add_argument("--redis", default="", help="Redis's options, beyond those of `up`")
     parser.add_argument("--only", help="the kinds of fault, with commas")
     parser.add_argument("--patience", type=float, default=120, help="silent seconds until stuck")
     arguments = parser.parse_args()

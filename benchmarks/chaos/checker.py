@@ -60,6 +60,16 @@ def check_visits(visits: Iterable[Visit]) -> Iterator[tuple[str, int, str]]:
             yield "stuck", number, f"of the well-behaved key: {passed} of another's jobs passed it"
 
 
+def check_cancels(
+    answered: dict[str, str], jobs: Iterable[dict[str, Any]]
+) -> Iterator[tuple[str, int, str]]:
+    """A job must still have the end that its cancel was answered with."""
+    statuses = {job["id"]: job["status"] for job in jobs}
+    for number, (job_id, status) in enumerate(answered.items()):
+        if (now := statuses.get(job_id, "not stored")) != status:
+            yield "lost", number, f"of the cancels: {job_id} was {status}, and is {now}"
+
+
 def _problems(record: Record, copies: int, near_ties: list[str]) -> Iterator[tuple[str, str]]:
     job = record.job
     if copies > 1:

@@ -5,13 +5,13 @@ import http.client
 import json
 import random
 import secrets
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.chaos.checker import Event, Record
-from benchmarks.chaos.gate import Gate
 
 BROKEN = (OSError, http.client.HTTPException, json.JSONDecodeError)
 
@@ -24,8 +24,8 @@ class Clients:
         self._patience = patience
         self._heard_at = time.monotonic()
         self.reconnects = 0
-        # Each submit and cancel passes it. Redis promises nothing of those that it forgets.
-        self.writing = Gate()
+        self.answered: dict[str, str] = {}  # the status with which each job's cancel was answered
+        self.writers: list[threading.Thread] = []
 
     @property
     def have_given_up(self) -> bool:
@@ -60,29 +60,31 @@ class Clients:
             reading = pool.map(self.read, [path, path], drops, record.readers)
             if record.was_cancelled:
                 time.sleep(draw.uniform(0, 1))
-                self._cancel(path, record.readers)
+                if cancelled := self.call("POST", f"{path}/cancel"):
+                    self.answered[job["id"]] = cancelled["status"]
             list(reading)
-        # A reader may have seen an end that Redis then forgot, and that must come again.
         record.readers.append(self.read(path))
 
-    def _cancel(self, path: str, readers: list[list[Event]]) -> None:
-        """Not while Redis lacks tokens that a reader has: they would rightly be lost for good."""
-        while not self.have_given_up:
-            with contextlib.suppress(*BROKEN), self.writing.passing():
-                seen = max(map(len, readers))
-                with self._open("GET", path) as answer:
-                    has_all = json.load(answer).get("last_event_id", -1) >= seen
-                if has_all:
-                    with self._open("POST", f"{path}/cancel") as answer:
-                        if answer.status == 200:
-                            return
-            time.sleep(0.1)
+    def keep_writing(self, seconds: float) -> None:
+        """Submit and cancel short jobs for `seconds`, and on through the fault that follows."""
+        until = time.monotonic() + seconds + 0.5
+
+        def write() -> None:
+            while time.monotonic() < until:
+                body = {"prompt": "[hold:1] a", "max_tokens": 50, "priority": "low"}
+                if job := self.call("POST", "/v1/jobs", body, secrets.token_hex(8)):
+                    cancelled = self.call("POST", f"/v1/jobs/{job['id']}/cancel")
+                    self.answered[job["id"]] = cancelled["status"] if cancelled else "gone"
+
+        self.writers += [threading.Thread(target=write) for _ in range(2)]
+        for writer in self.writers[-2:]:
+            writer.start()
+        time.sleep(seconds)
 
     def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
         """The answer, through any number of failures; None for a 404."""
         while True:
-            gate = self.writing.passing() if method == "POST" else contextlib.nullcontext()
-            with contextlib.suppress(*BROKEN), gate, self._open(method, path, body, key) as answer:
+            with contextlib.suppress(*BROKEN), self._open(method, path, body, key) as answer:
                 if answer.status < 429:
                     return json.load(answer) if answer.status < 204 else None
             if self.have_given_up:

@@ -1,16 +1,14 @@
 """The faults. Each strikes and undoes itself, without waiting for the system to recover."""
 
 import contextlib
-import os
 import random
 import signal
 import time
 from collections.abc import Callable, Sequence
 
 import psutil
-from redis import ResponseError
 
-from benchmarks.chaos.gate import Gate
+from benchmarks.disk import Disk
 from benchmarks.link import Link
 from benchmarks.rig import Api, Process, RedisServer, Worker, wait_for
 
@@ -23,14 +21,15 @@ class Faults:
         redis: RedisServer,
         apis: Sequence[Api],
         workers: Sequence[Worker],
-        writing: Gate,
+        disk: Disk,
+        keep_writing: Callable[[float], None],
         draw: random.Random,
         lease_of: Callable[[Process], float],
     ):
         """A fault lasts in proportion to the lease that `lease_of` gives for its process."""
         self._lease_of, self._lease = lease_of, lease_of(redis)
         self._redis, self._apis, self._workers = redis, apis, workers
-        self._writing, self._draw = writing, draw
+        self._disk, self._keep_writing, self._draw = disk, keep_writing, draw
         self.by_name: dict[str, Callable[[], None]] = {
             "worker-killed": lambda: self._restart(self._busy_worker()),
             "worker-terminated": lambda: self._deploy(self._busy_worker()),
@@ -40,7 +39,7 @@ class Faults:
             "messages-lost": self._lose_messages,
             "pubsub-dropped": self._drop_pubsub,
             "redis-killed": lambda: self._restart(redis, pause=draw.uniform(0, 0.8) * self._lease),
-            "redis-forgets": self._forget,
+            "power-cut": self._cut_power,
             "redis-full": self._fill,
             "all-killed": lambda: self._restart(redis, *apis, *workers),
             "all-frozen": self._freeze_all,
@@ -120,16 +119,11 @@ class Faults:
         self._restart(worker)
 
     def _fill_disk(self) -> None:
-        def has_caught_up() -> bool:
-            with contextlib.suppress(ResponseError):
-                return bool(self._redis.client.ping())
-            return False
-
+        """Redis exits at the first write that fails, and can run again when there is room."""
         self._until_started()
         with self._redis.full_disk():
             time.sleep(self._draw.uniform(0.3, 1.4) * self._lease)
-        # Until then, some writes are only in its memory, and the next fault may kill it.
-        wait_for(has_caught_up, what="Redis to write again")
+        self._restart(self._redis)
 
     def _slow_link(self) -> None:
         """Put a slow link in the place of Redis's socket, and have everyone connect anew."""
@@ -158,16 +152,14 @@ class Faults:
         time.sleep(0.3 * self._lease)
         self._redis.client.config_set("maxmemory", "0")
 
-    def _forget(self) -> None:
-        """A power cut: the journal lacks its last half second."""
-        client = self._redis.client
-        client.config_set("auto-aof-rewrite-percentage", "0")
-        wait_for(lambda: not client.info()["aof_rewrite_in_progress"])
-        with self._writing:
-            journals = (self._redis.folder / "appendonlydir").glob("*.incr.aof")
-            journal = max(journals, key=lambda each: int(each.name.split(".")[-3]))
-            size = journal.stat().st_size
-            time.sleep(0.5)
-            self._redis.kill()
-            os.truncate(journal, size)
-        self._redis.start()
+    def _cut_power(self) -> None:
+        """Everything dies in one instant, and what Redis had not synced is gone."""
+        self._until_started()
+        processes = [self._redis, *self._apis, *self._workers]
+        self._keep_writing(0.3 * self._lease)
+        self._redis.signal_all(signal.SIGKILL)
+        for process in processes:
+            process.kill()
+        self._disk.cut_power(self._redis.folder)
+        for process in processes:
+            process.start()

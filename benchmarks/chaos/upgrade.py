@@ -17,7 +17,7 @@ OLD_IMPORTS = {
 # What that release promised to survive. The other kinds wait until its last process is gone.
 OLD_FAULTS = {
     *(f"{part}-{fate}" for part in ("worker", "api") for fate in ("killed", "terminated")),
-    *(f"redis-{fate}" for fate in ("killed", "forgets", "full")),
+    *(f"redis-{fate}" for fate in ("killed", "full")),
     *("worker-frozen", "messages-lost", "pubsub-dropped", "all-killed"),
 }
 # The share of the faults that have struck when the last process is upgraded.

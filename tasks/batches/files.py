@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokenspool.tasks.errors import NO_ROOM, StorageFullError
+from tokenspool.tasks.errors import FileGoneError, StorageFullError, raise_refusal
 from tokenspool.tasks.jobs.job import new_id
 from tokenspool.tasks.redis.client import RedisClient, key
 
@@ -12,10 +12,6 @@ from tokenspool.tasks.redis.client import RedisClient, key
 # A chunk of a batch's results is one line, or a piece of a long one.
 CHUNK_BYTES = 2**18 - 64
 RESULTS_PER_READ = 32
-
-
-class FileGoneError(Exception):
-    """A file was deleted, or expired, while it was being written or read."""
 
 
 class File(NamedTuple):
@@ -32,9 +28,8 @@ class File(NamedTuple):
 class Upload:
     """A file being written, a chunk at a time. Nobody sees it before `finish`."""
 
-    def __init__(self, redis: RedisClient, owner: str = "", max_storage: int | None = None):
-        self._redis = redis
-        self._quota = (owner, -1 if max_storage is None else max_storage)
+    def __init__(self, redis: RedisClient, owner: str):
+        self._redis, self._owner = redis, owner
         self._buffer = bytearray()
         self._chunks = 0
         self.id = new_id("file-")
@@ -46,15 +41,20 @@ class Upload:
         while len(self._buffer) >= CHUNK_BYTES:
             self._store_chunk()
 
-    def finish(self, owner: str, name: str, purpose: str, seconds: float) -> None:
+    def finish(self, name: str, purpose: str, seconds: float) -> None:
         if self._buffer:
             self._store_chunk()
-        facts = (owner, name, purpose, self.size, self._chunks, math.ceil(seconds * 1000))
-        _check(self._redis.run_durably("batches/add_file", self.id, *facts))
+        facts = (self._owner, name, purpose, self.size, self._chunks, math.ceil(seconds * 1000))
+        raise_refusal(self._redis.run_durably("batches/add_file", self.id, *facts))
 
     def _store_chunk(self) -> None:
         chunk = bytes(self._buffer[:CHUNK_BYTES])
-        _check(self._redis.run("batches/add_chunk", self.id, self._chunks, chunk, *self._quota))
+        answer = self._redis.run("batches/add_chunk", self.id, self._chunks, chunk, self._owner)
+        if answer[0] == "storage_full":
+            # Its chunks so far are part of what it needs, not of what the key has.
+            so_far = self._chunks * CHUNK_BYTES
+            raise StorageFullError(answer[1] - so_far, answer[2] + so_far, answer[3])
+        raise_refusal(answer)
         del self._buffer[:CHUNK_BYTES]
         self._chunks += 1
 
@@ -94,10 +94,3 @@ class Files:
         """
         user: str | None = self._redis.run("batches/delete_file", file_id, uploader)
         return user
-
-
-def _check(outcome: str | list[int]) -> None:
-    if isinstance(outcome, list):
-        raise StorageFullError(*outcome)
-    if outcome != "stored":
-        raise NO_ROOM.get(outcome, FileGoneError)

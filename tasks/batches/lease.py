@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 from tokenspool.tasks.batches.files import CHUNK_BYTES
+from tokenspool.tasks.errors import raise_refusal
 from tokenspool.tasks.jobs.store import JOBS_PER_CALL
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact, load_record
@@ -63,7 +64,7 @@ class BatchLease:
         self._run("forget_takeovers")
 
     def start(self, total: int, model: str) -> None:
-        self._run("start", total, model)
+        raise_refusal(self._run("start", total, model))
 
     def pin_model(self, name: str) -> str:
         """Fix the model of the lines that name none, and return the one that was fixed first."""

@@ -1,4 +1,4 @@
-"""Batches as the routes use them: create, read, pause, resume and cancel."""
+"""Batches as the routes use them: create, read, pause, resume, cancel and delete."""
 
 import json
 import math
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, Self
 
-from tokenspool.tasks.batches.files import FileGoneError
-from tokenspool.tasks.errors import NO_ROOM, KeyReusedError, OwnerFullError
+from tokenspool.tasks.errors import raise_refusal
 from tokenspool.tasks.jobs.job import new_id
 from tokenspool.tasks.jobs.store import Admission
 from tokenspool.tasks.redis.client import RedisClient, key
@@ -16,19 +15,6 @@ from tokenspool.tasks.webhooks.webhook import Webhook
 
 USAGE = ("prompt_tokens", "completion_tokens", "cached_tokens")
 MOMENTS = ("in_progress", "completed", "failed", "expired", "cancelling", "cancelled")
-
-
-class NotInputError(Exception):
-    """The file holds no requests, but a batch's results or a table."""
-
-
-REFUSALS = {
-    "key_reused": KeyReusedError,
-    "no_file": FileGoneError,
-    "not_input": NotInputError,
-    "owner_full": OwnerFullError,
-    **NO_ROOM,
-}
 
 
 @dataclass(frozen=True)
@@ -42,6 +28,7 @@ class NewBatch:
     # What its jobs need of the caller, who is gone by the time that they are made.
     caller: dict[str, Any]
     webhook: Webhook | None = None
+    table: str = ""  # the file from which `input_file` was made. Both then belong to the batch.
 
 
 @dataclass(frozen=True)
@@ -119,18 +106,18 @@ class Batches:
             "caller": compact(batch.caller),
             "output": new_id("file-"),
             "error": new_id("file-"),
+            **({"table": batch.table} if batch.table else {}),
             **(batch.webhook.stored_fields() if batch.webhook else {}),
         }
-        outcome, *ids = self._redis.run_durably(
+        answer = self._redis.run_durably(
             "batches/create",
             *(new_id("batch_"), admission.owner, batch.input_file),
             *(admission.idempotency, admission.fingerprint),
             *(math.ceil(batch.window_seconds * 1000), admission.max_open or 2**31, int(sees_all)),
             *chain.from_iterable(fields.items()),
         )
-        if outcome in REFUSALS:
-            raise REFUSALS[outcome]
-        return str(ids[0])
+        raise_refusal(answer)
+        return str(answer[1])
 
     def get(self, batch_id: str) -> Batch | None:
         with self._redis.commands() as client:
@@ -140,3 +127,7 @@ class Batches:
     def control(self, batch_id: str, verb: Literal["pause", "resume", "cancel"]) -> None:
         """Pause, resume or cancel a batch. One that has ended or is cancelling stays so."""
         self._redis.run("batches/control", batch_id, verb)
+
+    def delete(self, batch_id: str) -> None:
+        while self._redis.run("batches/delete", batch_id):
+            pass

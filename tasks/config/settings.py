@@ -44,6 +44,9 @@ class ServingSettings(ProcessSettings):
         duration(1, 600),
         metavar="TIME",
     )
+    allow_data_loss: bool = option(
+        False, "start on a Redis that has no append-only file, or that evicts"
+    )
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,20 @@ class ApiSettings(ServingSettings):
     api_key: str = option(
         "", "an admin key; with any key set, requests need one", parse_api_key, metavar="KEY"
     )
-    allow_no_key: bool = option(False, "listen beyond loopback even though no key is set")
+    api_key_file: str = option(
+        "",
+        "where --api-key is kept if it is not given; the first start makes one there and shows it",
+        metavar="FILE",
+    )
+    allow_no_key: bool = option(
+        False, "with no key set, serve other users of this host, and listen beyond loopback"
+    )
+    locked_file: str = option(
+        "",
+        "a file that records that there are keys, so that the API stays locked if Redis loses them"
+        " (default: in the data folder)",
+        metavar="FILE",
+    )
     allowed_host: tuple[str, ...] = option(
         (), "a further host name to answer to while no key is set", parse_host_name, metavar="NAME"
     )

@@ -23,6 +23,8 @@ from tokenspool.tasks.webhooks.webhook import Webhook
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 OPEN = ("queued", "running")
+# With `store: false`, a job is kept only for its own call to read.
+UNSTORED_SECONDS = 60
 JOB_ID = re.compile(r"job_[0-9a-f]{40}")
 
 

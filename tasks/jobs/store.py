@@ -2,22 +2,13 @@
 
 import json
 import math
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from tokenspool.tasks.errors import (
-    NO_ROOM,
-    KeyReusedError,
-    ModelGoneError,
-    OwnerFullError,
-    QueueFullError,
-    RedisAwayError,
-    RedisFullError,
-    StorageFullError,
-)
+from tokenspool.tasks.errors import RedisFullError, raise_refusal
 from tokenspool.tasks.jobs.events import (
     End,
     Event,
@@ -27,9 +18,17 @@ from tokenspool.tasks.jobs.events import (
     load_logprobs,
     load_token_ids,
 )
-from tokenspool.tasks.jobs.job import OPEN, STATUSES, STORED_FIELDS, Job, NewJob, Status
+from tokenspool.tasks.jobs.job import (
+    OPEN,
+    STATUSES,
+    STORED_FIELDS,
+    UNSTORED_SECONDS,
+    Job,
+    NewJob,
+    Status,
+)
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.submits import Group, in_groups
+from tokenspool.tasks.jobs.submits import Submission
 from tokenspool.tasks.jobs.timings import PromptProgress, load_prompt_progress
 from tokenspool.tasks.jobs.vectors import VectorStore
 from tokenspool.tasks.jobs.waiting import explain_wait
@@ -41,13 +40,6 @@ ENTRIES_PER_PAGE = 256
 JOBS_PER_SCAN = 200
 # Of a script that changes jobs. One that only reads them takes a scan's worth.
 JOBS_PER_CALL = 32
-REFUSALS = {
-    "model_gone": ModelGoneError,
-    "key_reused": KeyReusedError,
-    "owner_full": OwnerFullError,
-    "queue_full": QueueFullError,
-    **NO_ROOM,
-}
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,6 @@ class Admission:
     max_open: int | None = None
     idempotency: str = ""
     fingerprint: str = ""  # of the request, to tell a retry from a key's reuse
-    max_storage: int | None = None
 
 
 class Submitted(NamedTuple):
@@ -87,56 +78,23 @@ class Store:
         self.vectors = VectorStore(redis)
 
     def submit(self, queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
-        """Store all of the jobs or none. Sending their Celery messages is up to the caller.
-
-        Many or large jobs go in groups. If one is refused, those before it are taken back.
-        """
-        ids: list[str] = []
-        messages = Counter[str]()
-        for group in in_groups(jobs):
-            coming = len(jobs) - len(ids) - len(group.ids)
-            try:
-                outcome, *stored = self._submit_group(queue, group, admission, ids, coming)
-            except RedisAwayError as error:
-                error.may_have_run |= bool(ids)
-                raise
-            if outcome != "stored":
-                group.unstage(self._redis)
-                self._discard(ids)
-                if outcome == "staged_lost":
-                    raise RedisAwayError("Redis lost part of a job while it was being stored")
-                if outcome == "storage_full":
-                    raise StorageFullError(*stored)
-                if outcome in REFUSALS:
-                    raise REFUSALS[outcome]
-                return Submitted(stored[0].split(), True, {})
-            ids += group.ids
-            messages.update(dict(stored[1]))
-        return Submitted(ids, False, dict(messages))
-
-    def _submit_group(
-        self, queue: str, group: Group, admission: Admission, before: list[str], coming: int
-    ) -> Any:
+        """Store all of the jobs or none. Sending their Celery messages is up to the caller."""
+        submission = Submission(jobs)
+        limits = (-1 if n is None else n for n in (admission.max_queued, admission.max_open))
+        who = (admission.owner, admission.idempotency, admission.fingerprint)
+        arguments = (queue, *who, *limits, *submission.arguments)
+        if not submission.is_large:
+            return _submitted(self._redis.run_durably("jobs/submit", "whole", *arguments))
+        if (answer := self._redis.run("jobs/submit", "check", *arguments))[0] != "admitted":
+            return _submitted(answer)
         try:
-            group.stage(self._redis)
-            limits = (
-                -1 if n is None else n
-                for n in (admission.max_queued, admission.max_open, admission.max_storage)
-            )
-            who = (admission.owner, admission.idempotency, admission.fingerprint)
-            others = (" ".join([*before, ""]), coming)
-            return self._redis.run_durably(
-                "jobs/submit",
-                queue,
-                *who,
-                *limits,
-                group.size,
-                *others,
-                len(group.ids),
-                *group.arguments,
-            )
+            submission.stage(self._redis)
+            answer = self._redis.run_durably("jobs/submit", "staged", *arguments)
         except RedisFullError:
-            return ["redis_full"]
+            answer = ["redis_full"]
+        if answer[0] != "stored":
+            submission.unstage(self._redis)
+        return _submitted(answer)
 
     def get(self, job_id: str) -> Job | None:
         if not (found := self._redis.run("jobs/get", job_id, *STORED_FIELDS)):
@@ -272,18 +230,24 @@ class Store:
     def delete(self, job_id: str) -> bool:
         return bool(self._redis.run("jobs/delete", job_id))
 
+    def erase_unstored(self) -> None:
+        """Erase the expired jobs, and ahead of their time those that were sent `store: false`."""
+        while self._redis.run("jobs/expire")[1]:
+            pass
+        soon = int(time.time() + UNSTORED_SECONDS + 1) * 1000
+        for entry in self._redis.call("ZRANGEBYSCORE", key("expiry"), "-inf", soon):
+            if (job := self.get(entry.partition(" ")[0])) and job.request.get("store") is False:
+                self.delete(job.id)
+
     def withdraw(self, job_ids: Sequence[str]) -> bool:
         """Take one request's jobs back without an end, unless one has begun and none is lost."""
         is_lost = len(job_ids) > JOBS_PER_CALL and None in self.progress(job_ids)
         # Jobs begin in order, so the first ones decide for all.
         if not self._redis.run("jobs/withdraw", int(is_lost), *job_ids[:JOBS_PER_CALL]):
             return False
-        self._discard(job_ids[JOBS_PER_CALL:])
-        return True
-
-    def _discard(self, job_ids: Sequence[str]) -> None:
-        for some in _in_slices(job_ids, JOBS_PER_CALL):
+        for some in _in_slices(job_ids[JOBS_PER_CALL:], JOBS_PER_CALL):
             self._redis.run("jobs/withdraw", 1, *some)
+        return True
 
     def count_unmet(self, job_ids: Sequence[str]) -> int:
         """Count the jobs that wait because none of their model's live workers can run them."""
@@ -293,6 +257,12 @@ class Store:
     def _field(self, job_id: str, name: str) -> Any:
         with self._redis.commands() as client:
             return client.hget(key("job", job_id), name)
+
+
+def _submitted(answer: list[Any]) -> Submitted:
+    raise_refusal(answer)
+    outcome, ids, messages = answer
+    return Submitted(ids.split(), outcome == "repeat", dict(messages))
 
 
 def _in_slices(job_ids: Sequence[str], size: int) -> Iterator[Sequence[str]]:

@@ -6,7 +6,7 @@ import socket
 import time
 from typing import NamedTuple
 
-from tokenspool.tasks.errors import NO_ROOM, RedisFullError
+from tokenspool.tasks.errors import DiskLowError, RedisFullError
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.redis.records import compact
 
@@ -39,7 +39,8 @@ def read_readiness(redis: RedisClient) -> Readiness:
     redis.check_acl()
     no_room, troubles = redis.run("monitoring/readiness")
     troubled = [TroubledWorker(*json.loads(each)) for each in troubles]
-    return Readiness(NO_ROOM[no_room]() if no_room else None, troubled)
+    lack = DiskLowError() if no_room == "disk_low" else RedisFullError()
+    return Readiness(lack if no_room else None, troubled)
 
 
 class TroubleReporter:

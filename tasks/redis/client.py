@@ -1,7 +1,7 @@
 """A process's Redis client: it runs the Lua scripts, and has one error for every outage."""
 
 import hashlib
-import logging
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from tokenspool.tasks.pacing import pace
 from tokenspool.tasks.redis.address import RedisAddress
 from tokenspool.tasks.redis.pruning import pruned
 
-log = logging.getLogger(__name__)
+Command = tuple[str | int | bytes, ...]
 
 PREFIX = "tokenspool:"
 FORMAT = 2
@@ -36,6 +36,7 @@ BYTES_PER_SEND = 2**16
 # What sockets and proxies may hold on the way to Redis, and the slowest link that must drain it.
 MAX_BUFFERED_BYTES = 2**23
 MIN_BYTES_PER_SECOND = 2**18
+FULL_DISK_BYTES = 2**21
 SUBJECTS = Path(__file__).parent.parent
 # What every script starts with, in this order.
 SHARED = (
@@ -72,6 +73,10 @@ def key(*parts: str) -> str:
     return PREFIX + ":".join(parts)
 
 
+def is_full(folder: str | Path) -> bool:
+    return shutil.disk_usage(folder).free < FULL_DISK_BYTES
+
+
 class RedisClient:
     def __init__(
         self, pool: redis.ConnectionPool, shown: str = "memory", lease: float = DEFAULT_LEASE
@@ -85,6 +90,7 @@ class RedisClient:
         self._failed_at = 0.0
         self._failures: dict[str, tuple[float, str]] = {}
         self._scripts: dict[str, tuple[str, str]] = {}
+        self.disk = ""  # a folder on Redis's disk, where this process can see that
 
     @classmethod
     def to(cls, address: RedisAddress, lease: float = DEFAULT_LEASE) -> "RedisClient":
@@ -127,9 +133,9 @@ class RedisClient:
             connection = self.pool.get_connection()
             try:
                 try:
-                    return _call(connection, "EVALSHA", digest, 0, *arguments)
+                    return _call(connection, ("EVALSHA", digest, 0, *arguments))[0]
                 except NoScriptError:
-                    return _call(connection, "EVAL", source, 0, *arguments)
+                    return _call(connection, ("EVAL", source, 0, *arguments))[0]
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 refused = isinstance(error, redis.BusyLoadingError)
                 raise self._away(error, may_have_run=not refused) from error
@@ -157,10 +163,18 @@ class RedisClient:
 
     def call(self, *command: str | int | bytes) -> Any:
         """Run a plain command that may be too large to send within one timeout."""
+        return self.call_all([command])[0]
+
+    def call_all(self, commands: Sequence[Command]) -> list[Any]:
+        """Run plain commands in one round trip, and so with one sync of the disk."""
         with self._guard():
             connection = self.pool.get_connection()
             try:
-                return _call(connection, *command)
+                return _call(connection, *commands)
+            except ResponseError:
+                if len(commands) > 1:
+                    connection.disconnect()  # The answers to the others are still to come.
+                raise
             finally:
                 self.pool.release(connection)
 
@@ -179,7 +193,7 @@ class RedisClient:
         if info.get("cluster_enabled"):
             raise StartError(f"Redis at {self.shown} is a cluster; use one server, or Sentinel")
         try:
-            denied = self.check_acl()
+            self.check_acl()
             stored = int(self.run("redis/prepare"))
         except ResponseError as error:
             raise StartError(f"Redis at {self.shown} refuses: {first_line(error)}") from error
@@ -188,22 +202,11 @@ class RedisClient:
                 f"Redis at {self.shown} holds store format {stored}, and this release reads"
                 f" {FORMAT}; upgrade tokenspool"
             )
-        if denied:
-            log.warning(
-                "Redis's ACL denies INFO, so jobs are accepted until its memory is full; give"
-                " the user %s",
-                ACL,
-            )
-        info = self.info()  # While it was loading its data, it said that it had no AOF.
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            log.warning("Redis may evict jobs (%s); set maxmemory-policy noeviction", policy)
-        if info.get("aof_enabled") == 0:
-            log.warning("Redis loses recent jobs when it restarts; set appendonly yes")
 
     def check_acl(self) -> list[str]:
         """Raise unless our user may do all that jobs need. Return what else it is denied."""
         denied: list[str] = self.run("redis/denied")
-        if needed := [command for command in denied if command != "INFO"]:
+        if needed := [command for command in denied if command not in ("INFO", "CONFIG")]:
             raise self._denied(", ".join(needed))
         return denied
 
@@ -247,6 +250,10 @@ class RedisClient:
 
     def _away(self, error: Exception, may_have_run: bool = False) -> RedisAwayError:
         self._failed_at = time.monotonic()
+        # A Redis that syncs every write exits when one fails.
+        if self.disk and is_full(self.disk):
+            message = f"Redis at {self.shown} cannot write to its disk: {self.disk} is full"
+            return DiskFullError(message, may_have_run=may_have_run)
         message = f"cannot reach Redis at {self.shown}: {first_line(error)}"
         return RedisAwayError(message, may_have_run=may_have_run)
 
@@ -268,17 +275,19 @@ def connect(url: str, patience: float = 2.0, lease: float = DEFAULT_LEASE) -> Re
             return client
 
 
-def _call(connection: Any, *command: str | int | bytes) -> Any:
-    """Send a command and read its answer. A large one times out only if it stops moving."""
+def _call(connection: Any, *commands: Command) -> list[Any]:
+    """Send commands and read their answers. A large one times out only if it stops moving."""
     # The connection's own way runs Python for each argument.
-    packed = hiredis.pack_command(cast(Any, command))
+    packed = b"".join(map(hiredis.pack_command, cast(Any, commands)))
     if (size := len(packed)) <= BYTES_PER_SEND:
         connection.send_packed_command([packed])
-        return connection.read_response()
+        return [connection.read_response() for _ in commands]
     # A socket's timeout is for a whole send, and the last one returns once it is in a buffer.
     connection.send_packed_command(
         memoryview(packed)[start : start + BYTES_PER_SEND]
         for start in range(0, size, BYTES_PER_SEND)
     )
-    draining = min(size, MAX_BUFFERED_BYTES) / MIN_BYTES_PER_SECOND
-    return connection.read_response(timeout=(connection.socket_timeout or 0) + draining)
+    timeout = (connection.socket_timeout or 0) + min(
+        size, MAX_BUFFERED_BYTES
+    ) / MIN_BYTES_PER_SECOND
+    return [connection.read_response(timeout=timeout) for _ in commands]

@@ -32,7 +32,7 @@ def test_every_fault_once_loses_nothing():
 @pytest.mark.timeout(600)
 def test_faults_during_an_upgrade_lose_nothing():
     options = "--engine scripted --upgrade --jobs 48 --faults 8 --tokens 48 --backlog 24 --only"
-    assert chaos(*options.split(), "worker-killed,api-killed,redis-forgets,all-killed") == (
+    assert chaos(*options.split(), "worker-killed,api-killed,redis-killed,all-killed") == (
         0,
         "0 lost, 0 stuck, 0 duplicated, 0 altered",
     )
@@ -53,6 +53,13 @@ def test_the_checker_catches_a_store_that_drops_text_at_a_takeover(tmp_path):
     # A crash also ends with status 1, but prints no counts.
     assert re.fullmatch(r"0 lost, 0 stuck, 0 duplicated, [1-9]\d* altered", counts)
     assert status == 1
+
+
+@pytest.mark.slow
+def test_the_checker_catches_a_power_cut_on_a_redis_that_syncs_each_second():
+    options = "--engine scripted --jobs 6 --faults 2 --tokens 16 --lease 2 --only power-cut"
+    status, counts = chaos(*options.split(), "--patience", "15", "--redis=--appendfsync everysec")
+    assert (status, bool(re.match(r"[1-9]\d* lost", counts))) == (1, True)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.rig import ROOT
-from scripts.package_managers import TOOLS
+from scripts.debian_packages import TOOLS
 
 BASE = "localhost/base"
 PACKAGES = "ca-certificates,python3-venv,python-is-python3"

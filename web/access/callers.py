@@ -17,7 +17,6 @@ class Caller:
     max_open: int | None = None
     highest_priority: Priority = "high"
     by_token: bool = False  # which opens only one job's stream, or only its cancel
-    max_storage: int | None = None
 
     def sees(self, owner: str) -> bool:
         return self.sees_all or owner == self.owner

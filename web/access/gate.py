@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from socket import socket
 from typing import Any, TypeVar
 
 from flask import Response, current_app, g, request
@@ -12,6 +13,7 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.job import Job
 from tokenspool.web.access import origins
 from tokenspool.web.access.callers import Caller
+from tokenspool.web.access.peers import refuse_other_users
 from tokenspool.web.request.errors import ApiError
 from tokenspool.web.services import services
 from tokenspool.web.services.keyring import Keyring
@@ -52,7 +54,8 @@ class Unchecked(Caller):
 
 
 def admit() -> Response | None:
-    shared, endpoint = services(), request.endpoint
+    shared, endpoint, client = services(), request.endpoint, request.environ["gunicorn.socket"]
+    shared.keyring.note_client(client, "")  # A proxy's connection carries many callers' requests.
     with suppress(RedisAwayError):
         if not shared.keyring.is_locked:
             origins.refuse_strangers(shared.settings)
@@ -60,7 +63,7 @@ def admit() -> Response | None:
         return preflight
     if is_public(current_app.view_functions.get(endpoint or "")):
         return None
-    identify = partial(_identify, shared.keyring, _secret())
+    identify = partial(_identify, shared.keyring, client, _secret())
     if (use := TOKEN_USES.get(endpoint)) and (token := request.args.get("token")):
         identify = partial(identify, (token, use, (request.view_args or {})["job_id"]))
     try:
@@ -79,14 +82,18 @@ def _secret() -> str:
     return (bearer if is_bearer else request.headers.get("X-Api-Key", "")).strip()
 
 
-def _identify(keyring: Keyring, secret: str, token: tuple[str, str, str] | None = None) -> Caller:
+def _identify(
+    keyring: Keyring, client: socket, secret: str, token: tuple[str, str, str] | None = None
+) -> Caller:
     if secret and (key := keyring.find(secret)):
-        return Caller(
-            key.id, key.admin, key.max_jobs, key.highest_priority, max_storage=key.max_storage
-        )
+        keyring.note_client(client, key.id)
+        return Caller(key.id, key.admin, key.max_jobs, key.highest_priority)
     if not keyring.is_locked:
+        if not keyring.is_for_all_users:
+            refuse_other_users(client)
         return Caller()
     if token and (owner := keyring.owner_of(*token)) is not None:
+        keyring.note_client(client, owner)
         return Caller(owner, sees_all=False, by_token=True)
     if secret:
         code, message = "invalid_api_key", "This API key is not known, or has been revoked."

@@ -22,13 +22,10 @@ def create() -> Response:
     call = Call(factory.model.queue, [job], body)
     [job_id] = call.ids
     call.headers["Request-Id"] = job_id
-
-    def reply() -> Reply:
-        return Reply(job_id, job, factory.model)
-
+    reply = Reply(job_id, job, factory.model)
     if asked.stream:
-        return call.stream(lambda updates: show_stream(reply(), updates))
-    return call.answer(lambda _: reply().whole(shared.store.events(job_id)))
+        return call.stream(lambda updates: show_stream(reply, updates))
+    return call.answer(lambda _: reply.whole(shared.store.events(job_id)))
 
 
 @routes.post("/count_tokens")

@@ -58,14 +58,18 @@ class Reply:
     """Builds a message and its events from a log's events, given in order from the first."""
 
     def __init__(self, job_id: str, job: NewJob, model: ServedModel):
-        self._job_id, self._spec, self._model = job_id, job.spec, model
+        self._job_id, self._model = job_id, model
+        self._stops, self._is_open_ended = job.spec.stop, job.spec.is_open_ended
         self._id, self._view = public_id("msg_", job_id), cast(MessageView, job.view)
+        self._usage = _usage(len(job.spec.prompt), 0, 0)
+        self._begin()
+
+    def _begin(self) -> None:
         self._parser = OutputParser(self._view["reading"])
         self._blocks: list[OutputBlock] = []
         self._token_ids: list[int] = []
         self._calls = 0
         self._ending: dict[str, Any] = dict.fromkeys(("stop_reason", "stop_sequence"))
-        self._usage = _usage(len(job.spec.prompt), 0, 0)
 
     def message(self) -> dict[str, Any]:
         return {
@@ -79,6 +83,7 @@ class Reply:
         }
 
     def whole(self, log: Iterable[Token | End]) -> dict[str, Any]:
+        self._begin()  # An outage may have cut an earlier try short.
         for event in log:
             if isinstance(event, End):
                 self.end(event)
@@ -96,7 +101,7 @@ class Reply:
         events += [] if self._blocks else self._open("text")
         reason = self._parser.finish_reason(end.finish_reason)
         sequence = self._stop_sequence() if reason == "stop" else None
-        is_full = end.finish_reason == "length" and self._spec.is_open_ended
+        is_full = end.finish_reason == "length" and self._is_open_ended
         names = {
             "stop": "stop_sequence" if sequence else "end_turn",
             "tool_calls": "tool_use",
@@ -144,7 +149,7 @@ class Reply:
 
     def _stop_sequence(self) -> str | None:
         """Find the stop sequence in the last tokens, whose text the log leaves out."""
-        if not (stops := self._spec.stop):
+        if not (stops := self._stops):
             return None
         # A token has at least one byte. One more keeps a space that a text's start would lose.
         last = self._token_ids[-1 - max(len(stop.encode()) for stop in stops) :]

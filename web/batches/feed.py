@@ -39,6 +39,10 @@ class Feed:
         self.settled = 0
         self.waiting = 0  # jobs, before the last step added to them
 
+    @property
+    def job_ids(self) -> list[str]:
+        return [job_id for entry in self._flight.values() for job_id in entry.jobs]
+
     def step(self, ahead: int) -> None:
         """Write the results of ended lines, and submit more until `ahead` jobs are waiting."""
         directive = self._lease.hold()
@@ -62,7 +66,7 @@ class Feed:
 
     def _collect(self, directive: Directive) -> int:
         """Settle the lines whose jobs have ended, and return how many jobs are waiting."""
-        ids = [job_id for entry in self._flight.values() for job_id in entry.jobs]
+        ids = self.job_ids
         progresses = dict(zip(ids, self._store.progress(ids), strict=True))
         waiting = 0
         for entry in [entry for entry in self._flight.values() if entry.jobs]:

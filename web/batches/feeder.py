@@ -8,14 +8,14 @@ from itertools import count
 import gevent
 from gevent.event import Event
 
-from tokenspool.tasks.batches.files import FileGoneError, Files
+from tokenspool.tasks.batches.files import Files
 from tokenspool.tasks.batches.lease import BatchLease, LeaseLostError
 from tokenspool.tasks.batches.store import Batches
-from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.errors import FileGoneError, RedisAwayError, StorageFullError
 from tokenspool.tasks.periodic import repeat
 from tokenspool.web.batches.feed import Feed
 from tokenspool.web.batches.lines import fault, split_lines, validate_lines
-from tokenspool.web.request.errors import invalid
+from tokenspool.web.request.errors import as_api_error, invalid
 from tokenspool.web.services import Services
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ class Feeder:
                 self._feed(lease)
             except FileGoneError:
                 lease.fail([fault(INPUT_GONE)])
+            except StorageFullError as error:
+                lease.fail([fault(as_api_error(error))])
         except (LeaseLostError, RedisAwayError):
             pass
         except Exception:
@@ -84,7 +86,17 @@ class Feeder:
                 lease.fail(validation.faults)
                 return
             lease.start(validation.total, validation.model)
-        feed, pause = Feed(self._services, batch, file, lease), MIN_PAUSE
+        feed = Feed(self._services, batch, file, lease)
+        try:
+            self._keep_stepping(feed, lease)
+        except LeaseLostError:
+            # Jobs that were on their way to the store as their batch was deleted.
+            if not Batches(self._services.redis).get(batch.id):
+                for job_id in feed.job_ids:
+                    self._services.store.delete(job_id)
+
+    def _keep_stepping(self, feed: Feed, lease: BatchLease) -> None:
+        pause = MIN_PAUSE
         for step in count():
             before = feed.settled
             feed.step(ahead := self._jobs_ahead())

@@ -6,9 +6,9 @@ from typing import Literal
 
 from flask import Blueprint, Response, jsonify, request
 
-from tokenspool.tasks.batches.files import File, FileGoneError, Files
+from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.listing import listed
-from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.web.access.callers import caller
 from tokenspool.web.batches.upload import receive_file
 from tokenspool.web.batches.wire import show_file, show_page

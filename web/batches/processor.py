@@ -87,7 +87,7 @@ class LineProcessor:
             each = [line.jobs for line in lines if line.queue == queue]
             jobs, most = list(chain.from_iterable(each)), max(map(len, each))
             limits = max(most, max_queued // 2), own and max(most, own // 2)
-            admission = Admission(self._batch.owner, *limits, max_storage=self._caller.max_storage)
+            admission = Admission(self._batch.owner, *limits)
             try:
                 submitted = self._services.store.submit(queue, jobs, admission)
             except (QueueFullError, OwnerFullError, RedisFullError, ModelGoneError) as error:

@@ -7,10 +7,15 @@ from typing import Annotated, Any, Literal
 from flask import Blueprint, Response, jsonify
 from pydantic import Field
 
-from tokenspool.tasks.batches.files import FileGoneError
-from tokenspool.tasks.batches.store import Batch, Batches, NewBatch, NotInputError
+from tokenspool.tasks.batches.store import Batch, Batches, NewBatch
 from tokenspool.tasks.config.settings import YEAR
-from tokenspool.tasks.errors import KeyReusedError, OwnerFullError, RedisAwayError
+from tokenspool.tasks.errors import (
+    FileGoneError,
+    KeyReusedError,
+    NotInputError,
+    OwnerFullError,
+    RedisAwayError,
+)
 from tokenspool.tasks.jobs.store import Admission
 from tokenspool.units import parse_seconds
 from tokenspool.web.access.callers import caller
@@ -51,8 +56,10 @@ def create() -> Response:
     return create_batch(read_body())
 
 
-def create_batch(body: dict[str, Any], sent: dict[str, Any] | None = None) -> Response:
-    """Make a batch. `sent` is the client's request, if that is not `body`: a retry repeats it."""
+def create_batch(
+    body: dict[str, Any], sent: dict[str, Any] | None = None, table: str = ""
+) -> Response:
+    """Make a batch. One that is made from a `table` names the request that its client `sent`."""
     settings, who = services().settings, caller()
     asked = validate(BatchRequest, body)
     kept = asked.output_expires_after
@@ -65,6 +72,7 @@ def create_batch(body: dict[str, Any], sent: dict[str, Any] | None = None) -> Re
         metadata=asked.metadata or {},
         caller=asdict(who),
         webhook=webhook_for(asked.webhook_url or settings.webhook_url, "batch", settings),
+        table=table,
     )
     admission = Admission(who.owner, None, MAX_OPEN_BATCHES, *idempotency(sent or body))
     batch_id = None
@@ -101,6 +109,12 @@ def get(batch_id: str) -> Response:
     return jsonify(show_batch(find_batch(batch_id)))
 
 
+@routes.delete("/<batch_id>")
+def delete(batch_id: str) -> Response:
+    Batches(services().redis).delete(find_batch(batch_id).id)
+    return jsonify(id=batch_id, object="batch", deleted=True)
+
+
 @routes.post("/<batch_id>/cancel")
 def cancel(batch_id: str) -> Response:
     return _steer(batch_id, "cancel")
@@ -124,7 +138,7 @@ def _steer(batch_id: str, verb: Literal["pause", "resume", "cancel"]) -> Respons
 def find_batch(batch_id: str) -> Batch:
     batch = Batches(services().redis).get(batch_id) if ID.fullmatch(batch_id) else None
     if not batch or not caller().sees(batch.owner):
-        message = f"There is no batch {quoted(batch_id)}. It may have expired."
+        message = f"There is no batch {quoted(batch_id)}. It may have expired or been deleted."
         raise ApiError(404, "batch_not_found", message)
     return batch
 

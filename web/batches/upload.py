@@ -8,9 +8,9 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 
-from tokenspool.tasks.batches.files import FileGoneError, Files, Upload
+from tokenspool.tasks.batches.files import Files, Upload
 from tokenspool.tasks.config.settings import YEAR
-from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.tasks.pacing import pace
 from tokenspool.web.access.callers import caller
 from tokenspool.web.request import query
@@ -44,7 +44,7 @@ class Sink(io.RawIOBase):
 
 def receive_file() -> str:
     """Store the request's file, and return its id. Nothing is left of an upload that fails."""
-    upload = Upload(services().redis, caller().owner, caller().max_storage)
+    upload = Upload(services().redis, caller().owner)
     try:
         _receive(upload)
     except Exception as error:
@@ -83,7 +83,7 @@ def _receive(upload: Upload) -> None:
     if name in form:
         seconds = query.parse_integer(name, form[name], 1, YEAR)
     filename = (files["file"].filename or "upload")[-MAX_NAME_CHARACTERS:]
-    upload.finish(caller().owner, filename, purpose, seconds)
+    upload.finish(filename, purpose, seconds)
 
 
 def _drain() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenspool.tasks.jobs.job import NewJob
+from tokenspool.tasks.jobs.job import UNSTORED_SECONDS, NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.view import OpenAiView
 from tokenspool.web.openai.fields import OpenAiRequest
@@ -17,8 +17,6 @@ from tokenspool.web.submit.specs import NOT_ECHOED, resolved_fields
 MAX_REQUEST_CHARACTERS = 128 * 2**20
 # As Python's numbers, they take ten times the memory of their text.
 MAX_PROMPT_TOKENS = 5_000_000
-# With store false, the job is kept only for its own call to read.
-UNSTORED_SECONDS = 60
 
 
 @dataclass(frozen=True)

@@ -196,6 +196,7 @@ OPERATIONS = {
         "List batches", Page[openai.Batch], **paging(batch_routes.MAX_PAGE_SIZE)
     ),
     "GET /v1/batches/{batch_id}": gives("Read a batch", openai.Batch),
+    "DELETE /v1/batches/{batch_id}": gives("Delete a batch, with its jobs and results", Deleted),
     "POST /v1/batches/{batch_id}/cancel": gives("Cancel a batch", openai.Batch),
     "POST /v1/batches/{batch_id}/pause": gives("Pause a batch", openai.Batch),
     "POST /v1/batches/{batch_id}/resume": gives("Resume a batch", openai.Batch),

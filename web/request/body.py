@@ -32,7 +32,8 @@ def read_body() -> dict[str, Any]:
         raise ApiError(413, "body_too_large", f"The body is over {MAX_BODY_BYTES:,} bytes.")
     if not is_held:
         raise large_bodies.refusal()
-    return parse_object(bytes(raw))
+    large_bodies.wait_for_turn(whole := bytes(raw))
+    return parse_object(whole)
 
 
 def parse_object(raw: bytes | str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Services:
         address = RedisAddress.parse(settings.redis_url)
         self.settings = settings
         self.redis = RedisClient.to(address, settings.lease)
+        self.redis.disk = settings.redis_disk
         self.store = Store(self.redis)
         self.registry = Registry(self.redis)
         self.dispatcher = Dispatcher(self.redis)

@@ -1,8 +1,12 @@
 """This process's copy of the API keys, so that checking one needs no call to Redis."""
 
 import hmac
+from contextlib import suppress
+from socket import SHUT_RDWR, socket
+from weakref import WeakKeyDictionary
 
 from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.keys.lock_mark import LockMark
 from tokenspool.tasks.keys.store import SECRET_PREFIX, ApiKey, Keys, KeySet, digest_of
 from tokenspool.tasks.redis.client import RedisClient
 
@@ -16,7 +20,11 @@ class Keyring:
         self._given = [ApiKey("", "--api-key", each, True, None, "high", 0) for each in given]
         self._in_use = {each.digest: each for each in self._given}
         self._revoked: set[str] = set()
-        self._is_locked = bool(given) or not settings.may_go_without_key
+        self._mark = LockMark(settings)
+        self._is_locked = bool(given) or not settings.may_go_without_key or self._mark.is_set
+        self.is_for_all_users = settings.allow_no_key
+        # Each connection, and the key of its latest request.
+        self._clients: WeakKeyDictionary[socket, str] = WeakKeyDictionary()
 
     def refresh(self) -> KeySet:
         known = self._copy
@@ -26,7 +34,16 @@ class Keyring:
             self._revoked = {each.id for each in copy.keys if each.revoked_at}
             # Never undone: a Redis that comes back empty must not open the API.
             self._is_locked |= bool(copy.keys)
+            for client in [each for each, owner in self._clients.items() if owner in self._revoked]:
+                with suppress(OSError):
+                    client.shutdown(SHUT_RDWR)
+        if copy.keys:
+            self._mark.set()
         return copy
+
+    def note_client(self, client: socket, owner: str) -> None:
+        """Have a connection closed, in the middle of any answer, if this key is revoked."""
+        self._clients[client] = owner
 
     @property
     def is_locked(self) -> bool:

@@ -17,6 +17,7 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.web.access.callers import caller, no_such_job
 from tokenspool.web.relay.cursor import Lost, Status, Update
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
+from tokenspool.web.request.deferred import Deferred
 from tokenspool.web.request.errors import ApiError, as_api_error
 from tokenspool.web.request.hangup import HungUpError
 from tokenspool.web.services import services
@@ -25,6 +26,7 @@ from tokenspool.web.submit.streams import SSE, admit_reader, chunked, shortcut_f
 
 T = TypeVar("T")
 Updates = Generator[tuple[int, Update], None, None]
+Show = Callable[[list[Job]], dict[str, Any]]
 
 RETRY_EVERY = 0.2
 # With the relay's ten seconds, a stream is never quiet for fifteen.
@@ -68,10 +70,11 @@ class Call:
         response.call_on_close(self._leave)
         return response
 
-    def answer(
-        self, show: Callable[[list[Job]], dict[str, Any]], any_end: bool = False
-    ) -> Response:
+    def answer(self, show: Show, any_end: bool = False) -> Deferred:
         """Wait for the jobs. Unless `any_end`, one that does not complete fails the call."""
+        return Deferred(partial(self._answer, show, any_end))
+
+    def _answer(self, show: Show, any_end: bool) -> Response:
         try:
             with closing(self._updates(ends_only=True)) as updates:
                 for _, update in updates:

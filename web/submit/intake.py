@@ -35,9 +35,7 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
     jobs = ready_to_store(
         jobs, who.owner, body.get("webhook_url") or settings.webhook_url, settings
     )
-    admission = Admission(
-        who.owner, settings.max_queued, who.max_open, *idempotency(body), who.max_storage
-    )
+    admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body))
     try:
         submitted = services().store.submit(queue, jobs, admission)
     except QueueFullError:

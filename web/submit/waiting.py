@@ -12,10 +12,8 @@ MAX_WAIT_SECONDS = 3600
 def await_job(job_id: str) -> Job:
     """Return the caller's job at its end, or as it is after the query's `wait` seconds."""
     seconds = query.seconds("wait", MAX_WAIT_SECONDS)
-    job = find_job(job_id)
-    if seconds and job.is_open:
+    if seconds and find_job(job_id).is_open:
         relay, hangup = services().relay, admit_reader()
         for _ in relay.follow([job_id], hangup=hangup, seconds=seconds, ends_only=True):
             pass
-        job = find_job(job_id)
-    return job
+    return find_job(job_id)

@@ -9,8 +9,8 @@ from flask import Blueprint, Response, jsonify
 from pydantic import Field
 from werkzeug.wsgi import FileWrapper
 
-from tokenspool.tasks.batches.files import CHUNK_BYTES, File, FileGoneError, Files, Upload
-from tokenspool.tasks.config.settings import YEAR
+from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Files, Upload
+from tokenspool.tasks.errors import FileGoneError
 from tokenspool.web.access.callers import caller
 from tokenspool.web.batches.file_routes import find_file, no_such_file
 from tokenspool.web.batches.routes import create_batch, find_batch
@@ -64,14 +64,13 @@ def start() -> Response:
     """Make a batch, whose metadata is the request, with a copy of the table that lasts as long."""
     asked = validate(TableRequest, read_body())
     table, files = _table(asked), Files(services().redis)
-    seconds = min(WINDOW_SECONDS + services().settings.batch_retention, YEAR)
     made: list[str] = []
 
     def store(chunks: Iterable[bytes], purpose: str) -> str:
-        made.append((upload := Upload(services().redis)).id)
+        made.append((upload := Upload(services().redis, caller().owner)).id)
         for chunk in chunks:
             upload.write(chunk)
-        upload.finish(caller().owner, table.name, purpose, seconds)
+        upload.finish(table.name, purpose, WINDOW_SECONDS)
         return upload.id
 
     try:
@@ -87,6 +86,7 @@ def start() -> Response:
                 "metadata": {"name": table.name, "table": kept},
             },
             asked.model_dump(),
+            kept["file_id"],
         )
         # A retry gets its first try's batch, which has files of its own.
         if response.get_json()["input_file_id"] == requests:
@@ -94,7 +94,7 @@ def start() -> Response:
         return response
     finally:
         for file_id in made:
-            files.delete(file_id)
+            files.delete(file_id, caller().owner)
 
 
 @routes.get("/batches/<batch_id>/results")

@@ -16,6 +16,9 @@ from tokenspool.web.submit.foreground import Call
 from tokenspool.web.triton import wire
 from tokenspool.web.triton.request import GenerateRequest, make_job, read_request
 
+# Fields that may be large, and that a call does not need while it waits.
+NOT_SHOWN = {"response_format": None, "logit_bias": None}
+
 routes = Blueprint("triton", __name__, url_prefix="/v2")
 
 View = Callable[..., Response]
@@ -114,7 +117,7 @@ def _call(name: str, version: str) -> tuple[GenerateRequest, Call]:
     asked = read_request(body)
     served = shared.models.load(_find(name, version))
     job = make_job(asked, served, shared.settings.retention)
-    return asked, Call(served.queue, [job], body)
+    return asked.model_copy(update=NOT_SHOWN), Call(served.queue, [job], body)
 
 
 def _readiness(has_worker: Callable[[], Any]) -> Response:

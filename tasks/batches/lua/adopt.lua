@@ -3,8 +3,7 @@
 even_when_full()
 local expiry = key('catalogue', 'expiry')
 for _, entry in ipairs(redis.call('ZRANGEBYSCORE', expiry, '-inf', now, 'LIMIT', 0, 1000)) do
-  catalogue('ZREM', entry:match('^(%S+) (%S+) (.*)$'))
-  redis.call('ZREM', expiry, entry)
+  erase_listed(entry:match('^(%S+) (%S+) (.*)$'))
 end
 
 for _, feeding in ipairs(FEEDING) do

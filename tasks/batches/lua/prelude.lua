@@ -1,5 +1,13 @@
 -- What the scripts of files and batches share. A thing's kind is 'file' or 'batch'.
 
+-- What a line's result is charged from its batch's start. One that is an error takes about this.
+local RESERVED_LINE_BYTES = 512
+
+-- The Redis key under whose name a thing's bytes are charged.
+local function charged_as(kind, id)
+  return key(kind == 'file' and 'chunks' or kind, id)
+end
+
 local function catalogue(verb, kind, id, owner)
   for _, scope in ipairs(owner == '' and {'*'} or {'*', owner}) do
     if verb == 'ZADD' then redis.call(verb, key('catalogue', kind, scope), 0, id)
@@ -13,9 +21,17 @@ end
 
 local function expire(kind, id, at)
   redis.call('ZADD', key('catalogue', 'expiry'), at, expiry_entry(kind, id))
-  look_again(redis.call('HGET', key(kind, id), 'owner'), key('chunks', id), at)
+  look_again(redis.call('HGET', key(kind, id), 'owner'), charged_as(kind, id), at)
   redis.call('PEXPIREAT', key('chunks', id), at)
   redis.call('PEXPIREAT', key(kind, id), at)
+end
+
+local function erase_listed(kind, id, owner)
+  catalogue('ZREM', kind, id, owner)
+  redis.call('ZREM', key('catalogue', 'expiry'), table.concat({kind, id, owner}, ' '))
+  free_storage(owner, charged_as(kind, id))
+  redis.call('UNLINK', key(kind, id), key('chunks', id))
+  note_erasure()
 end
 
 local function add_file(id, owner, name, purpose, bytes, chunks)
@@ -46,7 +62,7 @@ end
 local function fetch_batch(id)
   local batch = hash(key('batch', id), {
     'status', 'owner', 'lease', 'input', 'output', 'error', 'retention', 'deadline', 'paused',
-    'overdue', 'line', 'total', 'idempotency',
+    'overdue', 'line', 'total', 'idempotency', 'table',
   })
   batch.id, batch.key = id, key('batch', id)
   return batch.status and batch or nil
@@ -64,7 +80,16 @@ local function move_batch(batch, status)
   redis.call('HSET', batch.key, 'status', status, status .. '_at', now)
 end
 
+-- Give back what is reserved for the results of up to `lines` lines.
+local function unreserve(batch, lines)
+  lines = math.min(lines, tonumber(redis.call('HGET', batch.key, 'reserved')) or 0)
+  if lines == 0 then return end
+  redis.call('HINCRBY', batch.key, 'reserved', -lines)
+  charge_storage(batch.owner, batch.key, -lines * RESERVED_LINE_BYTES)
+end
+
 local function close_batch(batch, status)
+  unreserve(batch, math.huge)
   local expires = now + batch.retention
   move_batch(batch, status)
   redis.call('HDEL', batch.key, 'lease', 'paused')
@@ -73,7 +98,7 @@ local function close_batch(batch, status)
   drop_unsettled(batch.error)
   redis.call('ZREM', feeding_of(batch.id), batch.id)
   redis.call('SREM', key('open_batches', batch.owner), batch.id)
-  for _, id in ipairs({batch.input, batch.output, batch.error}) do
+  for _, id in ipairs({batch.input, batch.output, batch.error, batch.table}) do
     redis.call('SREM', key('users', id), batch.id)
     if redis.call('EXISTS', key('users', id)) == 0
         and redis.call('EXISTS', key('file', id)) == 1 then

@@ -17,7 +17,7 @@ local function write(which, text, pieces, bytes)
   end
   redis.call('HINCRBY', key('file', id), 'bytes', bytes)
   redis.call('HINCRBY', key('file', id), 'chunks', math.max(1, pieces))
-  if has_quota(batch.owner) then charge_storage(batch.owner, key('chunks', id), tonumber(bytes)) end
+  if charge_storage(batch.owner, key('chunks', id), tonumber(bytes)) then unreserve(batch, 1) end
 end
 
 local jobs = take()

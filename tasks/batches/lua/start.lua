@@ -1,8 +1,14 @@
--- validating -> in_progress.
+-- validating -> in_progress, if the key has room for a short result of each line.
 local batch = held_batch()
 if not batch then return nil end
 if batch.status == 'validating' then
-  redis.call('HSET', batch.key, 'total', take(), 'model', take())
+  local total = take()
+  local refusal = beyond_quota(batch.owner, total * RESERVED_LINE_BYTES)
+  if refusal then return refusal end
+  if charge_storage(batch.owner, batch.key, total * RESERVED_LINE_BYTES) then
+    redis.call('HSET', batch.key, 'reserved', total)
+  end
+  redis.call('HSET', batch.key, 'total', total, 'model', take())
   move_batch(batch, 'in_progress')
 end
-return 1
+return {'started'}

@@ -60,11 +60,26 @@ local function times_out(id)
   return true
 end
 
+-- A job with no max_tokens is charged as it grows. It ends when its key has no more room.
+local function fills_quota(id, tokens, reserved)
+  local TOKENS_AHEAD = 64
+  if not reserved or tokens <= tonumber(reserved) then return false end
+  local job = fetch(id)
+  local bytes = (tokens + TOKENS_AHEAD - reserved) * job.token_bytes
+  if beyond_quota(job.owner, bytes) then
+    finish(job, 'completed', 'length')
+    return true
+  end
+  charge_storage(job.owner, JOB .. id, bytes)
+  call('HSET', JOB .. id, 'reserved', tokens + TOKENS_AHEAD)
+  return false
+end
+
 -- One entry in the middle of an attempt, as nearly all are. Each field and number costs here.
 local function append_plain(id, lease, after, number, stored, text)
   local name = JOB .. id
-  local holder, logged, token_at, lane = unpack(call('HMGET', name,
-    'lease', 'tokens', 'token_at', 'lane'))
+  local holder, logged, token_at, lane, reserved = unpack(call('HMGET', name,
+    'lease', 'tokens', 'token_at', 'lane', 'reserved'))
   if holder ~= lease then return -1 end
   if logged ~= after then return tonumber(logged) end
   local last = number + 0
@@ -72,7 +87,7 @@ local function append_plain(id, lease, after, number, stored, text)
   if tokens > 1 and not may_pack then return tonumber(logged) end
   count_tokens(name, tokens, lane, token_at, log_entry(id, number, stored, text))
   call('HSET', name, 'tokens', number, 'token_at', NOW)
-  return any_overdue and times_out(id) and -1 or last
+  return (fills_quota(id, last, reserved) or any_overdue and times_out(id)) and -1 or last
 end
 
 local function append(id, lease, after)
@@ -81,8 +96,8 @@ local function append(id, lease, after)
   local base, name = taken, JOB .. id
   taken = base + 2 * size
 
-  local holder, logged, token_at, strikes, lane, resumed = unpack(call('HMGET', name,
-    'lease', 'tokens', 'token_at', 'strikes', 'lane', 'resumed'))
+  local holder, logged, token_at, strikes, lane, resumed, reserved = unpack(call('HMGET', name,
+    'lease', 'tokens', 'token_at', 'strikes', 'lane', 'resumed', 'reserved'))
   if holder ~= lease then return -1 end
   logged = tonumber(logged)
   local last = after + size * each
@@ -108,7 +123,9 @@ local function append(id, lease, after)
   if reason == 'outgrown' then outgrow(fetch(id))
   elseif reason == 'error' then finish(fetch(id), 'failed', reason, problem)
   elseif reason ~= '' then finish(fetch(id), 'completed', reason)
-  elseif not (any_overdue and times_out(id)) then return math.max(last, logged) end
+  elseif not (fills_quota(id, last, reserved) or any_overdue and times_out(id)) then
+    return math.max(last, logged)
+  end
   return -1
 end
 

@@ -13,12 +13,13 @@ for _, id in ipairs(overdue) do
   if job then time_out(job) else redis.call('ZREM', key('deadlines'), id) end
 end
 
--- A job's own keys expire by themselves. What is left of it are its entries in the indexes.
+-- A job's own keys expire by themselves, but Redis may hold them for long after that.
 local expired = due('expiry', MAX_EXPIRED)
 for _, entry in ipairs(expired) do
   local id, status, owner = entry:match('^(%S+) (%S+) (.*)$')
   index('ZREM', id, owner, status)
   redis.call('ZREM', key('expiry'), entry)
+  redis.call('UNLINK', unpack(keys_of({id = id})))
   release_link(id)
 end
 local is_upgraded = tonumber(redis.call('HGET', key('store'), 'format')) == FORMAT
@@ -28,5 +29,6 @@ for _, id in ipairs(unchecked) do
 end
 local loose = redis.call('SPOP', key('loose_links'), MAX_JOBS_PER_SCRIPT)
 for _, id in ipairs(loose) do drop_links(id) end
+if #expired + #loose > 0 then note_erasure() end
 local has_more = #overdue == MAX_JOBS_PER_SCRIPT or #expired == MAX_EXPIRED or #loose > 0
 return {{}, has_more and 1 or 0}

@@ -1,31 +1,29 @@
--- (nothing) -> queued, for all of one group of a request's jobs or none.
+-- (nothing) -> queued, for all of a request's jobs or none.
 -- Answers the outcome, the ids, and how many Celery messages each offer is to get.
-local queue, owner, idempotency, fingerprint = take(), take(), take(), take()
-local max_queued, max_open, max_storage = tonumber(take()), tonumber(take()), tonumber(take())
-local bytes, to_store = tonumber(take()), 0
--- The ids of the request's earlier groups, each before a space, and how many jobs are yet to come.
-local ids_before, coming = take(), tonumber(take())
+-- The jobs come 'whole', or their fields are 'staged'. Before staging, 'check' only refuses.
+local mode, queue, owner, idempotency, fingerprint = take(), take(), take(), take(), take()
+local max_queued, max_open, bytes = tonumber(take()), tonumber(take()), 0
 
 local jobs, ids = {}, {}
-for i = 1, tonumber(take()) do
+while taken < #ARGV do
   local job = {id = take(), priority = take(), timeout = tonumber(take()), fields = {}}
-  job.needs, job.context, job.prompt_tokens, job.staged = take(), take(), take(), tonumber(take())
-  job.bytes, job.token_bytes, job.reserved = take(), take(), take()
-  job.bytes = job.bytes + job.token_bytes * job.reserved
-  to_store = to_store + job.bytes
-  for j = 1, tonumber(take()) do job.fields[j] = take() end
-  jobs[i], ids[i] = job, job.id
+  job.needs, job.context, job.prompt_tokens = take(), take(), take()
+  job.bytes, job.token_bytes, job.reserved, job.size = take(), take(), take(), tonumber(take())
+  bytes = bytes + job.bytes
+  for j = 1, mode == 'whole' and 2 * job.size or 0 do job.fields[j] = take() end
+  jobs[#jobs + 1], ids[#ids + 1] = job, job.id
 end
+ids = table.concat(ids, ' ')
 
-if redis.call('EXISTS', key('job', ids[1])) == 1 then return {'repeat', table.concat(ids, ' ')} end
+if redis.call('EXISTS', key('job', jobs[1].id)) == 1 then return {'repeat', ids, {}} end
 if idempotency ~= '' then
   local earlier = hash(key('idempotency', idempotency), {'fingerprint', 'ids'})
   if earlier.ids then
-    return earlier.fingerprint == fingerprint and {'repeat', earlier.ids} or {'key_reused'}
+    return earlier.fingerprint == fingerprint and {'repeat', earlier.ids, {}} or {'key_reused'}
   end
 end
 
-local asked = #jobs + coming
+local asked = #jobs
 
 -- Others cannot fill a key's own part of the queue: the limit, divided among the keys that wait.
 local function is_within_share()
@@ -48,22 +46,20 @@ if max_open >= 0 and asked + redis.call('ZCARD', key('index', owner, 'queued'))
     + redis.call('ZCARD', key('index', owner, 'running')) > max_open then
   return {'owner_full'}
 end
-local no_room = lacks_room(bytes)
-if no_room then return {no_room} end
-if max_storage >= 0 then
-  local used = storage_used(owner)
-  if used + to_store > max_storage then return {'storage_full', used, to_store, max_storage} end
-end
-for _, job in ipairs(jobs) do
-  -- Beside its large fields, it has the one with which it began.
-  if job.staged > 0 and redis.call('HLEN', key('unsubmitted', job.id)) ~= job.staged + 1 then
-    return {'staged_lost'}
+local reserved = 0
+for _, job in ipairs(jobs) do reserved = reserved + job.token_bytes * job.reserved end
+local no_room = lacks_room(mode == 'staged' and 0 or bytes)
+local refusal = beyond_quota(owner, bytes + reserved) or (no_room and {no_room})
+if refusal or mode == 'check' then return refusal or {'admitted'} end
+for _, job in ipairs(mode == 'staged' and jobs or {}) do
+  if redis.call('HLEN', key('unsubmitted', job.id)) ~= job.size then
+    return {'staged_lost', 'Redis lost part of a job while it was being stored'}
   end
 end
 
 for i, job in ipairs(jobs) do
   local name = key('job', job.id)
-  if job.staged > 0 then
+  if mode == 'staged' then
     redis.call('RENAME', key('unsubmitted', job.id), name)
     redis.call('PERSIST', name)
   end
@@ -73,20 +69,18 @@ for i, job in ipairs(jobs) do
     'priority', job.priority, 'created', now, 'attempts', 0, 'history', '', 'strikes', 0,
     'tokens', 0, 'cached', 0, 'held', '""', 'needs', job.needs, 'context', job.context,
     unpack(job.fields))
-  if max_storage >= 0 then
+  if charge_storage(owner, name, job.bytes + job.token_bytes * job.reserved) then
     redis.call('HSET', name, 'token_bytes', job.token_bytes, 'reserved', job.reserved)
-    charge_storage(owner, name, job.bytes)
   end
   if job.timeout > 0 then
     redis.call('HSET', name, 'deadline', now + job.timeout)
     redis.call('ZADD', key('deadlines'), now + job.timeout, job.id)
   end
-  if i == 1 and coming == 0 and idempotency ~= '' then
+  if i == 1 and idempotency ~= '' then
     redis.call('HSET', name, 'idempotency', idempotency)
-    redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint,
-      'ids', ids_before .. table.concat(ids, ' '))
+    redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint, 'ids', ids)
   end
-  add_link(job.id)
+  add_link(job)
   enqueue(job)
 end
 count('jobs_submitted', model, #jobs)
@@ -97,4 +91,4 @@ for _, offer in ipairs(known_offers(queue)) do
   for _, job in ipairs(jobs) do met = met + (meets(offer, job) and 1 or 0) end
   if met > 0 then messages[#messages + 1] = {route_of(queue, offer), met} end
 end
-return {'stored', table.concat(ids, ' '), messages}
+return {'stored', ids, messages}

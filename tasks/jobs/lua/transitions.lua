@@ -71,12 +71,15 @@ end
 local MODEL_REMOVED = failure('model_removed', 'The model was removed before this job could end.')
 
 -- A job's part of a conversation gets a key of its own, since later jobs may need it for longer.
-local function add_link(id)
+local function add_link(job)
+  local id = job.id
   local link = hash(key('job', id), {'follows', 'items'})
   if not link.items then return end
   redis.call('HDEL', key('job', id), 'items')
   redis.call('HSET', key('link', id), 'follows', link.follows, 'items', link.items,
-    'has_job', 1, 'followers', 0)
+    'has_job', 1, 'followers', 0, 'owner', job.owner)
+  charge_storage(job.owner, key('job', id), -#link.items)
+  charge_storage(job.owner, key('link', id), #link.items)
   if redis.call('EXISTS', key('link', link.follows)) == 1 then
     redis.call('HINCRBY', key('link', link.follows), 'followers', 1)
   end
@@ -93,6 +96,7 @@ local function drop_links(id)
   while link.followers == '0' and not link.has_job do
     if links_left == 0 then return redis.call('SADD', key('loose_links'), id) end
     links_left = links_left - 1
+    free_storage(redis.call('HGET', key('link', id), 'owner') or '', key('link', id))
     redis.call('DEL', key('link', id))
     id = link.follows
     if redis.call('EXISTS', key('link', id)) == 0 then return end
@@ -120,11 +124,12 @@ end
 
 -- A delivery holds all that its event needs, since it may outlive its job or batch.
 local function notify(subject, id, status, reason)
-  local webhook = redis.call('HGET', subject, 'webhook')
-  if not webhook then return end
-  redis.call('HSET', key('delivery', id), 'subject', subject, 'webhook', webhook, 'created', now,
-    'status', status, 'reason', reason, 'metadata', redis.call('HGET', subject, 'metadata'),
-    'owner', redis.call('HGET', subject, 'owner'))
+  local found = hash(subject, {'webhook', 'metadata', 'owner'})
+  if not found.webhook then return end
+  redis.call('HSET', key('delivery', id), 'subject', subject, 'webhook', found.webhook,
+    'created', now, 'status', status, 'reason', reason, 'metadata', found.metadata,
+    'owner', found.owner)
+  charge_storage(found.owner, key('delivery', id), RECORD_BYTES + #found.webhook + #found.metadata)
   redis.call('ZADD', key('deliveries'), now, id)
 end
 
@@ -168,6 +173,7 @@ local function discard(job)
   free_storage(job.owner, key('job', job.id))
   redis.call('UNLINK', unpack(keys_of(job)))
   release_link(job.id)
+  note_erasure()
 end
 
 local function erase(job)

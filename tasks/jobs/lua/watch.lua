@@ -8,6 +8,9 @@ local GAP_MS = math.min(3000, math.max(1500, 0.6 * LEASE_MS))
 -- The time for a beat to show that a worker has only lost a connection: from when that is noticed,
 -- and from when its next beat is due.
 local GRACE_MS, LATE_MS = 600, 400
+-- The sets whose scores say when a wait is over.
+local WAITS = {'leaseholders', 'feeding', 'feeding:embeddings', 'deliveries', 'deadlines',
+  'loading', 'troubles', 'apis'}
 
 local store = hash(key('store'), {'format', 'watched_at', 'reaped_at'})
 local since = now - (tonumber(store.watched_at) or 0)
@@ -50,10 +53,15 @@ end
 
 -- Nobody reaped for a while, so nobody could renew either: Redis was away, or its clock jumped.
 local was_away = since < 0 or since > GAP_MS
-local holders = was_away and redis.call('ZRANGE', LEASES, 0, -1, 'WITHSCORES') or {}
-for i = 1, #holders, 2 do
-  local lapses = since < 0 and holders[i + 1] + since or holders[i + 1]
-  redis.call('ZADD', LEASES, math.max(lapses, now + LEASE_MS), holders[i])
+-- A clock that was set back would make every wait longer by as much.
+for _, name in ipairs(since < 0 and WAITS or {}) do
+  local waits = redis.call('ZRANGEBYSCORE', key(name), now + LEASE_MS, '+inf', 'WITHSCORES')
+  for i = 1, #waits, 2 do
+    redis.call('ZADD', key(name), math.max(waits[i + 1] + since, now + LEASE_MS), waits[i])
+  end
+end
+for _, worker in ipairs(was_away and redis.call('ZRANGE', LEASES, 0, -1) or {}) do
+  redis.call('ZADD', LEASES, 'GT', now + LEASE_MS, worker)
 end
 notice_closed()
 

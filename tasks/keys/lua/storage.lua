@@ -1,20 +1,31 @@
--- Shared: what a key that has a quota keeps in Redis. `sizes:OWNER` has the bytes of each job and
--- file under the name of its main Redis key, and `stored:OWNER` when to see whether it has expired.
+-- Shared: the one account of what a key with a quota keeps in Redis. `usage:OWNER` has the quota and
+-- the total, `sizes:OWNER` the bytes of each thing under the name of its main Redis key, and
+-- `stored:OWNER` when to see whether that has expired.
 
-local function has_quota(owner)
-  return owner ~= '' and redis.call('HEXISTS', key('usage', owner), 'stored_bytes') == 1
+-- For a thing's own record, or many tiny ones would be free.
+local RECORD_BYTES = 1024
+
+local function quota_of(owner)
+  return owner ~= '' and tonumber(redis.call('HGET', key('usage', owner), 'max_storage'))
+end
+
+local function set_quota(record)
+  local id, most = record:match('^{"id":"([%w_]+)"'), record:match('"max_storage":(%d+)}$')
+  if most then redis.call('HSET', key('usage', id), 'max_storage', most) end
 end
 
 local function look_again(owner, name, at)
-  if has_quota(owner) then redis.call('ZADD', key('stored', owner), 'XX', at, name) end
+  if quota_of(owner) then redis.call('ZADD', key('stored', owner), 'XX', at, name) end
 end
 
--- Count `bytes` more, or fewer, for something that the key keeps.
+-- Count `bytes` more, or fewer, for something that the key keeps. Answers whether it has a quota.
 local function charge_storage(owner, name, bytes)
+  if not quota_of(owner) then return false end
   bytes = string.format('%d', bytes)
   redis.call('HINCRBY', key('sizes', owner), name, bytes)
   redis.call('HINCRBY', key('usage', owner), 'stored_bytes', bytes)
   redis.call('ZADD', key('stored', owner), 'NX', now + 600000, name)
+  return true
 end
 
 local function free_storage(owner, name)
@@ -35,4 +46,17 @@ local function storage_used(owner)
     else free_storage(owner, name) end
   end
   return tonumber(redis.call('HGET', key('usage', owner), 'stored_bytes') or 0)
+end
+
+-- Answers the refusal if the key may not keep `bytes` more, or false.
+local function beyond_quota(owner, bytes)
+  local most = quota_of(owner)
+  local used = most and storage_used(owner)
+  return most and used + bytes > most and {'storage_full', used, bytes, most} or false
+end
+
+-- Answers the refusal if Redis, or the key, has no room for new work of this size, or false.
+local function refuse_storage(owner, bytes)
+  local no_room = lacks_room(bytes)
+  return beyond_quota(owner, bytes) or (no_room and {no_room})
 end

@@ -7,6 +7,7 @@ for _, call in ipairs({
   {'SCARD', name}, {'SADD', name, ''}, {'ZCARD', name}, {'ZADD', name, 1, ''},
   {'XRANGE', name, '-', '+'}, {'XADD', name, '*', '', ''}, {'LPUSH', name, ''}, {'BRPOP', name, 1},
   {'PUBLISH', channel, ''}, {'SUBSCRIBE', channel}, {'UNSUBSCRIBE', channel},
+  {'CONFIG', 'GET', ''},
 }) do
   -- A managed service may have removed a command, or this check.
   local is_known, is_allowed = pcall(redis.acl_check_cmd, unpack(call))

@@ -28,6 +28,11 @@ local function lacks_room(bytes)
   return limit > 0 and used + bytes > 0.8 * limit and 'redis_full'
 end
 
+-- Have the append-only file rewritten soon, since it still holds text that is now gone.
+local function note_erasure()
+  redis.call('HINCRBY', key('store'), 'erasures', 1)
+end
+
 local function hash(name, fields)
   local values, found = redis.call('HMGET', name, unpack(fields)), {}
   for i, field in ipairs(fields) do found[field] = values[i] or nil end

@@ -2,7 +2,7 @@
 even_when_full()
 local DAY_MS = 24 * 3600 * 1000
 local id, try, status, pause_ms, problem = take(), take(), take(), tonumber(take()), take()
-local delivery = hash(key('delivery', id), {'subject', 'created', 'tries', 'receiver'})
+local delivery = hash(key('delivery', id), {'subject', 'created', 'tries', 'receiver', 'owner'})
 -- A try that was overtaken by a later one counts only if it got through.
 if not delivery.subject or (delivery.tries ~= try and status ~= 'delivered') then return nil end
 
@@ -18,6 +18,7 @@ if status == 'pending' then
 else
   redis.call('ZREM', key('deliveries'), id)
   redis.call('DEL', key('delivery', id))
+  free_storage(delivery.owner or '', key('delivery', id))
 end
 if redis.call('EXISTS', delivery.subject) == 1 then
   redis.call('HSET', delivery.subject, 'delivery', table.concat({

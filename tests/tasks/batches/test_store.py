@@ -1,19 +1,19 @@
 import pytest
 
 from benchmarks.rig import wait_for
-from tokenspool.tasks.batches.files import CHUNK_BYTES, FileGoneError, Files, Upload
+from tokenspool.tasks.batches.files import CHUNK_BYTES, Files, Upload
 from tokenspool.tasks.batches.lease import BatchLease, Entry, LeaseLostError, Result
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.batches.store import Batches, NewBatch
-from tokenspool.tasks.errors import OwnerFullError, RedisFullError
+from tokenspool.tasks.errors import FileGoneError, OwnerFullError, RedisFullError
 from tokenspool.tasks.jobs.store import JOBS_PER_CALL, Admission
 from tokenspool.tasks.redis.client import RedisClient
 
 
 def stored(redis, content=b"x", seconds=60, owner=""):
-    upload = Upload(redis)
+    upload = Upload(redis, owner)
     upload.write(content)
-    upload.finish(owner, "in.jsonl", "batch", seconds)
+    upload.finish("in.jsonl", "batch", seconds)
     return upload.id
 
 
@@ -169,3 +169,14 @@ def test_takeovers_are_counted_until_a_feeder_gets_somewhere(bench):
         assert lease.takeovers == 2
         progress(lease)
         assert taken_over().takeovers == 1
+
+
+def test_a_batch_is_taken_over_within_a_lease_after_the_clock_is_set_back(bench):
+    batch_id = created(bench.redis)
+    bench.wait(1)
+    assert BatchLease.adopt(bench.redis)
+    bench.redis.advance(-3600)
+    bench.wait(1)
+    assert not BatchLease.adopt(bench.redis)
+    bench.wait(6)
+    assert BatchLease.adopt(bench.redis).batch_id == batch_id

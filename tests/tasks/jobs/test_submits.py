@@ -1,21 +1,16 @@
 import pytest
 
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError, RedisAwayError
-from tokenspool.tasks.jobs import submits
 from tokenspool.tasks.jobs.store import Admission
-from tokenspool.tasks.jobs.submits import MAX_SCRIPTED_BYTES, Group
+from tokenspool.tasks.jobs.submits import MAX_SCRIPTED_BYTES, Submission
 from tokenspool.tasks.redis.client import key
 
 LARGE = {"prompt": "é" * (MAX_SCRIPTED_BYTES + 1)}
+KEYED = Admission(max_queued=5, idempotency="k", fingerprint="f")
 
 
-@pytest.fixture(autouse=True)
-def groups_of_two(monkeypatch):
-    monkeypatch.setattr(submits, "MAX_JOBS_PER_GROUP", 2)
-
-
-def submit(bench, count, admission, **fields):
-    jobs = [bench.new_job(**fields) for _ in range(count)]
+def submit(bench, count, admission=KEYED, request=LARGE):
+    jobs = [bench.new_job(request=request) for _ in range(count)]
     return bench.store.submit(bench.model.queue, jobs, admission)
 
 
@@ -23,29 +18,45 @@ def stored_jobs(bench):
     return {name for name in bench.key_names() if ":job_" in name}
 
 
-def test_groups_are_one_submit_with_one_limit_and_one_idempotency_key(bench):
-    admission = Admission(max_queued=5, idempotency="k", fingerprint="f")
-    with pytest.raises(QueueFullError):
-        submit(bench, 6, admission)
-    assert not stored_jobs(bench)
-    first = submit(bench, 5, admission)
+def after_staging(monkeypatch, then):
+    stage = Submission.stage
+    monkeypatch.setattr(Submission, "stage", lambda *both: (stage(*both), then()))
+
+
+@pytest.mark.parametrize("fields", [{}, LARGE])
+def test_a_request_has_one_limit_and_one_idempotency_key(bench, fields):
+    first = submit(bench, 5, request=fields)
     assert list(first.messages.values()) == [5]
-    assert submit(bench, 5, admission) == (first.ids, True, {})
+    assert submit(bench, 5, request=fields) == (first.ids, True, {})
     assert [bench.claim().job_id for _ in first.ids] == first.ids
 
 
-def test_a_group_that_is_refused_takes_back_those_before_it(bench, monkeypatch):
-    served, seen = bench.model.queue, []
-    submit_group = bench.store._submit_group
+def test_nothing_is_written_ahead_for_a_request_that_is_refused(bench, monkeypatch):
+    after_staging(monkeypatch, lambda: pytest.fail("it was staged"))
+    with pytest.raises(QueueFullError):
+        submit(bench, 6)
 
-    def third_finds_no_model(queue, *arguments):
-        seen.append(stored_jobs(bench))
-        return submit_group(served if len(seen) < 3 else "gone", *arguments)
 
-    monkeypatch.setattr(bench.store, "_submit_group", third_finds_no_model)
+def test_no_job_of_a_request_runs_if_its_process_dies_midway_and_a_retry_runs_each_once(
+    bench, monkeypatch
+):
+    def die():
+        raise SystemExit
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):  # noqa: PT012
+        after_staging(patched, die)
+        submit(bench, 5)
+    assert bench.claim() is None
+    assert all(bench.redis.call("TTL", name) > 0 for name in stored_jobs(bench))
+    ids = submit(bench, 5).ids
+    assert [each.job_id for each in iter(bench.claim, None)] == ids
+
+
+def test_a_request_that_is_refused_at_the_last_leaves_nothing(bench, monkeypatch):
+    after_staging(monkeypatch, lambda: bench.redis.call("DEL", key("model", bench.model.queue)))
     with pytest.raises(ModelGoneError):
-        submit(bench, 5, Admission(), request=LARGE)
-    assert (len(seen[-1]), stored_jobs(bench)) == (4, set())
+        submit(bench, 5)
+    assert not stored_jobs(bench)
 
 
 def test_a_job_whose_large_fields_went_ahead_is_whole_and_does_not_expire(bench):
@@ -56,7 +67,7 @@ def test_a_job_whose_large_fields_went_ahead_is_whole_and_does_not_expire(bench)
 
 
 def test_a_job_is_not_stored_without_the_fields_that_redis_lost(bench, monkeypatch):
-    monkeypatch.setattr(Group, "stage", lambda group, redis: None)
+    monkeypatch.setattr(Submission, "stage", lambda submission, redis: None)
     with pytest.raises(RedisAwayError):
         bench.submit(request=LARGE)
     assert not stored_jobs(bench)

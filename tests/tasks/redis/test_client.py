@@ -1,4 +1,3 @@
-import logging
 import signal
 
 import pytest
@@ -83,27 +82,12 @@ def test_an_acl_that_jobs_could_not_run_under_is_refused_at_start(server, rules,
     assert str(refusal.value).endswith(f"give the user {ACL}")
 
 
-def test_an_acl_without_info_gets_a_warning(server, caplog):
-    rules = ("reset", "on", ">pw", *ACL.split(), "-info")
-    server.client.execute_command("ACL", "SETUSER", "u", *rules)
-    connect(server.url.replace("//", "//u:pw@")).pool.disconnect()
-    assert "denies INFO, so jobs are accepted until its memory is full" in caplog.text
-
-
 def test_a_store_of_a_later_format_is_refused_untouched(deployment):
     server = deployment.redis()
     server.client.hset(key("store"), "format", 3)
     with pytest.raises(StartError, match="store format 3"):
         connect(server.url)
     assert server.client.hget(key("store"), "format") == "3"
-
-
-def test_a_redis_that_could_lose_jobs_gets_a_warning(deployment, caplog):
-    server = deployment.redis("--maxmemory-policy", "allkeys-lru", "--appendonly", "no")
-    with caplog.at_level(logging.WARNING):
-        connect(server.url)
-    assert "noeviction" in caplog.text
-    assert "appendonly" in caplog.text
 
 
 def test_a_wrong_password_is_named_and_not_shown(deployment):

@@ -3,7 +3,9 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from benchmarks.rig import wait_for
@@ -239,3 +241,24 @@ def test_the_first_key_locks_the_api_and_nothing_opens_it_again(deployment):
     deployment.server.client.flushall()
     wait_for(lambda: deployment.server.client.hget("tokenspool:store", "secret"))
     assert http.get("/v1/jobs", headers=bearer(secret)).status_code == 401
+    deployment.first_api.kill()
+    deployment.first_api.start()
+    deployment.first_api.says("Redis has lost its API keys.* delete (.*locked) and")
+    assert deployment.client(deployment.first_api).get("/v1/jobs").status_code == 401
+
+
+def test_revoking_a_key_closes_its_streams_and_waits_and_no_other_key_s(locked, user):
+    ann, bob = user(), user()
+    job, others = ann.job(ann.submit("[hold:1]")), bob.submit("[hold:1]")
+    by_token = locked.anonymous.stream("GET", job["stream_url"])
+    with ThreadPoolExecutor() as pool, bob.follow(others) as kept:
+        waiting = pool.submit(ann.job, job["id"], wait=600)
+        with ann.follow(job["id"]) as events, by_token as response:
+            wait_for(lambda: locked.server.client.pubsub_channels(f"*end:{job['id']}"))
+            locked.keys.revoke(ann.key)
+            for read in (lambda: list(events), response.read, waiting.result):
+                with pytest.raises(httpx.TransportError):
+                    read()
+        bob.cancel(others)
+        assert logged(kept)[-1]["status"] == "cancelled"
+    assert locked.admin.cancel(job["id"])["status"] == "cancelled"

@@ -30,9 +30,9 @@ def fragile(redis_program):
 def outcome(deployment, bodies):
     """The batch at its end, and its lines' error codes. It asks Redis, since the API is dying."""
     redis = connect(deployment.redis_url)
-    upload, batches, files = Upload(redis), Batches(redis), Files(redis)
+    upload, batches, files = Upload(redis, ""), Batches(redis), Files(redis)
     upload.write(lines_of(bodies).encode())
-    upload.finish("", "in.jsonl", "batch", 600)
+    upload.finish("in.jsonl", "batch", 600)
     batch_id = batches.create(NewBatch(upload.id, "/v1/jobs", "1h", 3600, 600, {}, {}), Admission())
     batch = wait_for(lambda: (found := batches.get(batch_id)).status in ENDS and found, 180)
     errors = map(json.loads, b"".join(files.read(files.get(batch.error_file))).splitlines())

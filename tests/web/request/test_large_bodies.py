@@ -14,7 +14,7 @@ from tokenspool.web.request.large_bodies import LARGE_BYTES
 def test_one_keys_large_bodies_hold_up_neither_its_small_ones_nor_another_keys(monkeypatch):
     monkeypatch.setattr(large_bodies, "MAX_BYTES_PER_KEY", 5 * LARGE_BYTES)
     app = Flask(__name__)
-    app.teardown_request(large_bodies.release)
+    app.teardown_request(lambda _: large_bodies.release())
 
     @contextmanager
     def open_request(owner, mebibytes):

@@ -31,9 +31,9 @@ def test_new_work_is_refused_before_the_disk_is_full_and_accepted_work_ends(
     watch.look()
     with pytest.raises(DiskLowError):
         bench.submit()
-    (upload := Upload(bench.redis)).write(b"x")
+    (upload := Upload(bench.redis, "")).write(b"x")
     with pytest.raises(DiskLowError):
-        upload.finish("", "name", "batch", 60)
+        upload.finish("name", "batch", 60)
     bench.append(bench.claim(), 0, [7], finish_reason="stop")
     assert bench.token_ids(job_id) == [7]
 

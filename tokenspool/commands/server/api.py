@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     from gevent import monkey
 
     monkey.patch_all()
-    from tokenspool.commands.server.keyless import check_keys
-    from tokenspool.tasks.redis.client import connect
+    from tokenspool.commands.server.keyless import check_keys, with_kept_key
+    from tokenspool.tasks.redis.durability import connect_to_serve
     from tokenspool.web.server import Server, allow_open_files
 
     configure_logging("api", settings.log_level, settings.log_format)
@@ -39,8 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
         if is_alone
         else socket.socket(fileno=arguments.listen_fd)
     )
-    redis = connect(settings.redis_url)
+    redis = connect_to_serve(settings)
     if is_alone:
+        settings = with_kept_key(settings)
         check_keys(settings, redis)
     redis.pool.disconnect()
     allow_open_files(settings)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenspool.commands.server.up.settings import UpSettings
-from tokenspool.commands.server.up.storage import find_server, own_redis, running_redis
+from tokenspool.commands.server.up.storage import own_redis, running_redis
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.settings import ProcessSettings
@@ -22,16 +22,18 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def open_store(arguments: argparse.Namespace, may_create: bool = False) -> Iterator[RedisClient]:
     """Connect to it. If `up` is not running in the folder, run its Redis meanwhile."""
-    folder = from_arguments(UpSettings, arguments).folder
+    up = from_arguments(UpSettings, arguments)
     try:
-        if url := arguments.redis_url or running_redis(folder):
+        if url := arguments.redis_url or running_redis(up.redis_folder):
             yield connect(url)
-        elif find_server() and (may_create or folder.is_dir()):
-            print(f"`tokenspool up` is not running; using its data in {folder}.", file=sys.stderr)
-            with own_redis(folder) as (url, _):
-                yield connect(url)
+        elif may_create or up.folder.is_dir():
+            print(
+                f"`tokenspool up` is not running; using its data in {up.folder}.", file=sys.stderr
+            )
+            with own_redis(up.redis_folder) as redis:
+                yield connect(redis.url)
         else:
-            raise not_running(folder)
+            raise not_running(up.folder)
     except RedisAwayError as error:
         raise StartError(str(error)) from error
 

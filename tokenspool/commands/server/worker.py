@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = from_arguments(WorkerSettings, arguments)
     if not settings.redis_url:
-        folder = from_arguments(UpSettings, arguments).folder
-        if not (url := running_redis(folder)):
-            raise not_running(folder)
+        up = from_arguments(UpSettings, arguments)
+        if not (url := running_redis(up.redis_folder)):
+            raise not_running(up.folder)
         settings = replace(settings, redis_url=url)
     configure_logging("worker", settings.log_level, settings.log_format)
     # Imported here, so that --help does not wait for it.

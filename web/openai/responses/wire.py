@@ -11,6 +11,7 @@ from typing import Any
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import View, as_response
+from tokenspool.tasks.redis.records import dump_large, load_large
 from tokenspool.web.chat.message import call_id
 from tokenspool.web.openai.choices import DONE, KEEP_ALIVE
 from tokenspool.web.openai.jobs import created
@@ -105,14 +106,18 @@ class Replay:
 
     def __init__(self, job_id: str, view: View):
         self.id = response_id(job_id)
-        self.job_id, self._view = job_id, as_response(view)
-        self._parser = OutputParser(self._view["reading"])
+        view = as_response(view)
+        self.job_id, self._model = job_id, view["model"]
+        self._is_background = view["shown"]["background"]
+        # As objects, a request's tools can take many times the memory while its stream waits.
+        self._shown = dump_large(view["shown"])
+        self._parser = OutputParser(view["reading"])
         self._items: list[OutputItem] = []
         # Tokens that have had no text yet, such as the first bytes of a character.
         self._unshown: list[Token] = []
 
     def start(self) -> list[Event]:
-        status = "queued" if self._view["shown"]["background"] else "in_progress"
+        status = "queued" if self._is_background else "in_progress"
         return [{"type": "response.created", "response": self.response(status)}]
 
     def token(self, token: Token) -> list[Event]:
@@ -144,11 +149,11 @@ class Replay:
             "object": "response",
             "created_at": created(self.job_id),
             "status": status,
-            "model": self._view["model"],
+            "model": self._model,
             "output": [item.shown() for item in self._items],
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **UNLESS_SHOWN,
-            **self._view["shown"],
+            **load_large(self._shown),
         }
 
     def _take(self, pieces: list[Piece]) -> list[Event]:

@@ -57,8 +57,8 @@ def test_an_admin_lists_chooses_and_removes(deployment, models, way):
 def test_the_folder_of_a_stopped_up_is_used_and_the_command_line_beats_a_variable(
     deployment, models
 ):
-    with own_redis(deployment.folder) as (url, _):
-        Bench(connect(url), model_of("kept"))
+    with own_redis(deployment.folder / "redis") as own:
+        Bench(connect(own.url), model_of("kept"))
     unused = "http://127.0.0.1:1"
     status, table, said = models("list", "--data-dir", deployment.folder, TOKENSPOOL_URL=unused)
     assert (status, "kept" in table, "is not running" in said) == (0, True, True)

@@ -4,12 +4,9 @@ import logging
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import time
 from pathlib import Path
-
-from tokenspool.errors import StartError
 
 log = logging.getLogger(__name__)
 
@@ -17,31 +14,26 @@ MANIFEST = Path("appendonlydir", "appendonly.aof.manifest")
 BYTES_PER_READ = 2**20
 
 
-def cut_zeros(folder: Path) -> None:
-    """Cut off the zeros that end the AOF where its length reached the disk and its data did not.
+def clean_up(folder: Path) -> None:
+    """Remove what a crash leaves: half a rewrite, and zeros at the end of the AOF.
 
-    A sound file ends with a line break. Redis itself drops the half command that may be left.
+    Zeros stand where a file's length reached the disk and its data did not, so they are of writes
+    that were never answered. A sound file ends with a line break. Redis itself drops the half
+    command that may be left.
     """
-    if not (file := _last_file(folder)):
-        return
-    try:
-        if (size := file.stat().st_size) == (sound := _length_without_zeros(file)):
-            return
-        copy = _copy_name(folder, file)
-        kept = f"It is kept as it was in {copy}"
-        try:
-            shutil.copyfile(file, copy)
-        except OSError as error:
-            copy.unlink(missing_ok=True)
-            kept = f"No copy could be kept ({error.strerror})"
+    for half in (*folder.glob("temp-*.aof"), *folder.glob("appendonlydir/temp-*")):
+        half.unlink()
+    file = _last_file(folder)
+    if file and (size := file.stat().st_size) > (sound := _length_without_zeros(file)):
         os.truncate(file, sound)
-    except OSError as error:
-        raise StartError(f"cannot open {file}: {error.strerror}") from error
-    log.warning(
-        "%s ended in %d zeros, as after a power cut, and they were cut off. The last moments'"
-        " writes may be lost. %s.",
-        *(file, size - sound, kept),
-    )
+        log.info(
+            "%s ended in %d zeros, as after a power cut, which are cut off", file, size - sound
+        )
+
+
+def snapshot_name(folder: Path) -> str:
+    """Name the file with which the AOF begins. Each rewrite makes one with a new name."""
+    return "".join(_names(folder, "b"))
 
 
 def explain_damage(program: str, folder: Path) -> str | None:
@@ -57,7 +49,8 @@ def explain_damage(program: str, folder: Path) -> str | None:
     pattern = rf"filename={re.escape(file.name)}, size=(\d+), ok_up_to=(\d+)"
     if not (found := re.search(pattern, said.decode(errors="replace"))) or found[1] == found[2]:
         return None
-    name, copy = shlex.quote(str(file)), shlex.quote(str(_copy_name(folder, file)))
+    name = shlex.quote(str(file))
+    copy = shlex.quote(str(folder / f"{file.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"))
     return (
         f"Redis's data is damaged at byte {found[2]} of {found[1]}. Restore a backup, or drop"
         f" what was written from there on: cp {name} {copy} && truncate -s {found[2]} {name}"
@@ -65,11 +58,15 @@ def explain_damage(program: str, folder: Path) -> str | None:
 
 
 def _last_file(folder: Path) -> Path | None:
-    try:
-        names = re.findall(r"^file (\S+) .*type i", (folder / MANIFEST).read_text(), re.M)
-    except (OSError, ValueError):
-        return None
+    names = _names(folder, "i")
     return (folder / MANIFEST).with_name(names[-1]) if names else None
+
+
+def _names(folder: Path, kind: str) -> list[str]:
+    try:
+        return re.findall(rf"^file (\S+) .*type {kind}", (folder / MANIFEST).read_text(), re.M)
+    except (OSError, ValueError):
+        return []
 
 
 def _length_without_zeros(file: Path) -> int:
@@ -81,7 +78,3 @@ def _length_without_zeros(file: Path) -> int:
                 return start + len(rest)
             end = start
     return 0
-
-
-def _copy_name(folder: Path, file: Path) -> Path:
-    return folder / f"{file.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -13,7 +13,7 @@ class UpSettings:
     )
     redis_memory: int | None = option(
         None,
-        "its memory limit; new work is refused above 80 percent of it"
+        "Redis's memory limit; new work is refused above 80 percent of it"
         " (default: a quarter of the memory, at most 8GB)",
         size(10**7),
         metavar="SIZE",
@@ -26,3 +26,7 @@ class UpSettings:
     @property
     def folder(self) -> Path:
         return Path(self.data_dir).expanduser().absolute()
+
+    @property
+    def redis_folder(self) -> Path:
+        return self.folder / "redis"

@@ -1,48 +1,46 @@
-"""The Redis that `up` brings when it is given none: private, durable, in the data folder."""
+"""The Redis that we run ourselves: private, and with every write on disk before its answer."""
 
 import contextlib
 import fcntl
 import logging
 import os
-import re
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from tokenspool.commands.server.up.aof import cut_zeros, explain_damage
+from tokenspool.commands.server.up.aof import clean_up, explain_damage
 from tokenspool.commands.server.up.child import Child, stop
+from tokenspool.commands.server.up.erasure import Eraser
+from tokenspool.commands.server.up.redis_program import RECORD, server_for
 from tokenspool.errors import StartError
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.redis.client import connect, is_full
 from tokenspool.workers.engine.memory.host import memory_limit
 
 log = logging.getLogger(__name__)
 
-SERVERS = ("redis-server", "valkey-server")
 # A socket's path has room for little more than this.
 MAX_SOCKET_PATH_BYTES = 100
-DURABLE = "--port 0 --appendonly yes --appendfsync everysec --maxmemory-policy noeviction"
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--maxmemory-policy", "noeviction")
 MAX_DEFAULT_MEMORY = 8 * 10**9
-STAND_IN = (
-    "No redis-server 7 or later was found, so jobs are kept in memory and last only until this"
-    " stops. For durable jobs, install one: apt install redis-server, brew install redis, or"
-    " conda install -c conda-forge redis-server."
-)
 
 
-def find_server() -> str | None:
-    """Return the path of a Redis or Valkey server of version 7 or later."""
-    folders = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.prefix, "bin"))])
-    for program in filter(None, (shutil.which(name, path=folders) for name in SERVERS)):
-        with contextlib.suppress(OSError):
-            said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-            if (version := re.search(r"v=(\d+)", said)) and int(version[1]) >= 7:
-                return program
-    return None
+@dataclass(frozen=True)
+class OwnRedis:
+    url: str
+    folder: Path
+    child: Child
+    eraser: Eraser
+
+    def keep_running(self) -> None:
+        """Restart it if it has ended, and drop erased text from its file, without waiting."""
+        failures = self.child.failures
+        self.child.keep_running()
+        if self.child.failures != failures and is_full(self.folder):
+            log.error("The disk of %s is full. Redis runs again once it has room.", self.folder)
+        self.eraser.look()
 
 
 def default_memory() -> int:
@@ -51,74 +49,78 @@ def default_memory() -> int:
 
 
 @contextlib.contextmanager
-def own_redis(data_dir: Path, memory: int | None = None) -> Iterator[tuple[str, Child]]:
-    """Run a Redis in `data_dir`. Yield its URL, once it answers, and its process."""
+def own_redis(folder: Path, memory: int | None = None, umask: int = 0o077) -> Iterator[OwnRedis]:
+    """Run a Redis in `folder`, for a `with`. Those whom `umask` keeps out cannot use it."""
     with contextlib.ExitStack() as stack:
-        folder = data_dir / "redis"
-        lock = stack.enter_context(_locked(folder))
-        socket = folder / "redis.sock"
-        if len(bytes(socket)) > MAX_SOCKET_PATH_BYTES:
-            socket = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")), socket.name)
-        socket.unlink(missing_ok=True)
-        if program := find_server():
-            where = ["--dir", str(folder), "--unixsocket", str(socket), "--unixsocketperm", "600"]
-            command = [program, *DURABLE.split(), "--save", "", *where, "--logfile", "redis.log"]
-            command += ["--maxmemory", str(memory or default_memory())]
-            cut_zeros(folder)
-        else:
-            log.warning(STAND_IN)
-            if memory:
-                log.warning("Without redis-server, --redis-memory has no effect")
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "tokenspool.commands.server.up.stand_in",
-                str(socket),
-            ]
+        try:
+            lock = stack.enter_context(_locked(folder, umask))
+            program = server_for(folder)
+            clean_up(folder)
+            socket = folder / "redis.sock"
+            if len(bytes(socket)) > MAX_SOCKET_PATH_BYTES:
+                short = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+                socket = Path(short, socket.name)
+            socket.unlink(missing_ok=True)
+            (folder / "url").write_text(url := f"unix://{quote(str(socket))}")
+            _sync(folder)
+        except OSError as error:
+            raise StartError(
+                f"cannot write to {folder} ({error.strerror}); set --data-dir"
+            ) from error
+        stack.callback((folder / "url").unlink, missing_ok=True)
+        command = [program, *DURABLE, "--save", "", "--maxmemory", str(memory or default_memory())]
+        command += ["--port", "0", "--unixsocket", str(socket)]
+        command += ["--dir", str(folder), "--logfile", "redis.log"]
         # The server holds the lock too, so that no second one starts while it is still writing.
-        child = Child("Redis", command, pass_fds=[lock])
+        child = Child("Redis", command, pass_fds=[lock], umask=umask)
         stack.callback(stop, [child], 60)
         while not socket.exists():
             _check_alive(child, program, folder)
             time.sleep(0.02)
-        url = f"unix://{quote(str(socket))}"
         try:
-            connect(url).pool.disconnect()
+            redis = connect(url)
         except StartError:
             _check_alive(child, program, folder)
             raise
-        try:
-            (folder / "url").write_text(url)
-        except OSError as error:
-            raise StartError(f"cannot write to {folder} ({error.strerror})") from error
-        stack.callback((folder / "url").unlink, missing_ok=True)
-        yield url, child
+        stack.callback(redis.pool.disconnect)
+        eraser = Eraser(redis, folder)
+        stack.callback(eraser.finish)
+        yield OwnRedis(url, folder, child, eraser)
 
 
-def running_redis(data_dir: Path) -> str | None:
-    """Return the URL of the Redis of an `up` that runs in this folder now."""
+def running_redis(folder: Path) -> str | None:
+    """Return the URL of the Redis that runs in this folder now."""
     with contextlib.suppress(OSError, StartError):
-        url = (data_dir / "redis" / "url").read_text()
+        url = (folder / "url").read_text()
         connect(url, patience=0).pool.disconnect()
         return url
     return None
 
 
-def _check_alive(child: Child, program: str | None, folder: Path) -> None:
+def _check_alive(child: Child, program: str, folder: Path) -> None:
     if child.has_ended:
-        damage = program and explain_damage(program, folder)
-        raise StartError(damage or f"Redis {child.ending}; {folder / 'redis.log'} says why")
+        cause = "its disk is full" if is_full(folder) else f"{folder / 'redis.log'} says why"
+        raise StartError(explain_damage(program, folder) or f"Redis {child.ending}; {cause}")
+
+
+def _sync(folder: Path) -> None:
+    """Put the folder's place in the tree on disk. Redis does that only for what is in it."""
+    for path in (folder / RECORD, folder, *folder.parents):
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[int]:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = (folder / "lock").open("a")
-    except OSError as error:
-        raise StartError(f"cannot write to {folder} ({error.strerror}); set --data-dir") from error
-    with file:
+def _locked(folder: Path, umask: int) -> Iterator[int]:
+    folder.mkdir(parents=True, exist_ok=True)
+    # A folder that was copied from a backup may be open to everyone.
+    if folder.stat().st_mode & umask:
+        folder.chmod(0o777 & ~umask)
+    with (folder / "lock").open("a") as file:
         # The Redis of an `up` that was killed may need a moment to finish.
         for _ in range(30):
             with contextlib.suppress(BlockingIOError):
@@ -126,5 +128,5 @@ def _locked(folder: Path) -> Iterator[int]:
                 break
             time.sleep(0.1)
         else:
-            raise StartError(f"another tokenspool uses {folder.parent}; stop it, or set --data-dir")
+            raise StartError(f"another tokenspool uses {folder}; stop it, or set --data-dir")
         yield file.fileno()

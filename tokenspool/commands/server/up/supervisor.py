@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tokenspool.commands.server.keyless import check_keys
+from tokenspool.commands.server.keyless import check_keys, with_kept_key
 from tokenspool.commands.server.processes import listen, url_of
-from tokenspool.commands.server.up.child import Child
-from tokenspool.commands.server.up.storage import own_redis
+from tokenspool.commands.server.up.storage import OwnRedis, own_redis
 from tokenspool.commands.server.up.workers import WorkerSupervisor
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
 
@@ -34,7 +33,7 @@ class Supervisor(WorkerSupervisor):
     ):
         super().__init__(workers, output=output)
         self._api_settings, self._data_dir, self._redis_memory = api, data_dir, redis_memory
-        self._storage: Child | None = None
+        self._storage: OwnRedis | None = None
 
     def keep_running(self) -> None:
         if self._storage:
@@ -42,19 +41,24 @@ class Supervisor(WorkerSupervisor):
         super().keep_running()
 
     def _start(self) -> None:
-        api = self._api_settings
+        api = with_kept_key(self._api_settings)
         listener = self._stack.enter_context(listen(api.host, api.port))
-        self.url, redis_url = url_of(listener), api.redis_url
-        if not redis_url:
-            storage = own_redis(self._data_dir, self._redis_memory)
-            redis_url, self._storage = self._stack.enter_context(storage)
-            api = replace(api, redis_disk=api.redis_disk or str(self._data_dir / "redis"))
-        self.needs_key = check_keys(api, self._connect(redis_url))
+        self.url = url_of(listener)
+        if not api.redis_url:
+            folder = self._data_dir / "redis"
+            self._storage = self._stack.enter_context(own_redis(folder, self._redis_memory))
+            api = replace(
+                api,
+                redis_url=self._storage.url,
+                redis_disk=api.redis_disk or str(folder),
+                locked_file=api.locked_file or str(self._data_dir / "locked"),
+            )
+        self.needs_key = check_keys(api, self._connect(api))
         if self._storage:
-            log.info("Redis is at %s", redis_url)
-        self._start_workers(redis_url)
+            log.info("Redis is at %s", api.redis_url)
+        self._start_workers(api.redis_url)
         # Its workers stop with it, so there is little for the API to wait for.
-        self._spawn("The API", "api", replace(api, redis_url=redis_url, grace=0.5), listener)
+        self._spawn("The API", "api", replace(api, grace=0.5), listener)
 
     def _is_ready(self) -> bool:
         return super()._is_ready() and self._api_is_ready()

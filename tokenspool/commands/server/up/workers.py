@@ -16,10 +16,11 @@ from tokenspool.commands.server.up.child import Child, stop
 from tokenspool.commands.server.up.engine import Engine, stop_engines
 from tokenspool.errors import StartError
 from tokenspool.options import ENVIRONMENT_PREFIX, to_environment
-from tokenspool.tasks.config.settings import ProcessSettings, WorkerSettings
+from tokenspool.tasks.config.settings import ProcessSettings, ServingSettings, WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import RedisClient, connect
+from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.tasks.redis.durability import connect_to_serve
 from tokenspool.workers.sources.adapters import one_for_each_name
 
 POLL_INTERVAL = 0.1
@@ -80,12 +81,11 @@ class WorkerSupervisor:
             child.keep_running()
 
     def _start(self) -> None:
-        redis_url = self._worker_settings[0].redis_url
-        self._connect(redis_url)
-        self._start_workers(redis_url)
+        self._connect(settings := self._worker_settings[0])
+        self._start_workers(settings.redis_url)
 
-    def _connect(self, redis_url: str) -> RedisClient:
-        redis = connect(redis_url)
+    def _connect(self, settings: ServingSettings) -> RedisClient:
+        redis = connect_to_serve(settings)
         self._stack.callback(redis.pool.disconnect)
         self.registry = Registry(redis)
         return redis

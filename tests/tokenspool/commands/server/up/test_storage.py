@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("redis_program")
 
 @contextlib.contextmanager
 def opened(folder, memory=None):
-    with storage.own_redis(folder, memory) as (url, _), redis.from_url(url) as client:
+    with storage.own_redis(folder / "redis", memory) as own, redis.from_url(own.url) as client:
         yield client
 
 
@@ -29,15 +29,11 @@ def aof(tmp_path):
 
 
 @pytest.mark.parametrize(("lost", "zeros", "kept"), [(0, 2**20 + 1, 2), (50, 50, 0), (50, 4096, 0)])
-def test_zeros_at_the_end_are_cut_off_and_a_copy_is_kept(tmp_path, aof, caplog, lost, zeros, kept):
+def test_zeros_at_the_end_are_cut_off(tmp_path, aof, lost, zeros, kept):
     sound = aof.read_bytes()
-    aof.write_bytes(damaged := sound[: len(sound) - lost] + bytes(zeros))
+    aof.write_bytes(sound[: len(sound) - lost] + bytes(zeros))
     with opened(tmp_path) as client:
         assert (client.exists("first", "first too"), client.exists("last", "last too")) == (2, kept)
-    [copy] = (tmp_path / "redis").glob("*.damaged-*")
-    assert copy.read_bytes() == damaged
-    assert f"ended in {zeros} zeros" in caplog.text
-    assert str(copy) in caplog.text
 
 
 def test_other_damage_is_refused_with_a_command_that_mends_it(tmp_path, aof):
@@ -58,4 +54,10 @@ def test_it_has_a_memory_limit(tmp_path, monkeypatch, host, given, limit):
     monkeypatch.setattr(storage, "memory_limit", lambda: int(host))
     with opened(tmp_path, given) as client:
         assert client.info()["maxmemory"] == limit
-    assert not list((tmp_path / "redis").glob("*.damaged-*"))
+
+
+def test_it_syncs_each_write_and_closes_a_copied_folder_to_others(tmp_path):
+    (tmp_path / "redis").mkdir(0o755)
+    with opened(tmp_path) as client:
+        assert client.config_get("appendfsync") == {"appendfsync": "always"}
+        assert (tmp_path / "redis").stat().st_mode & 0o077 == 0

@@ -95,10 +95,11 @@ def test_jobs_outlive_kill_9_of_everything(deployment, tiny_model):
 
 
 @pytest.mark.slow
-def test_with_no_redis_and_no_compiler_it_says_so_and_still_serves(
+def test_from_a_wheel_with_no_redis_and_no_compiler_it_gets_a_redis_and_serves(
     deployment, tiny_model, tmp_path
 ):
     bare = {"PATH": str(tmp_path), "CC": "", "TOKENSPOOL_KERNEL_DIR": str(tmp_path)}
+    bare["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     program = install_wheel(tmp_path)
     # A folder whose own modules have our packages' names.
     for name in ("tasks", "web", "workers"):
@@ -106,7 +107,7 @@ def test_with_no_redis_and_no_compiler_it_says_so_and_still_serves(
     options = ("--model", tiny_model, "--devices", "cpu")
     up = start_up(deployment, *options, program=program, env=bare, cwd=tmp_path)
     with client_of(up) as http:
-        assert "last only until this stops" in up.output
+        assert "Getting redis-server from conda-forge" in up.output
         assert "no C compiler" in up.output
         job_id = http.submit("once", max_tokens=40)
         assert text_of(http.events(job_id)) == http.result(job_id)["text"]
@@ -224,8 +225,14 @@ class TestOneClearLine:
             "--redis-memory", "1GB", "--redis-url", f"unix://{tmp_path}/no"
         )
 
+    @pytest.mark.parametrize("command", ["up", "api", "worker"])
+    def test_a_redis_that_would_lose_jobs(self, command, deployment):
+        url = deployment.redis("--appendonly", "no").url
+        env = {"TOKENSPOOL_PORT": "0", "TOKENSPOOL_REDIS_URL": url}
+        assert "--allow-data-loss" in refusal(command, env=env)
+
     def test_a_data_folder_in_use(self, up, tmp_path):
-        with own_redis(tmp_path):
+        with own_redis(tmp_path / "redis"):
             assert "another tokenspool uses" in up()
             assert Path(tmp_path, "redis").stat().st_mode & 0o077 == 0
 

@@ -1,4 +1,4 @@
-"""Getting a program from a package manager, with no service started and no password asked for."""
+"""Getting a program from Debian's packages, with no service started and no password asked for."""
 
 import functools
 import os
@@ -23,14 +23,6 @@ def run(*command: str | Path, cwd: str | None = None) -> str | None:
     return None if done.returncode else done.stdout
 
 
-def from_conda_forge(package: str, program: str, build: str = "") -> Path | None:
-    prefix, channel = TOOLS / package, ("--override-channels", "-c", "conda-forge")
-    for manager in ("micromamba", "mamba", "conda"):
-        if not (prefix / "bin" / program).exists():
-            run(manager, "create", "-y", "-p", prefix, *channel, package + build)
-    return _if_there(prefix / "bin" / program)
-
-
 def from_apt(package: str, path: str) -> Path | None:
     """Only for a package that has no service of its own."""
     settings = [f"{name}={value}" for name, value in UNATTENDED.items()]
@@ -49,20 +41,13 @@ def from_apt_unpacked(package: str, path: str, name: str) -> Path | None:
         prefix.mkdir(parents=True, exist_ok=True)
         for archive in Path(downloads).glob("*.deb"):
             run("dpkg", "--extract", archive, prefix)
-    if not (found := _if_there(prefix / path)):
+    if not (program := _if_there(prefix / path)):
         return None
-    # Redis does what its file's name says.
-    program = found.rename(found.with_name(name))
     libraries = ":".join(sorted({str(each.parent) for each in prefix.rglob("*.so*")}))
     wrapper = prefix / name
     wrapper.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{program}" "$@"\n')
     wrapper.chmod(0o755)
     return wrapper
-
-
-def from_brew(package: str, program: str) -> Path | None:
-    prefix = run("brew", "install", package) is not None and run("brew", "--prefix", package)
-    return _if_there(Path(prefix.strip(), "bin", program)) if prefix else None
 
 
 def _download(package: str, folder: str) -> bool:
