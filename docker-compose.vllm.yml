@@ -6,17 +6,19 @@ x-model: &model ${TOKENSPOOL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 
 x-vllm: &vllm
   image: vllm/vllm-openai:${VLLM_VERSION:-v0.32.0}
-  entrypoint: [vllm, serve]
+  # It listens on a socket, since its key guards only some routes, and a host's users reach a port.
+  entrypoint: [sh, -c, 'rm -f "$$SOCKET" && umask 0 && exec vllm serve "$$@" --uds "$$SOCKET"', vllm]
   command: >-
     '${TOKENSPOOL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}'
     ${TOKENSPOOL_REVISION:+--revision} ${TOKENSPOOL_REVISION:-}
-    --port 8000 --max-model-len ${TOKENSPOOL_CONTEXT:-auto}
+    --max-model-len ${TOKENSPOOL_CONTEXT:-auto}
     --enable-prompt-tokens-details --disable-uvicorn-access-log ${VLLM_ARGS:-}
-  environment:
-    VLLM_API_KEY: &key ${VLLM_API_KEY:-tokenspool}
+  environment: &vllm-environment
+    SOCKET: /sockets/vllm.sock
+    VLLM_API_KEY: &key ${VLLM_API_KEY:-}
     VLLM_NO_USAGE_STATS: "1"
     HF_TOKEN: ${HF_TOKEN:-}
-  volumes: ["vllm-cache:/root/.cache"]
+  volumes: ["vllm-cache:/root/.cache", "sockets:/sockets"]
   shm_size: 8gb
   init: true
   restart: unless-stopped
@@ -25,7 +27,15 @@ x-vllm: &vllm
     driver: json-file
     options: {max-size: 20m, max-file: "5"}
   healthcheck:
-    test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+    test:
+      - CMD
+      - python3
+      - -c
+      - >-
+        import http.client, os, socket;
+        c = http.client.HTTPConnection('vllm'); c.sock = socket.socket(socket.AF_UNIX);
+        c.sock.connect(os.environ['SOCKET']); c.request('GET', '/health');
+        assert c.getresponse().status == 200
     interval: 15s
     timeout: 10s
     # The first start downloads the model.
@@ -52,12 +62,16 @@ services:
     build: {target: attached}
     environment:
       <<: *attached
-      TOKENSPOOL_ENGINE_URL: http://vllm:8000
+      TOKENSPOOL_ENGINE_URL: unix:///sockets/vllm.sock
       TOKENSPOOL_CONCURRENCY: ${GPU0_CONCURRENCY:-${TOKENSPOOL_CONCURRENCY:-}}
+    volumes: ["sockets:/sockets:ro"]
 
   vllm-gpu1:
     <<: *vllm
     profiles: [gpu1]
+    environment:
+      <<: *vllm-environment
+      SOCKET: /sockets/vllm-gpu1.sock
     deploy:
       resources:
         reservations:
@@ -71,8 +85,10 @@ services:
     build: {target: attached}
     environment:
       <<: *attached
-      TOKENSPOOL_ENGINE_URL: http://vllm-gpu1:8000
+      TOKENSPOOL_ENGINE_URL: unix:///sockets/vllm-gpu1.sock
       TOKENSPOOL_CONCURRENCY: ${GPU1_CONCURRENCY:-${TOKENSPOOL_CONCURRENCY:-}}
+    volumes: ["sockets:/sockets:ro"]
 
 volumes:
   vllm-cache:
+  sockets:

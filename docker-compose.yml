@@ -1,4 +1,5 @@
 # Redis, the API and a CPU worker: `docker compose up`, then open http://localhost:8000.
+# The first start shows the API key.
 # Any TOKENSPOOL_ setting may go in a file named .env beside this one. See docs/deploy.md.
 name: tokenspool
 
@@ -17,35 +18,30 @@ x-tokenspool: &tokenspool
     - {path: .env, required: false}
   depends_on:
     redis: {condition: service_healthy}
+  # Redis has no port. Its group reaches it through a socket in its volume.
+  group_add: ["1000"]
 
-x-redis-url: &redis-url redis://:${REDIS_PASSWORD:-tokenspool}@redis:6379
+x-redis-url: &redis-url unix:///redis/redis.sock
 
 services:
   redis:
     <<: *service
-    image: redis:7.4-alpine
-    user: redis
-    command:
-      - redis-server
-      - --requirepass
-      - ${REDIS_PASSWORD:-tokenspool}
-      - --appendonly
-      - "yes"
-      - --save
-      - ""
-      - --maxmemory
-      - ${REDIS_MAXMEMORY:-${TOKENSPOOL_REDIS_MEMORY:-2gb}}
-      - --maxmemory-policy
-      - noeviction
+    image: tokenspool-redis
+    pull_policy: never
+    build: {context: ., target: redis}
+    init: true
+    command: [tokenspool, redis, /data]
     environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:-tokenspool}
+      TOKENSPOOL_REDIS_MEMORY: ${REDIS_MAXMEMORY:-${TOKENSPOOL_REDIS_MEMORY:-2GiB}}
+    network_mode: none
     volumes: ["redis:/data"]
     healthcheck:
       test: [CMD-SHELL, redis-cli ping | grep -q PONG]
       interval: 2s
       timeout: 3s
       start_period: 10m
-    stop_grace_period: 60s
+    # It rewrites its file without the text that was deleted.
+    stop_grace_period: 2m
 
   api:
     <<: *tokenspool
@@ -54,13 +50,14 @@ services:
     environment:
       TOKENSPOOL_REDIS_URL: *redis-url
       TOKENSPOOL_API_KEY: ${TOKENSPOOL_API_KEY:-}
-      # Docker keeps containers and volumes on one disk, unless it is told otherwise.
-      TOKENSPOOL_REDIS_DISK: /
+      # Without that key, the first start makes one here, and shows it.
+      TOKENSPOOL_API_KEY_FILE: /secrets/api-key
+      TOKENSPOOL_LOCKED_FILE: /secrets/locked
+      TOKENSPOOL_REDIS_DISK: /redis
       TOKENSPOOL_HOST: 0.0.0.0
       TOKENSPOOL_PORT: 8000
-      # Safe only while the port is published on loopback. deploy/shared.yml changes both.
-      TOKENSPOOL_ALLOW_NO_KEY: "true"
       TOKENSPOOL_ALLOWED_HOST: api,${TOKENSPOOL_ALLOWED_HOST:-}
+    volumes: ["redis:/redis:ro", "secrets:/secrets"]
     ports: ["127.0.0.1:${TOKENSPOOL_PORT:-8000}:8000"]
     ulimits: {nofile: 65536}
     healthcheck:
@@ -85,7 +82,7 @@ services:
       # .env may hold this, and a worker has no use for it.
       TOKENSPOOL_API_KEY: ""
       HF_TOKEN: ${HF_TOKEN:-}
-    volumes: ["cache:/cache"]
+    volumes: ["redis:/redis:ro", "cache:/cache"]
     healthcheck:
       test: [CMD, tokenspool, health]
       interval: 15s
@@ -99,9 +96,18 @@ services:
     <<: *service
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
-    configs:
-      - {source: metrics-key, target: /etc/prometheus/key}
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        echo "$${KEY:-$$(cat /secrets/api-key || echo none)}" > /tmp/key &&
+        exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    environment:
+      KEY: ${METRICS_KEY:-${TOKENSPOOL_API_KEY:-}}
+    group_add: ["10001"]
+    depends_on:
+      api: {condition: service_healthy}
     volumes:
+      - secrets:/secrets:ro
       - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - prometheus:/prometheus
     ports: ["127.0.0.1:9090:9090"]
@@ -127,11 +133,8 @@ services:
     healthcheck:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
 
-configs:
-  metrics-key:
-    content: ${METRICS_KEY:-${TOKENSPOOL_API_KEY:-none}}
-
 volumes:
   redis:
+  secrets:
   cache:
   prometheus:

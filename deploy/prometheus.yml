@@ -5,6 +5,6 @@ scrape_configs:
   # Every API process gives the whole deployment's figures, so one target is enough.
   - job_name: tokenspool
     authorization:
-      credentials_file: key
+      credentials_file: /tmp/key
     static_configs:
       - targets: ["api:8000"]

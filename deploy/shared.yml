@@ -1,4 +1,4 @@
-# Publish the API on every address of the host. It then refuses to start without a key.
+# Publish the API on every address of the host. It then always needs a key.
 #   docker compose -f docker-compose.yml -f deploy/shared.yml up
 services:
   api:

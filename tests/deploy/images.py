@@ -16,6 +16,8 @@ from scripts.debian_packages import TOOLS
 
 BASE = "localhost/base"
 PACKAGES = "ca-certificates,python3-venv,python-is-python3"
+# This machine's, which may know a proxy on the way to conda-forge.
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 CHROOT = ("--isolation", "chroot")
 
 
@@ -50,20 +52,12 @@ class Images:
         if target not in self._built:
             index = ("--build-arg", "TORCH_INDEX=") if _pip_has_torch_for_the_cpu() else ()
             mounts = [f"--volume={each}:ro" for each in self._host_pip()]
+            if target == "redis":
+                mounts.append(f"--volume={CERTIFICATES}:{CERTIFICATES}:ro")
             how = (*CHROOT, "--pull-never", "--from", BASE, *mounts, *index)
             self.call("bud", *how, "--target", target, "--tag", target, ROOT)
             self._built.add(target)
         return Container(self, f"localhost/{target}")
-
-    def redis_container(self):
-        """Return a stand-in for Redis's image, with Debian's Redis, its user and its folder."""
-        container = Container(self, BASE)
-        container.run(
-            "apt-get update && apt-get install --yes --no-install-recommends redis-server"
-            " && install --directory --owner redis /data"
-        )
-        self.call("config", "--workingdir", "/data", container.name)
-        return container
 
     def _host_pip(self):
         """Return the mounts by which pip in a build finds packages as this machine's does."""

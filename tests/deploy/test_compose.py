@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.options import variable
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
 
@@ -33,8 +34,8 @@ def test_every_service_is_checked_restarted_private_and_has_its_files(compose, f
 
 @pytest.mark.parametrize("files", [GPU, VLLM])
 def test_every_variable_is_a_setting_of_its_command(compose, files):
-    for service in compose(*files, *PROFILES)["services"].values():
-        kind = ApiSettings if service.get("command") == ["tokenspool", "api"] else WorkerSettings
+    for name, service in compose(*files, *PROFILES)["services"].items():
+        kind = {"api": ApiSettings, "redis": UpSettings}.get(name, WorkerSettings)
         given = {k for k, v in service.get("environment", {}).items() if "TOKENSPOOL" in k and v}
         assert given <= set(map(variable, kind.__dataclass_fields__))
 
@@ -49,7 +50,7 @@ def test_each_gpu_has_one_worker_with_its_own_concurrency_and_all_share_a_cache(
         assert worker["environment"]["TOKENSPOOL_CONCURRENCY"] == slots
         assert worker["environment"]["TOKENSPOOL_DEVICE"] == "0"
         assert worker["build"]["args"] == {"TORCH_INDEX": ""}
-        assert [each["source"] for each in worker["volumes"]] == ["cache"]
+        assert [each["source"] for each in worker["volumes"]] == ["redis", "cache"]
 
 
 def test_each_kind_of_worker_has_its_own_image_and_the_torch_index_can_be_chosen(compose):
@@ -65,7 +66,7 @@ def test_each_kind_of_worker_has_its_own_image_and_the_torch_index_can_be_chosen
 def test_each_gpu_has_a_vllm_and_a_worker_without_torch_that_is_attached_to_it(compose):
     plain = compose(*VLLM)["services"]
     assert plain.keys() == {"redis", "api", "worker", "vllm"}
-    assert plain["vllm"]["command"][:2] == [WorkerSettings.model, "--port"]
+    assert plain["vllm"]["command"][:2] == [WorkerSettings.model, "--max-model-len"]
     assert plain["worker"]["environment"]["TOKENSPOOL_MODEL"] == WorkerSettings.model
 
     chosen = {"TOKENSPOOL_MODEL": "org/large", "TOKENSPOOL_REVISION": "v2", "VLLM_API_KEY": "k"}
@@ -82,7 +83,8 @@ def test_each_gpu_has_a_vllm_and_a_worker_without_torch_that_is_attached_to_it(c
         assert engine["command"][-2:] == ["--max-num-seqs", "64"]
         assert worker["build"]["target"] == "attached"
         settings = worker["environment"]
-        assert settings["TOKENSPOOL_ENGINE_URL"] == f"http://vllm{suffix}:8000"
+        assert settings["TOKENSPOOL_ENGINE_URL"] == f"unix://{engine['environment']['SOCKET']}"
+        assert engine["environment"]["SOCKET"] == f"/sockets/vllm{suffix}.sock"
         assert (settings["TOKENSPOOL_MODEL"], settings["TOKENSPOOL_REVISION"]) == (
             "org/large",
             "v2",
@@ -93,15 +95,24 @@ def test_each_gpu_has_a_vllm_and_a_worker_without_torch_that_is_attached_to_it(c
 def test_a_dot_env_file_reaches_the_services(compose):
     settings = {"TOKENSPOOL_API_KEY": "k", "TOKENSPOOL_PORT": 81, "TOKENSPOOL_RETENTION": 60}
     resolved = compose(*EVERYTHING, **settings, TOKENSPOOL_REDIS_MEMORY="6GB")
-    assert "--maxmemory 6GB" in " ".join(resolved["services"]["redis"]["command"])
+    assert resolved["services"]["redis"]["environment"] == {"TOKENSPOOL_REDIS_MEMORY": "6GB"}
     api, worker = (resolved["services"][name] for name in ("api", "worker"))
     assert [api["environment"][name] for name in settings] == ["k", "8000", "60"]
     assert api["ports"][0]["published"] == "81"
     assert worker["environment"]["TOKENSPOOL_API_KEY"] == ""
-    assert resolved["configs"]["metrics-key"]["content"] == "k"
+    assert resolved["services"]["prometheus"]["environment"] == {"KEY": "k"}
 
 
 def test_publishing_beyond_loopback_takes_away_leave_to_go_without_a_key(compose):
-    api = compose("-f", "deploy/shared.yml")["services"]["api"]
+    api = compose("-f", "deploy/shared.yml", TOKENSPOOL_ALLOW_NO_KEY="true")["services"]["api"]
     assert ["host_ip" in port for port in api["ports"]] == [False]
     assert api["environment"]["TOKENSPOOL_ALLOW_NO_KEY"] == "false"
+
+
+def test_no_secret_is_shipped_and_only_the_api_can_be_reached_over_the_network(compose):
+    services = compose(*VLLM, *PROFILES)["services"]
+    settings = [pair for each in services.values() for pair in each.get("environment", {}).items()]
+    assert [name for name, value in settings if value and name.endswith(("KEY", "PASSWORD"))] == []
+    assert services["api"]["environment"]["TOKENSPOOL_API_KEY_FILE"] == "/secrets/api-key"
+    assert services["redis"]["network_mode"] == "none"
+    assert "--uds" in services["vllm"]["entrypoint"][2]

@@ -12,21 +12,24 @@ from tests.programs import needed, until_listening
 @pytest.mark.real_worker
 @pytest.mark.slow
 def test_prometheus_scrapes_with_a_key_and_every_query_shown_to_users_finds_data(
-    deployment, tiny_model
+    deployment, tiny_model, compose
 ):
     program, port = needed("prometheus"), free_port()
     deployment.redis("--maxmemory", "100mb")
-    api = deployment.api("--api-key", "secret")
+    api = deployment.api("--api-key-file", str(deployment.folder / "api-key"))
+    secret = api.says(r"Your API key.*\s+(\w+)")[1]
     deployment.real_worker(tiny_model)
     config = (ROOT / "deploy/prometheus.yml").read_text().replace("5s", "1s")
     config = config.replace("api:8000", api.url.removeprefix("http://"))
-    (deployment.folder / "prometheus.yml").write_text(config)
-    (deployment.folder / "key").write_text("secret")
+    (deployment.folder / "prometheus.yml").write_text(config.replace("/tmp/key", "key"))
+    [line] = compose("--profile", "monitoring")["services"]["prometheus"]["command"]
+    here = re.sub(r"(?<=[ =])/(secrets/|tmp/|etc/prometheus/|(?=prometheus$))", "./", line)
+    here = here.replace("$$", "$").replace("exec prometheus", f"exec {program}")
     server = deployment.run(
-        program, f"--web.listen-address=127.0.0.1:{port}", cwd=deployment.folder
+        "sh", "-c", f"{here} --web.listen-address=127.0.0.1:{port}", cwd=deployment.folder
     )
     until_listening(server, port)
-    http = deployment.client(api, headers={"Authorization": "Bearer secret"}).until_ready()
+    http = deployment.client(api, headers={"Authorization": f"Bearer {secret}"}).until_ready()
     http.run("a", max_tokens=3)
     http.get("/v1/jobs/none")
 

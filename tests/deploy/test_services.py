@@ -4,7 +4,6 @@ import os
 import subprocess
 
 import pytest
-import redis
 
 from benchmarks.rig import free_port, wait_for
 from tests.deploy.images import Images
@@ -15,7 +14,7 @@ from tests.tiny_gguf import save_as_gguf
 
 pytestmark = [pytest.mark.images, pytest.mark.timeout(3600)]
 
-TARGETS = ("api", "attached", "worker")
+TARGETS = ("api", "attached", "worker", "redis")
 
 
 @pytest.fixture(scope="module")
@@ -37,22 +36,30 @@ def containers(images):
 class Service:
     """One service in a container, on free loopback ports in place of its own."""
 
-    def __init__(self, rig, described, container, ports, *more_arguments):
+    def __init__(self, rig, described, container, port=0):
         def local(text):
-            text = text.replace("redis:6379", f"127.0.0.1:{ports['redis']}")
-            text = text.replace("redis-cli ", f"redis-cli -p {ports['redis']} ")
             text = text.replace("0.0.0.0", "127.0.0.1")
-            return (
-                f"{ports['api']}" if text == "8000" else text.replace(":8000", f":{ports['api']}")
-            )
+            return f"{port}" if text == "8000" else text.replace(":8000", f":{port}")
 
         self._rig, self._container = rig, container
         self._options = [f"--env={k}={local(v)}" for k, v in described["environment"].items()]
         self._options += [f"--cap-drop={each}" for each in described["cap_drop"]]
-        self._options += [f"--user={described['user']}"] if "user" in described else []
+        self._options += [self._volume(each) for each in described["volumes"]]
+        # buildah cannot add a group, so the one that a service is given is its only one.
+        self._options += [f"--user=10001:{each}" for each in described.get("group_add", ())]
         kind, *check = map(local, described["healthcheck"]["test"])
         self._check = ["sh", "-c", *check] if kind == "CMD-SHELL" else check
-        self._command = [*described["command"], *more_arguments]
+        self._command = described["command"]
+
+    def _volume(self, mount):
+        """As in Docker, a new volume begins as a copy of the image's folder."""
+        folder = self._rig.folder / mount["source"]
+        self._rig.folder.chmod(0o755)
+        if not folder.exists():
+            subprocess.run(
+                ["cp", "-a", f"{self._container.root}{mount['target']}", folder], check=True
+            )
+        return f"--volume={folder}:{mount['target']}:{'ro' if mount.get('read_only') else 'rw'}"
 
     def exec(self, *command):
         inside = self._container.command(*command, options=self._options)
@@ -82,14 +89,14 @@ class Service:
 
 def test_the_api_image_has_no_torch_the_cpu_image_no_cuda_and_none_is_root(containers):
     api, attached, worker = (
-        containers[name].run("python -m pip list --format freeze").lower() for name in TARGETS
+        containers[name].run("python -m pip list --format freeze").lower() for name in TARGETS[:3]
     )
     assert ("tokenspool" in api, "torch" in api, "transformers" in api) == (True, False, False)
     assert ("transformers" in attached, "torch" in attached) == (True, False)
     assert "torch==" in worker
     assert not any(name in worker for name in ("nvidia", "cuda", "triton", "pytest"))
     containers["worker"].run("python -m pip check")
-    assert {each.run("id -u") for each in containers.values()} == {"10001"}
+    assert {each.run("id -u") for each in containers.values()} == {"10001", "999"}
 
 
 def test_the_images_hold_the_whole_package_under_one_name(containers):
@@ -99,33 +106,30 @@ def test_the_images_hold_the_whole_package_under_one_name(containers):
 
 
 def test_the_services_get_healthy_and_stream_and_resume_a_job(
-    deployment, compose, images, containers, tiny_model
+    deployment, compose, containers, tiny_model
 ):
     containers["worker"].add(tiny_model, "/model")
     described = compose(TOKENSPOOL_MODEL="/model", TOKENSPOOL_THREADS=1)["services"]
-    ports = {"redis": free_port(), "api": free_port()}
-    where = ("--bind", "127.0.0.1", "--port", str(ports["redis"]))
-    store = Service(deployment, described["redis"], images.redis_container(), ports, *where)
-    api, worker = (
-        Service(deployment, each, containers[each["build"]["target"]], ports)
-        for each in (described["api"], described["worker"])
+    port = free_port()
+    store, api, worker = (
+        Service(deployment, each, containers[each["build"]["target"]], port)
+        for each in (described["redis"], described["api"], described["worker"])
     )
     store.start()
     store.until_healthy()
-    with pytest.raises(redis.AuthenticationError):
-        redis.Redis("127.0.0.1", ports["redis"], retry=None).ping()
-    policy = store.exec(
-        "redis-cli", "-p", str(ports["redis"]), "config", "get", "maxmemory-policy"
-    ).stdout
-    assert policy.split() == ["maxmemory-policy", "noeviction"]
+    said = store.exec("redis-cli", "config", "get", "appendfsync").stdout
+    assert said.split() == ["appendfsync", "always"]
     worker.start()
     api.start()
     api.until_healthy()
     worker.process.says("serves")
     worker.until_healthy()
-    assert containers["worker"].run("ls /cache/kernels"), "it compiled no kernels"
+    assert worker.exec("ls", "/cache/kernels").stdout, "it compiled no kernels"
 
-    with Http(f"http://127.0.0.1:{ports['api']}") as http:
+    with Http(f"http://127.0.0.1:{port}") as http:
+        assert http.get("/v1/jobs").status_code == 401
+        admin = api.process.says(r"Your API key.*\s+(\w+)")[1]
+        http.headers["Authorization"] = f"Bearer {admin}"
         for path in ("/", "/client.js", "/page/style.css", "/metrics"):
             assert http.get(path, headers={"Host": "api:8000"}).status_code == 200
         job_id = http.submit("Once upon a time", max_tokens=40, ignore_eos=True)
@@ -138,6 +142,7 @@ def test_the_services_get_healthy_and_stream_and_resume_a_job(
         for each in (store, api):
             each.start()
             each.until_healthy()
+        assert admin not in api.process.output
         assert text_of(first + http.events(job_id, after=5)) == text
 
         secret = api.exec("tokenspool", "keys", "create", "alice").stdout.strip()
@@ -152,22 +157,19 @@ def test_the_worker_of_the_vllm_file_serves_from_its_image_without_torch(
     deployment, compose, containers, tiny_model, tmp_path
 ):
     """llama-server stands in for vLLM, which takes minutes to start."""
-    port, gguf = free_port(), save_as_gguf(tiny_model, tmp_path / "tiny.gguf")
-    where = ("--host", "127.0.0.1", "--port", str(port), "--api-key", "tokenspool")
-    deployment.run(needed("llama-server"), "--model", str(gguf), "--threads", "1", *where)
-    ports = {"redis": free_port(), "api": 0}
-    deployment.redis(
-        "--bind", "127.0.0.1", "--port", str(ports["redis"]), "--requirepass", "tokenspool"
-    )
-    deployment.redis_url = f"redis://:tokenspool@127.0.0.1:{ports['redis']}"
+    gguf, sockets = save_as_gguf(tiny_model, tmp_path / "tiny.gguf"), deployment.folder / "sockets"
     described = compose("-f", "docker-compose.vllm.yml", TOKENSPOOL_MODEL="/model")["services"]
-    described["worker"]["environment"] |= {
-        "TOKENSPOOL_ENGINE": "llama-server",
-        "TOKENSPOOL_ENGINE_URL": f"http://127.0.0.1:{port}",
-    }
+    store = Service(deployment, described["redis"], containers["redis"])
+    store.start()
+    store.until_healthy()
+    deployment.redis_url = f"unix://{deployment.folder}/redis/redis.sock"
+    sockets.mkdir()
+    engine = (needed("llama-server"), "--model", str(gguf), "--host", f"{sockets}/vllm.sock")
+    deployment.run("sh", "-c", 'umask 0 && exec "$@" --threads 1', "sh", *engine)
+    described["worker"]["environment"]["TOKENSPOOL_ENGINE"] = "llama-server"
     container = containers[described["worker"]["build"]["target"]]
     container.add(tiny_model, "/model")
-    worker = Service(deployment, described["worker"], container, ports)
+    worker = Service(deployment, described["worker"], container)
     worker.start()
     http = deployment.client(deployment.api())
     worker.process.says("Worker .* serves")
