@@ -8,12 +8,13 @@
 #include <unistd.h>
 
 static int noted(long call, int file) {
-  const char *notes = getenv("DISK_NOTES"), *delay = getenv("DISK_SYNC_MICROSECONDS");
-  struct stat before;  // What is written during a sync need not be part of it.
+  const char *notes = getenv("DISK_NOTES");
+  struct stat before, delay;  // What is written during a sync need not be part of it.
   int is_file = fstat(file, &before) == 0 && S_ISREG(before.st_mode);
   int failed = syscall(call, file);
-  if (delay && atoi(delay)) usleep(atoi(delay));
-  if (!failed && is_file && notes) {
+  // The length of that file is the delay, so that it can change while Redis runs.
+  if (stat(getenv("DISK_DELAY"), &delay) == 0 && delay.st_size) usleep(delay.st_size);
+  if (!failed && is_file) {
     int out = open(notes, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
     char link[32], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);

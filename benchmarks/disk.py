@@ -6,8 +6,9 @@ from pathlib import Path
 
 
 class Disk:
-    def __init__(self, scratch: Path, sync_seconds: float = 0):
+    def __init__(self, scratch: Path):
         library, self._notes = scratch / "disk.so", scratch / "synced"
+        self._delay = scratch / "delay"
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
         self._notes.write_text("")
@@ -15,12 +16,12 @@ class Disk:
         self.environment = {
             "LD_PRELOAD": str(library),
             "DISK_NOTES": str(self._notes),
-            "DISK_SYNC_MICROSECONDS": str(round(sync_seconds * 10**6)),
+            "DISK_DELAY": str(self._delay),
         }
 
-    @property
-    def syncs(self) -> int:
-        return self._notes.read_text().count("\n")
+    def slow_down(self, seconds: float) -> None:
+        """Make each sync from now on take this much longer."""
+        self._delay.write_bytes(bytes(round(seconds * 10**6)))
 
     def cut_power(self, folder: Path) -> int:
         """Drop all that a dead Redis wrote to its journals and did not sync. Return the bytes."""
