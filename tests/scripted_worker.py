@@ -26,7 +26,8 @@ from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.redis.client import connect
 from tokenspool.workers.engine.results import Failure, Logprobs, Output
-from tokenspool.workers.engine.text import Detokenizer, StopStrings, Vocabulary
+from tokenspool.workers.engine.stops import AnswerStops
+from tokenspool.workers.engine.text import Detokenizer, Vocabulary
 from tokenspool.workers.serving.service import serve
 
 TOKENIZER = byte_level_tokenizer()
@@ -62,7 +63,7 @@ class Script:
         self._numbers = {k: float(v) for k, v in re.findall(r"\[(\w+):([\d.]+)\]", self.prompt)}
         said = re.findall(r'\[say:("(?:[^"\\]|\\.)*")\]', self.prompt)
         self._said = said and [*TOKENIZER.encode(json.loads(said[-1])).ids[1:], EOS_ID]
-        self._decoder, self._stops = Detokenizer(VOCABULARY), StopStrings(spec.stop)
+        self._decoder, self._stops = Detokenizer(VOCABULARY), AnswerStops(spec.stop, spec.markup)
         self._made, self._due = 0, 0.0
         for token in logged:
             self._accept(token)
@@ -79,7 +80,7 @@ class Script:
 
     def _accept(self, token):
         self._made += 1
-        text = self._stops.push(self._decoder.push(token))
+        text = self._stops.push(self._decoder.push(token), token)
         held = "" if self._stops.found else self._stops.held + self._decoder.unfinished
         reason = "length" if self._made >= self._spec.max_tokens else None
         reason = "stop" if token == EOS_ID or self._stops.found else reason

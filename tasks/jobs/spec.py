@@ -7,6 +7,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Literal, Self, get_args
 
 from tokenspool.tasks.grammars import notes
+from tokenspool.tasks.jobs.markup import Markup
 from tokenspool.tasks.redis.records import dump_large, load_record
 
 Priority = Literal["high", "normal", "low"]
@@ -30,12 +31,14 @@ class JobSpec:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
+    # With `stop`, for a chat: how to tell the answer, which alone the stop strings apply to.
+    markup: Markup = field(default_factory=Markup)
     ignore_eos: bool = False
     # How many alternatives come with each token's log probability. None asks for no probabilities.
     logprobs: int | None = None
     prompt_logprobs: bool = False
     grammar: str | None = None  # in llguidance's form
-    # Jobs share cached prefixes only within one scope.
+    # Jobs share cached prefixes and compiled grammars only within one scope.
     cache_scope: str = ""
     # The request had no max_tokens, so the job may start in any context that has room for a token.
     is_open_ended: bool = False

@@ -84,6 +84,22 @@ def test_a_takeover_inside_a_stop_string_ends_at_the_same_place(stage):
     assert all(events == whole for events in resumed)
 
 
+def test_a_takeover_knows_whether_a_stop_string_is_in_the_reasoning(stage):
+    def log_of(text):
+        return [{"token_id": ID_OF[each.encode()], "text": each} for each in text]
+
+    thought = "<think>a\n</think>\n"
+    fields = {"messages": user("hi"), "stop": ["a", "\n"], "max_tokens": 24, **favouring("a")}
+    logs = [log_of(thought[:9]), log_of(thought + "b")]
+    jobs = map(stage.http.result, stage.resumed(logs, lambda: stage.http.submit(**fields)))
+    assert [
+        (j["message"]["reasoning"], j["message"]["content"], j["finish_reason"]) for j in jobs
+    ] == [
+        ("a\n" + "a" * 15, "", "length"),
+        ("a", "b", "stop"),
+    ]
+
+
 @pytest.mark.parametrize("sampling", [GREEDY, {"top_k": 1}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(
     "penalties",

@@ -55,10 +55,13 @@ class ToolResultBlock(Strict):
         str | Annotated[list[Annotated[TextBlock | DocumentBlock, BY_TYPE]], SEVERAL] | None
     ) = None
     is_error: bool | None = None
+    # `running` goes with Anthropic's own tool for waiting, and would read as a final result here.
+    status: Literal["completed", "failed"] | None = None
 
     def for_template(self) -> dict[str, Any]:
         # Templates have no place for the flag, and a failure must not read as a result.
-        text = ("Error: " if self.is_error else "") + text_of(self.content or "")
+        has_failed = self.is_error or self.status == "failed"
+        text = ("Error: " if has_failed else "") + text_of(self.content or "")
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 

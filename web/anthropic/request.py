@@ -7,6 +7,7 @@ from pydantic import Field
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.pacing import paced
+from tokenspool.web.access.callers import caller
 from tokenspool.web.anthropic.blocks import SEVERAL, InputMessage, TextBlock, text_of
 from tokenspool.web.chat.plan import ConversationRequest, Plan, plan_chat, usual_room
 from tokenspool.web.openai.fields import REFUSED, OpenAiRequest
@@ -125,7 +126,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         room = min(self.asked_tokens or model.context_length, usual_room(model))
         # Anthropic's format has no `strict`, and promises a valid answer.
         schema = StrictSchema(form.definition) if form else None
-        return plan_chat(self, model, chat, schema, variables, room, params)
+        return plan_chat(self, model, caller().owner, chat, schema, variables, room, params)
 
     def _chat(self) -> list[dict[str, Any]]:
         system = self.system or ""
@@ -142,7 +143,7 @@ def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
     # Clients must send max_tokens, and send Claude's. So the context's end is a way to stop.
     if len(plan.turn.prompt) + (asked.asked_tokens or 0) > model.context_length:
         sampling.max_tokens = sampling.max_completion_tokens = None
-    spec = make_spec(model, plan.turn.prompt, sampling, "messages", grammar=plan.turn.grammar)
+    spec = make_spec(model, plan.turn.prompt, sampling, "messages", **plan.turn.spec_fields)
     view: MessageView = {
         "kind": "message",
         **plan.view,

@@ -21,9 +21,8 @@ PROMPTS = ("prompt", "messages", "tools")
 def _prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
     asked = validate(JobRequest, body)
     model = services.models.choose(asked.model)
-    return model.queue, [
-        make_job(asked, body, model, retention_of(asked.retention, services.settings))
-    ]
+    retention = retention_of(asked.retention, services.settings)
+    return model.queue, [make_job(asked, body, model, retention, caller.owner)]
 
 
 def _answer(jobs: list[Job], services: Services) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
 def plan_chat(
     asked: ConversationRequest,
     model: ServedModel,
+    owner: str,
     messages: list[dict[str, Any]],
     schema: dict[str, Any] | None,
     variables: dict[str, Any],
@@ -55,7 +56,7 @@ def plan_chat(
     def without(count: int) -> Turn:
         dropped = {index for turn in turns[:count] for index in turn}
         kept = [message for index, message in enumerate(messages) if index not in dropped]
-        return plan_turn(model, kept, tools, schema, variables, params)
+        return plan_turn(model, kept, tools, schema, variables, params, owner)
 
     def fits(count: int) -> bool:
         try:

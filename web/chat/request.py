@@ -73,6 +73,7 @@ class ChatFields(ConversationRequest):
     def plan(
         self,
         model: ServedModel,
+        owner: str,
         messages: Sequence[ChatMessage],
         schema: dict[str, Any] | None = None,
         max_tokens: int | None = None,
@@ -83,4 +84,4 @@ class ChatFields(ConversationRequest):
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
         chat = [message.for_template() for message in paced(messages)]
-        return plan_chat(self, model, chat, schema, variables, max_tokens)
+        return plan_chat(self, model, owner, chat, schema, variables, max_tokens)

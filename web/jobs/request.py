@@ -20,6 +20,7 @@ from tokenspool.web.request.fields import (
 from tokenspool.web.services.models import ServedModel
 from tokenspool.web.submit.specs import NOT_ECHOED, make_spec, resolved_fields
 from tokenspool.web.submit.structured import ResponseFormat, asked_schema, format_grammar
+from tokenspool.web.turn.plan import Turn
 
 
 class Message(ChatMessage):
@@ -52,16 +53,16 @@ class JobRequest(Sampling, ChatFields, JobOptions):
 
 
 def make_job(
-    asked: JobRequest, body: dict[str, Any], model: ServedModel, retention: float
+    asked: JobRequest, body: dict[str, Any], model: ServedModel, retention: float, owner: str
 ) -> NewJob:
     if bool(asked.messages) == bool(asked.prompt):
         raise invalid("prompt", "Send one of prompt and messages.")
     param = "messages" if asked.messages else "prompt"
-    prompt, grammar, view = (_from_chat if asked.messages else _from_prompt)(asked, model)
+    turn, view = (_from_chat if asked.messages else _from_prompt)(asked, model, owner)
     logprobs = (
         (0 if asked.logprobs else None) if isinstance(asked.logprobs, bool) else asked.logprobs
     )
-    spec = make_spec(model, prompt, asked, param, logprobs=logprobs, grammar=grammar)
+    spec = make_spec(model, turn.prompt, asked, param, logprobs=logprobs, **turn.spec_fields)
     echo = {
         name: value for name, value in body.items() if value is not None and name not in NOT_ECHOED
     }
@@ -76,22 +77,22 @@ def make_job(
     )
 
 
-def _from_prompt(asked: JobRequest, model: ServedModel) -> tuple[list[int], str | None, View]:
+def _from_prompt(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn, View]:
     for name in ChatFields.model_fields:
         if getattr(asked, name) not in (None, "disabled"):
             raise invalid(name, f"{name} is for a chat. Send messages in place of prompt.")
     prompt = model.encode(asked.prompt) if isinstance(asked.prompt, str) else asked.prompt
-    return prompt or [], format_grammar(asked.response_format), {}
+    return Turn(prompt or [], format_grammar(asked.response_format, owner), {}), {}
 
 
-def _from_chat(asked: JobRequest, model: ServedModel) -> tuple[list[int], str | None, View]:
+def _from_chat(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn, View]:
     schema = asked_schema(asked.response_format)
     may_be_more = asked.tools or asked.reasoning_effort or asked.chat_template_kwargs
     if schema is None or may_be_more:
-        plan = asked.plan(model, asked.messages or (), schema, asked.asked_tokens)
-        return plan.turn.prompt, plan.turn.grammar, plan.view
-    # Its `text` is read as JSON, so no reasoning may come first.
-    plan = asked.plan(model, asked.messages or (), None, asked.asked_tokens)
-    view = plan.view
-    view["reading"] = {}
-    return plan.turn.prompt, format_grammar(asked.response_format), view
+        plan = asked.plan(model, owner, asked.messages or (), schema, asked.asked_tokens)
+    else:
+        # Its `text` is read as JSON, so no reasoning may come first.
+        plan = asked.plan(model, owner, asked.messages or (), None, asked.asked_tokens)
+        grammar = format_grammar(asked.response_format, owner)
+        plan = plan._replace(turn=Turn(plan.turn.prompt, grammar, {}))
+    return plan.turn, plan.view

@@ -51,7 +51,8 @@ def submit() -> Response:
     asked = validate(JobRequest, body)
     form, has_deltas = _stream_format(), query.flag("deltas")
     model = services().models.choose(asked.model)
-    job = make_job(asked, body, model, retention_of(asked.retention, services().settings))
+    retention = retention_of(asked.retention, services().settings)
+    job = make_job(asked, body, model, retention, caller().owner)
     hangup = admit_reader() if asked.stream else None
     [job_id] = accept(model.queue, [job], body).ids
     headers = {"Location": f"/v1/jobs/{job_id}", "X-Job-Id": job_id}

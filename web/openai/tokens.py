@@ -6,6 +6,7 @@ import gevent
 from flask import Blueprint, Response, jsonify
 from pydantic import Field
 
+from tokenspool.web.access.callers import caller
 from tokenspool.web.chat.request import ChatFields, ChatMessage
 from tokenspool.web.openai.fields import unsupported
 from tokenspool.web.request.body import read_body, validate
@@ -46,7 +47,7 @@ def tokenize() -> Response:
         raise unsupported("add_special_tokens", "In a chat, the template adds them.")
     model = services().models.choose_any(asked.model)
     if asked.messages:
-        tokens = asked.plan(model, asked.messages).turn.prompt
+        tokens = asked.plan(model, caller().owner, asked.messages).turn.prompt
     else:
         adds = asked.add_special_tokens is not False
         tokens = model.encode(asked.prompt or "", add_special_tokens=adds)

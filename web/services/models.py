@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import gevent
@@ -59,7 +60,19 @@ class ServedModel:
             self._refuse_hopeless(text, param)
         if MARK in text:
             return _off_the_loop(len(text), lambda: self.control_tokens.encode(text))
-        return self.encode_all([text], add_special_tokens)[0]
+        [tokens] = self.encode_all([text], add_special_tokens)
+        size = len(self._opening) if add_special_tokens else 0
+        # A text that a chat template has written may begin with its own BOS.
+        return tokens[size:] if size and tokens[size : 2 * size] == self._opening else tokens
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """Find the tokens that the tokenizer puts before a prompt, such as BOS."""
+        if self.identity.dimensions:
+            return []  # A text to embed is no prompt, and is taken as it is.
+        encoding = self.tokenizer.encode("a")
+        pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+        return [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
 
     def _refuse_hopeless(self, text: str, param: str) -> None:
         """Count a long text's tokens in pieces, and raise once they are far beyond the context."""

@@ -27,6 +27,7 @@ NEEDS = {
     "prompt_logprobs": ("echo", "echo with logprobs"),
     "temperature_above_2": ("temperature", "A temperature above 2"),
     "logit_bias_above_1024_tokens": ("logit_bias", "A logit_bias of over 1,024 tokens"),
+    "markup": ("stop", "A stop string beside reasoning"),
     "presence_penalty": ("presence_penalty", "A presence_penalty other than 0"),
     "mixed_penalties": (
         "repetition_penalty",
@@ -58,7 +59,9 @@ def make_spec(
     values |= sampling.model_dump(include=set(DEFAULT_SAMPLING), exclude_none=True)
     if not 0 < values["top_k"] < model.identity.vocabulary_size:
         values["top_k"] = 0
-    stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
+    given = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
+    if not (stops := [stop for stop in given if stop]):
+        more.pop("markup", None)
     spec = JobSpec(
         prompt=prompt,
         max_tokens=max_tokens,
@@ -68,7 +71,7 @@ def make_spec(
         presence_penalty=sampling.presence_penalty or 0.0,
         frequency_penalty=sampling.frequency_penalty or 0.0,
         logit_bias=bias,
-        stop=[stop for stop in stops if stop],
+        stop=stops,
         is_open_ended=not sampling.asked_tokens,
         ignore_eos=bool(sampling.ignore_eos),
         **{name: values[name] for name in DEFAULT_SAMPLING},

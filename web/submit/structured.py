@@ -24,7 +24,7 @@ LOOSENED_HEADER = "X-Schema-Loosened"
 # A header that is too long makes nginx answer 502.
 MAX_HEADER_CHARACTERS = 1000
 
-_tried: dict[bytes, tuple[str, str]] = {}
+_tried: dict[tuple[str, bytes], tuple[str, str]] = {}
 _trials = Semaphore(4)
 
 
@@ -98,25 +98,23 @@ def unquoted_rule(
     return _marked([schema, bool(strict), name, argument.key, argument._asdict()])
 
 
-def format_grammar(asked: ResponseFormat | None) -> str | None:
-    schema = asked_schema(asked)
-    return (
-        None
-        if schema is None
-        else checked_grammar(f"start: {json_rule(schema)}", "response_format")
-    )
+def format_grammar(asked: ResponseFormat | None, owner: str) -> str | None:
+    if (schema := asked_schema(asked)) is None:
+        return None
+    return checked_grammar(f"start: {json_rule(schema)}", "response_format", owner)
 
 
-def checked_grammar(lark: str, param: str) -> str:
+def checked_grammar(lark: str, param: str, owner: str) -> str:
     """Turn Lark into a grammar that is known to compile, or raise a 400.
 
-    A job that is accepted must not fail on its grammar, nor take a worker down with it.
+    A job that is accepted must not fail on its grammar, nor take a worker down with it. A trial is
+    kept for its `owner` alone, since a quick answer would tell another key that it had been sent.
     """
-    digest = hashlib.sha256(lark.encode()).digest()
-    if not (tried := _tried.get(digest)):
+    key = owner, hashlib.sha256(lark.encode()).digest()
+    if not (tried := _tried.get(key)):
         with _trials:
-            if not (tried := _tried.get(digest)):
-                tried = _tried[digest] = _try(lark)
+            if not (tried := _tried.get(key)):
+                tried = _tried[key] = _try(lark)
                 _trim_cache()
     grammar, fault = tried
     if fault:

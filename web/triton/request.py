@@ -8,6 +8,7 @@ from pydantic import Field
 
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import TritonView
+from tokenspool.web.access.callers import caller
 from tokenspool.web.request.body import parse_object, validate
 from tokenspool.web.request.errors import ApiError, invalid
 from tokenspool.web.request.fields import Sampling, Stops, Strict, Text
@@ -33,6 +34,7 @@ class Parameters(Sampling):
     """Unknown ones are ignored, but for those that would change the answer."""
 
     stop_words: Stops | None = None
+    end_id: int | None = Field(None, description="Only one of the model's own end tokens.")
     exclude_input_in_output: bool | None = Field(
         None, description="Default: false for generate, true for generate_stream."
     )
@@ -76,10 +78,11 @@ def read_request(body: dict[str, Any]) -> GenerateRequest:
 
 
 def make_job(asked: GenerateRequest, model: ServedModel, retention: float) -> NewJob:
-    prompt, grammar = (
-        model.encode(asked.prompt, "text_input"),
-        format_grammar(asked.response_format),
-    )
+    if asked.end_id not in (None, *(eos_ids := model.identity.eos_ids)):
+        message = f"end_id is {asked.end_id}, and the model ends at {eos_ids}. Use stop instead."
+        raise invalid("end_id", message, "unsupported_parameter")
+    prompt = model.encode(asked.prompt, "text_input")
+    grammar = format_grammar(asked.response_format, caller().owner)
     spec = make_spec(model, prompt, asked, "text_input", grammar=grammar)
     echo = asked.model_dump(exclude_none=True, by_alias=True, exclude={"text_input"})
     request = {"prompt": asked.prompt, **echo} | resolved_fields(spec)

@@ -5,9 +5,10 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
+from tokenspool.tasks.jobs.markup import search
 from tokenspool.tasks.jobs.view import ArgumentSyntax, ArgumentTypes
 from tokenspool.web.turn.formats import dumps
-from tokenspool.web.turn.pieces import Piece, match_start, search
+from tokenspool.web.turn.pieces import Piece, match_start
 from tokenspool.web.turn.values import decode_calls, typed
 
 CALL_HEAD = re.compile(

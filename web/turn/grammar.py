@@ -55,7 +55,12 @@ def binds_calls(tools: ToolSet) -> bool:
 
 
 def turn_grammar(
-    form: TurnFormat, tools: ToolSet, schema: dict[str, Any] | None, param: str, guides: bool
+    form: TurnFormat,
+    tools: ToolSet,
+    schema: dict[str, Any] | None,
+    param: str,
+    guides: bool,
+    owner: str,
 ) -> str:
     """Build the turn's grammar. `param` is the field that `schema` came from.
 
@@ -63,15 +68,15 @@ def turn_grammar(
     """
     if schema is not None and not tools.is_forced and (tools.allowed or form.reasoning):
         # Alone, its faults are put down to the right field, and it can be run on plain bytes.
-        checked_grammar(f"start: {json_rule(schema)}", param)
+        checked_grammar(f"start: {json_rule(schema)}", param, owner)
     param = "tools" if tools.allowed else param
     if guides:
         try:
-            return checked_grammar(_Builder(form, tools, binds_all=True).turn(schema), param)
+            return checked_grammar(_Builder(form, tools, binds_all=True).turn(schema), param, owner)
         except ApiError as error:
             if error.code != "invalid_schema":
                 raise
-    return checked_grammar(_Builder(form, tools, tools.is_forced).turn(schema), param)
+    return checked_grammar(_Builder(form, tools, tools.is_forced).turn(schema), param, owner)
 
 
 class _Builder:

@@ -9,15 +9,13 @@ from typing import Literal
 import regex
 
 from tokenspool.tasks.jobs.events import Token
+from tokenspool.tasks.jobs.markup import Marks, search
 from tokenspool.tasks.jobs.view import ParserSettings
 from tokenspool.web.turn.calls import CallReader, JsonReader, ObjectReader, TagsReader, WholeReader
-from tokenspool.web.turn.pieces import Piece, match_start, may_grow, search
+from tokenspool.web.turn.pieces import Piece, match_start, may_grow
 from tokenspool.web.turn.syntax import spelled_out
 
 __all__ = ["OutputParser", "Piece"]
-
-# A noncharacter, which Unicode keeps for a program's own use.
-SPELLED = "\ufdd2"
 
 
 class OutputParser:
@@ -27,7 +25,7 @@ class OutputParser:
         self._settings = settings
         self._thinking, self._calls = spelled_out(settings)
         self._is_bare = self._calls.get("open") == ""
-        self._marks = _Marks(settings.get("marks", {}), isinstance(settings.get("thinking"), dict))
+        self._marks = Marks(settings.get("marks", {}), isinstance(settings.get("thinking"), dict))
         self._trims = self._thinking.get("is_open", False)
         first = self._opening if self._thinking else self._answer_start
         # A state takes what it can of `_rest`, and says whether it has handed over to another.
@@ -171,34 +169,3 @@ class OutputParser:
         if text := text.lstrip() if self._trims else text:
             self._pieces.append(Piece(kind, text))
             self._trims = False
-
-
-class _Marks:
-    """The tags that are special tokens, which have no text in a log.
-
-    With `by_id`, only the token is the tag: where other tokens spell it, it stays text.
-    """
-
-    def __init__(self, spellings: dict[str, str], by_id: bool):
-        self._spellings = spellings
-        self._tags = tuple(spellings.values()) if by_id else ()
-        self._longest = max(map(len, self._tags), default=0)
-        self._tail = ""
-
-    def restore(self, text: str, token_id: int | None) -> str:
-        """Return a token's text as the patterns must see it."""
-        mark = self._spellings.get(str(token_id), "")
-        if self._tags:
-            joined = self._tail + text
-            text = "".join(
-                SPELLED + character if joined.endswith(self._tags, 0, end) else character
-                for end, character in enumerate(text, len(self._tail) + 1)
-            )
-            self._tail = "" if mark else joined[-self._longest :]
-        return text + mark
-
-    def remove(self, text: str) -> str:
-        """Undo `restore` for text that is given out."""
-        for tag in self._tags:
-            text = text.replace(tag, "")
-        return text.replace(SPELLED, "") if self._tags else text

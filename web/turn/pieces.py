@@ -12,12 +12,6 @@ class Piece(NamedTuple):
     text: str
 
 
-def search(pattern: str, text: str, is_last: bool) -> regex.Match[str] | None:
-    """Find the pattern in the text, or, if more may come, the start of it at the text's end."""
-    match = regex.search(pattern, text, regex.DOTALL, partial=not is_last) if pattern else None
-    return match if match and match[0] else None
-
-
 def match_start(pattern: str, text: str) -> regex.Match[str] | None:
     """Match the pattern at the text's start. The match is `partial` if the text ends within it."""
     return regex.match(pattern, text, regex.DOTALL, partial=True) if pattern else None

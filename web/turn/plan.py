@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from tokenspool.tasks.jobs.markup import search
 from tokenspool.tasks.jobs.view import ParserSettings
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.request.errors import ApiError, invalid, quoted
@@ -16,9 +17,14 @@ from tokenspool.web.turn.capabilities import Capabilities, capabilities_of
 from tokenspool.web.turn.formats import GENERIC
 from tokenspool.web.turn.grammar import TurnFormat, binds_calls, turn_grammar
 from tokenspool.web.turn.history import Chat, shapes
-from tokenspool.web.turn.pieces import search
 from tokenspool.web.turn.response_template import ResponseTemplate
-from tokenspool.web.turn.syntax import call_syntax, for_storing, mentions, thinking_syntax
+from tokenspool.web.turn.syntax import (
+    call_syntax,
+    for_storing,
+    markup_of,
+    mentions,
+    thinking_syntax,
+)
 from tokenspool.web.turn.tools import ToolSet, in_plainer_words
 from tokenspool.web.turn.tools_in_text import with_tools_in_text
 
@@ -58,6 +64,10 @@ class Turn(NamedTuple):
     grammar: str | None
     reading: ParserSettings
 
+    @property
+    def spec_fields(self) -> dict[str, Any]:
+        return {"grammar": self.grammar, "markup": markup_of(self.reading)}
+
 
 def plan_turn(
     model: ServedModel,
@@ -66,10 +76,12 @@ def plan_turn(
     schema: dict[str, Any] | None,
     variables: dict[str, Any],
     params: tuple[str, str] = ("messages", "response_format"),
+    owner: str = "",
 ) -> Turn:
     """Make the next turn's prompt, grammar and parser settings.
 
-    `variables` go to the template. `params` name the fields of `messages` and `schema`.
+    `variables` go to the template. `params` name the fields of `messages` and `schema`. `owner`
+    is the key that asks.
     """
     capabilities = capabilities_of(model)
     variables = dict(variables)
@@ -106,7 +118,7 @@ def plan_turn(
     reading = _reading(capabilities, form, tools, None, end)
     if variables.get("continue_final_message") and not is_thinking:
         form = replace(form, reasoning=None)
-    return Turn(prompt, turn_grammar(form, tools, schema, params[1], is_taught), reading)
+    return Turn(prompt, turn_grammar(form, tools, schema, params[1], is_taught, owner), reading)
 
 
 def _as_text(

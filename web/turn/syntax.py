@@ -6,6 +6,7 @@ The patterns are stored with a job, so a later change to a format never renumber
 import re
 from typing import Any
 
+from tokenspool.tasks.jobs.markup import Markup
 from tokenspool.tasks.jobs.view import ArgumentSyntax, CallSyntax, ParserSettings, ThinkingSyntax
 from tokenspool.web.turn.formats import HERMES, LLAMA, NAME, THINK, CallFormat, ReasoningFormat
 
@@ -83,6 +84,18 @@ def spelled_out(settings: ParserSettings) -> tuple[ThinkingSyntax, CallSyntax]:
         NAMED_THINKING[thinking] if isinstance(thinking, str) else thinking,
         NAMED_CALLS[calls] if isinstance(calls, str) else calls,
     )
+
+
+def markup_of(settings: ParserSettings) -> Markup:
+    """Return what a worker needs of the settings, to find the answer."""
+    markup: Markup = {}
+    if thinking := spelled_out(settings)[0]:
+        markup["thinking"] = thinking
+    if "ignored" in settings:
+        markup["ignored"] = settings["ignored"]
+    if "marks" in settings:
+        markup["marks"] = settings["marks"]
+    return markup
 
 
 def for_storing(settings: ParserSettings) -> ParserSettings:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from tokenspool.errors import first_line
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.sampling.grammar import Grammar, GrammarError
-from tokenspool.workers.engine.text import Detokenizer, StopStrings, Vocabulary
+from tokenspool.workers.engine.stops import AnswerStops
+from tokenspool.workers.engine.text import Detokenizer, Vocabulary
 
 
 class Completion:
@@ -14,12 +15,12 @@ class Completion:
         self._eos_ids = eos_ids
         self._generated = 0
         self._detokenizer = Detokenizer(vocabulary)
-        self._stops = StopStrings(spec.stop)
+        self._stops = AnswerStops(spec.stop, spec.markup)
         self.fault = _fault_in(spec.prompt, vocabulary.size)  # why the job cannot start
         self.grammar: Grammar | None = None
         if spec.grammar is not None:
             try:
-                self.grammar = Grammar(spec.grammar, vocabulary, eos_ids)
+                self.grammar = Grammar(spec.grammar, vocabulary, eos_ids, spec.cache_scope)
                 self.grammar.is_eos_allowed = not (spec.min_tokens or spec.ignore_eos)
             except GrammarError as error:
                 self.fault = str(error)
@@ -40,8 +41,8 @@ class Completion:
         if grammar and self._generated == spec.min_tokens:
             grammar.is_eos_allowed = not spec.ignore_eos
         text = "" if ended and is_eos else self._detokenizer.push(token)
-        if spec.stop and self._generated >= spec.min_tokens:
-            text = stops.push(text)
+        if spec.stop:
+            text = stops.push(text, token, may_stop=self._generated >= spec.min_tokens)
         if stops.found:
             ended = not grammar or grammar.cut()
         if ended:

@@ -139,6 +139,11 @@ class StopStrings:
         self.held = text[safe:]
         return text[:safe]
 
+    def release(self) -> str:
+        """Return what is held, since the text that it may have begun a stop string in has ended."""
+        held, self.held = self.held, ""
+        return held
+
     def _begins(self, text: str) -> bool:
         """Tell whether a stop string starts with `text`."""
         index = bisect.bisect_left(self._stops, text)

@@ -163,12 +163,32 @@ def test_the_packages_tool_runner_and_threads_work_with_their_defaults(anthropic
         ("xyz", {"max_tokens": 2}, "xy", "max_tokens", None),
         ("", {}, "", "end_turn", None),
         ("hm</think>Yes.", {"model": "thinker"}, "Yes.", "end_turn", None),
+        ("no</think>Hi", {"model": "thinker", "stop_sequences": ["no"]}, "Hi", "end_turn", None),
+        (
+            "so, no</think>\n\nA\nno",
+            {"model": "thinker", "stop_sequences": ["so, no", "\n"]},
+            "A",
+            "stop_sequence",
+            "\n",
+        ),
     ],
 )
 def test_a_message_says_why_it_stopped(families, client, said, fields, text, reason, sequence):
     message = both_ways(families, client, messages=saying(said), **fields)
     assert [each.text for each in message.content] == [text]
     assert (message.stop_reason, message.stop_sequence) == (reason, sequence)
+
+
+def test_a_result_that_has_failed_reads_as_an_error(families):
+    def counted(content, **more):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content, **more}
+        return families.post(
+            f"{PATH}/count_tokens", json={"model": "hermes", "messages": user([result])}
+        )
+
+    assert counted("down", status="failed").json() == counted("Error: down").json()
+    assert counted("down", status="completed").json() == counted("down").json()
+    assert "status" in refusal(counted("down", status="running"))["message"]
 
 
 def test_max_tokens_beyond_the_context_ends_at_the_context(client):

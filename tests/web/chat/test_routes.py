@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.rig import wait_for
-from tests.web.openai.clients import refusal, user
+from tests.web.openai.clients import refusal, saying, user
 
 ROUTES = {
     "/v1/jobs": ("messages", "max_tokens"),
@@ -67,3 +67,17 @@ def test_an_unknown_route_says_what_is_served(http, path, hint):
     assert error["code"] == "not_found"
     assert all(each in error["message"] for each in (*ROUTES, "/tokenize", "/openapi.json"))
     assert (f"Did you mean '{hint}'" if hint else "'/v1/audio/speech'. These") in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_in_the_reasoning_ends_no_route_s_answer(families, stream):
+    chat = saying("Step 1. Step 2.\n</think>\n\nYes. No")
+    asked = {"model": "thinker", "stop": [".", "\n"], "stream": stream}
+    for path, field in (
+        ("chat/completions", "messages"),
+        ("responses", "input"),
+        ("jobs", "messages"),
+    ):
+        answer = families.post(f"/v1/{path}", json=asked | {field: chat})
+        message = families.result(answer.headers["X-Job-Id"])["message"]
+        assert (message["reasoning"], message["content"]) == ("Step 1. Step 2.", "Yes"), path

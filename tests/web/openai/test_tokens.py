@@ -1,6 +1,7 @@
 import pytest
 
 from tests.scripted_worker import TOKENIZER
+from tests.tiny_models import BOS, BOS_ID
 from tests.web.openai.clients import CHAT_TOOLS, refusal, user
 
 
@@ -16,6 +17,16 @@ def test_a_text_goes_to_tokens_and_back(http, text):
     }
     bare = http.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()
     assert http.post("/detokenize", json={"tokens": bare["tokens"]}).json() == {"prompt": text}
+
+
+@pytest.mark.parametrize("given", [0, 1, 2])
+def test_a_prompt_gets_a_bos_only_if_it_has_none(http, given):
+    text, tokens = BOS * given + "a", [BOS_ID] * max(1, given) + [TOKENIZER.token_to_id("a")]
+    assert http.post("/tokenize", json={"prompt": text}).json()["tokens"] == tokens
+    routes = {"/v1/jobs": "prompt", "/v1/completions": "prompt"}
+    for path, field in (routes | {"/v2/models/scripted/generate": "text_input"}).items():
+        job_id = http.post(path, json={field: text, "max_tokens": 1}).headers["X-Job-Id"]
+        assert http.result(job_id)["usage"]["prompt_tokens"] == len(tokens), path
 
 
 def test_a_chat_has_the_tokens_of_its_job(families):

@@ -1,6 +1,11 @@
+from pathlib import Path
+
 import pytest
 
+from tests import batching
 from tokenspool.tasks.grammars.notes import GrammarNotes
+from tokenspool.tasks.keys.store import Keys
+from tokenspool.tasks.redis.client import connect
 from tokenspool.web.submit.structured import (
     MAX_HEADER_CHARACTERS,
     ResponseFormat,
@@ -76,6 +81,45 @@ def test_every_route_names_what_it_loosened_in_a_header(http):
     tool = {"type": "function", "function": {"name": "paint", "parameters": schema}}
     called = http.post("/v1/chat/completions", json=chat | {"tools": [tool], "tool_choice": tool})
     assert called.headers["X-Schema-Loosened"] == f"paint{place}"
+
+
+@pytest.mark.slow
+def test_a_schema_is_tried_anew_for_each_key_on_every_route(deployment):
+    deployment.simple()
+    api, keys = deployment.first_api, Keys(connect(deployment.redis_url))
+    named = {"type": "json_schema", "name": "n", "schema": {"type": "null"}}
+    shape, chat = {"response_format": named}, {"messages": [{"role": "user", "content": "a"}]}
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    bodies = [
+        ("/v1/jobs", {"prompt": "a"} | shape),
+        ("/v1/jobs", chat | shape),
+        ("/v1/jobs", chat | {"tools": tools}),
+        ("/v1/completions", {"prompt": "a"} | shape),
+        ("/v1/chat/completions", chat | shape),
+        ("/v1/responses", {"input": "a", "text": {"format": named}}),
+        ("/v1/responses/input_tokens", {"input": "a", "text": {"format": named}}),
+        ("/v1/messages", chat | {"output_config": {"format": named}}),
+        ("/v2/models/scripted/generate", {"text_input": "a"} | shape),
+        ("/tokenize", chat | {"tools": tools}),
+        ("batch", {"prompt": "a"} | shape),
+    ]
+
+    def faults_of_ended_children():
+        stats = (Path(f"/proc/{each.pid}/stat").read_text() for each in api.family())
+        return sum(int(each.rpartition(")")[2].split()[8]) for each in stats)
+
+    def is_tried(http, path, body):
+        before, body = faults_of_ended_children(), body | {"max_tokens": 1}
+        if path == "batch":
+            batching.ended(http, batching.create(http, batching.lines_of([body])))
+        else:
+            http.post(path, json=body).raise_for_status()
+        return faults_of_ended_children() > before
+
+    for number, (path, body) in enumerate(bodies):
+        secrets = [keys.create(f"{name}-{number}")[0] for name in ("ann", "bob")]
+        ann, bob = (deployment.client(api, headers={"X-Api-Key": each}) for each in secrets)
+        assert [is_tried(each, path, body) for each in (ann, ann, bob)] == [True, False, True], path
 
 
 def test_a_long_list_of_loosened_keywords_is_cut_and_counted():

@@ -31,7 +31,7 @@ def test_generate_answers_with_the_prompt_and_its_continuation(http):
             "sampling_parameters": {"max_tokens": "3", "top_p": "0.9"},
             "exclude_input_in_output": "True",
         },
-        {"max_tokens": [3], "random_seed": [7], "exclude_input_in_output": [True]},
+        {"max_tokens": [3], "random_seed": [7], "end_id": [1], "exclude_input_in_output": [True]},
         {"max_tokens": 3, "parameters": {"max_tokens": 9, "exclude_input_in_output": True}},
     ],
 )
@@ -70,6 +70,7 @@ def test_a_failure_is_an_error_text_also_in_a_stream(http):
         (f"{MODEL}/generate", {"text_input": "a", "max_tokens": 9000}, 400, "8192"),
         (f"{MODEL}/generate", {"text_input": "a", "bad_words": ["x"]}, 400, "bad_words"),
         (f"{MODEL}/generate", {"text_input": "a", "beam_width": 4}, 400, "beam_width"),
+        (f"{MODEL}/generate", {"text_input": "a", "end_id": 13}, 400, "the model ends at [1]"),
         (f"{MODEL}/generate", {"text_input": "a", "parameters": []}, 400, "parameters"),
         (
             f"{MODEL}/generate",

@@ -37,11 +37,11 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     factory = JobFactory.of(asked, body, services)
     schema = asked_schema(asked.response_format)
-    plan = asked.plan(factory.model, asked.messages, schema, asked.asked_tokens)
+    plan = asked.plan(factory.model, caller.owner, asked.messages, schema, asked.asked_tokens)
     turn = plan.turn
     logprobs = asked.top_logprobs or 0 if asked.logprobs else None
     spec = make_spec(
-        factory.model, turn.prompt, asked, "messages", logprobs=logprobs, grammar=turn.grammar
+        factory.model, turn.prompt, asked, "messages", logprobs=logprobs, **turn.spec_fields
     )
     view: ChatView = {
         "kind": "chat",

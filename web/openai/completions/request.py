@@ -51,11 +51,11 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
             "prompt", f"The prompts times n are {count:,} jobs; the limit is {MAX_JOBS:,}."
         )
     factory = JobFactory.of(asked, body, services)
-    return factory.model.queue, within_size(_jobs(asked, factory))
+    return factory.model.queue, within_size(_jobs(asked, factory, caller.owner))
 
 
-def _jobs(asked: CompletionRequest, factory: JobFactory) -> Iterator[NewJob]:
-    model, grammar = factory.model, format_grammar(asked.response_format)
+def _jobs(asked: CompletionRequest, factory: JobFactory, owner: str) -> Iterator[NewJob]:
+    model, grammar = factory.model, format_grammar(asked.response_format, owner)
     is_scored = bool(asked.echo) and asked.logprobs is not None
     more: dict[str, Any] = {
         "logprobs": asked.logprobs,

@@ -103,11 +103,12 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
             raise invalid("input", "input is needed, unless there is a previous_response_id.")
         return conversation
 
-    def plan(self, model: ServedModel, items: Items) -> Plan:
+    def plan(self, model: ServedModel, owner: str, items: Items) -> Plan:
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return plan_chat(
             self,
             model,
+            owner,
             first + as_messages(items),
             schema_of(self.text_format.type, self.text_format, "text.format"),
             self.template_variables(self.reasoning.effort if self.reasoning else None),
@@ -122,13 +123,13 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
         raise invalid("store", "A background response must be stored, or it could not be read.")
     factory = JobFactory.of(asked, body, services)
     conversation = asked.recall(services.store, caller)
-    plan = asked.plan(factory.model, conversation.items)
+    plan = asked.plan(factory.model, caller.owner, conversation.items)
     sampling = asked.model_copy(update={"max_tokens": asked.max_output_tokens or asked.max_tokens})
     turn = plan.turn
     logprobs = asked.top_logprobs or (0 if LOGPROBS in (asked.include or ()) else None)
     try:
         spec = make_spec(
-            factory.model, turn.prompt, sampling, "input", logprobs=logprobs, grammar=turn.grammar
+            factory.model, turn.prompt, sampling, "input", logprobs=logprobs, **turn.spec_fields
         )
     except ApiError as error:
         error.param = "max_output_tokens" if error.param == "max_tokens" else error.param

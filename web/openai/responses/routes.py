@@ -46,7 +46,7 @@ def create() -> Response:
 def input_tokens() -> Response:
     asked, shared = ResponseRequest.read(read_body()), services()
     model = shared.models.choose(asked.model)
-    plan = asked.plan(model, asked.recall(shared.store, caller()).items)
+    plan = asked.plan(model, caller().owner, asked.recall(shared.store, caller()).items)
     return jsonify(object="response.input_tokens", input_tokens=len(plan.turn.prompt))
 
 

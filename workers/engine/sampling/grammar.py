@@ -34,7 +34,7 @@ MAX_FRESH_MASK_WAIT, MAX_WAIT_PER_MASK = 0.002, 0.00004
 
 # A thread is started only when none is idle, so no mask waits for another. A job has one at a time.
 _threads = ThreadPoolExecutor(2**16, "grammar")
-_compiled: OrderedDict[tuple[LLTokenizer, str], Future[LLMatcher]] = OrderedDict()
+_compiled: OrderedDict[tuple[LLTokenizer, str, str], Future[LLMatcher]] = OrderedDict()
 _compiled_lock = threading.Lock()
 _executor = cache(LLExecutor)
 
@@ -72,7 +72,7 @@ class Grammar:
 
     mask: Future[None]
 
-    def __init__(self, source: str, vocabulary: Vocabulary, eos_ids: Collection[int]):
+    def __init__(self, source: str, vocabulary: Vocabulary, eos_ids: Collection[int], scope: str):
         notes = GrammarNotes.of(source)
         self._vocabulary = vocabulary
         self._eos_ids = list(eos_ids)
@@ -81,7 +81,7 @@ class Grammar:
         shared = _mask_rows.get(size) or _mask_rows.setdefault(size, MaskRows(size))
         self._rows, self._row = shared.rows, shared.lend(self)
         self._buffer = np.empty(size, np.uint8) if self._row is None else self._rows[self._row]
-        self._matcher = _compile(tokenizer, source, notes.is_wide).deep_copy()
+        self._matcher = _compile(tokenizer, source, notes.is_wide, scope).deep_copy()
         self._raise_fault()
         self._checks = SchemaChecks(notes.checks, self._end) if notes.checks else None
         # Even taking a token is slow, so that is left to the next mask.
@@ -293,9 +293,9 @@ def _digit_bits(vocabulary: Vocabulary, size: int) -> Bits:
     return np.packbits(flags, bitorder="little")
 
 
-def _compile(tokenizer: LLTokenizer, source: str, is_wide: bool) -> LLMatcher:
-    """Compile a grammar once, for all the jobs that come with it. Each must take a copy."""
-    key, own = (tokenizer, source), Future[LLMatcher]()
+def _compile(tokenizer: LLTokenizer, source: str, is_wide: bool, scope: str) -> LLMatcher:
+    """Compile a grammar once, for a scope's jobs that come with it. Each must take a copy."""
+    key, own = (tokenizer, source, scope), Future[LLMatcher]()
     with _compiled_lock:
         compiled = _compiled.setdefault(key, own)
         _compiled.move_to_end(key)

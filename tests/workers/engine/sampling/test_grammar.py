@@ -207,7 +207,7 @@ def test_a_job_that_waits_for_its_mask_can_be_removed(rig, slow_job):
     assert drain(engine) == []
 
 
-def test_jobs_with_one_grammar_compile_it_once(rig, monkeypatch):
+def test_a_key_s_jobs_with_one_grammar_compile_it_once(rig, monkeypatch):
     compiled = []
     monkeypatch.setattr(
         grammar_module, "LLMatcher", lambda *a, **k: compiled.append(a) or LLMatcher(*a, **k)
@@ -219,6 +219,8 @@ def test_jobs_with_one_grammar_compile_it_once(rig, monkeypatch):
     assert len(compiled) == 1
     assert len(set(texts)) > 1
     assert all(re.fullmatch("[a-c]{5} once", text) for text in texts)
+    rig.job("another's", replace(spec, cache_scope="bob"))
+    assert len(compiled) == 2
 
 
 def test_masks_made_together_equal_those_made_apart(rig, monkeypatch):

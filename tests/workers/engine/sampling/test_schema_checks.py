@@ -22,7 +22,7 @@ def test_an_unquoted_string_is_named_as_loosened_and_checked(tags):
     form = TurnFormat(CALLS, None, False, {tag: tokenizer.token_to_id(tag) for tag in tags})
     function = Function(name="fly", parameters={"properties": {"to": CODE}}, strict=True)
     tools = ToolSet.of([function], "required", None, several=False)
-    grammar = turn_grammar(form, tools, None, "tools", guides=False)
+    grammar = turn_grammar(form, tools, None, "tools", guides=False, owner="")
     notes, tokens = GrammarNotes.of(grammar), Vocabulary(tokenizer).for_grammars()
     assert notes.loosened == ["fly#/properties/to/pattern"]
 
