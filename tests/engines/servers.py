@@ -10,6 +10,7 @@ import pytest
 from benchmarks.rig import free_port, wait_for
 from tests.programs import needed
 from tests.tiny_gguf import save_as_gguf
+from tests.web.openai.templates import HERMES
 
 KEY = "engine-key"
 CONTEXT = 2048
@@ -41,7 +42,8 @@ class Server:
 
 class LlamaServer(Server):
     def __init__(self, rig, folder, embeds=False):
-        self.model = save_as_gguf(folder, rig.folder / f"model-{len(rig.processes)}.gguf")
+        file = rig.folder / f"model-{len(rig.processes)}.gguf"
+        self.model = save_as_gguf(folder, file, change=lambda w, _: w.add_chat_template(HERMES))
         exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
         sizes = ("--parallel", 4, "--ctx-size", 4 * CONTEXT, "--threads", 1, "--gpu-layers", 0)
         more = ("--metrics", *("--embeddings", "--pooling", "last", "--batch-size", 32) * embeds)

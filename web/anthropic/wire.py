@@ -68,7 +68,7 @@ class Reply:
         self._parser = OutputParser(self._view["reading"])
         self._blocks: list[OutputBlock] = []
         self._token_ids: list[int] = []
-        self._calls = 0
+        self._characters = self._calls = 0
         self._ending: dict[str, Any] = dict.fromkeys(("stop_reason", "stop_sequence"))
 
     def message(self) -> dict[str, Any]:
@@ -93,6 +93,7 @@ class Reply:
 
     def token(self, token: Token) -> list[Event]:
         self._token_ids.append(token.token_id)
+        self._characters += len(token.text)
         return self._take(self._parser.push(token))
 
     def end(self, end: End) -> list[Event]:
@@ -100,7 +101,7 @@ class Reply:
         events = self._take(self._parser.finish(end.text))
         events += [] if self._blocks else self._open("text")
         reason = self._parser.finish_reason(end.finish_reason)
-        sequence = self._stop_sequence() if reason == "stop" else None
+        sequence = self._stop_sequence(end) if reason == "stop" else None
         is_full = end.finish_reason == "length" and self._is_open_ended
         names = {
             "stop": "stop_sequence" if sequence else "end_turn",
@@ -147,13 +148,14 @@ class Reply:
     def _event(self, name: str, **fields: Any) -> Event:
         return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}
 
-    def _stop_sequence(self) -> str | None:
-        """Find the stop sequence in the last tokens, whose text the log leaves out."""
+    def _stop_sequence(self, end: End) -> str | None:
+        """Find the stop sequence in the text that the log leaves out. Reasoning may have others."""
         if not (stops := self._stops):
             return None
-        # A token has at least one byte. One more keeps a space that a text's start would lose.
-        last = self._token_ids[-1 - max(len(stop.encode()) for stop in stops) :]
-        text = self._model.tokenizer.decode(last)
+        # After a plain token, a first space is kept.
+        tokenizer, anchor = self._model.tokenizer, self._model.encode("a", add_special_tokens=False)
+        logged = len(tokenizer.decode(anchor)) + self._characters + len(end.text)
+        text = tokenizer.decode(anchor + self._token_ids)[logged:]
         return min((stop for stop in stops if stop in text), key=text.find, default=None)
 
 

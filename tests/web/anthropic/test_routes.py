@@ -163,7 +163,13 @@ def test_the_packages_tool_runner_and_threads_work_with_their_defaults(anthropic
         ("xyz", {"max_tokens": 2}, "xy", "max_tokens", None),
         ("", {}, "", "end_turn", None),
         ("hm</think>Yes.", {"model": "thinker"}, "Yes.", "end_turn", None),
-        ("no</think>Hi", {"model": "thinker", "stop_sequences": ["no"]}, "Hi", "end_turn", None),
+        (
+            "no</think>Hi",
+            {"model": "thinker", "stop_sequences": ["no", "x" * 20]},
+            "Hi",
+            "end_turn",
+            None,
+        ),
         (
             "so, no</think>\n\nA\nno",
             {"model": "thinker", "stop_sequences": ["so, no", "\n"]},
