@@ -5,29 +5,22 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import IO
 
 from tokenspool.errors import StartError
 from tokenspool.tables.rows import Note
 
-# UTF-32's mark starts with UTF-16's, so it goes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-UTF8_CHARACTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
-# No Western language has such a run of accented letters, nor these signs within a word.
-NOT_WESTERN = re.compile(
-    r"\ufffd|[\xc0-\xff]{5}|[A-Za-z][\u017d\u02c6\u2021\u0192\xb9\xb3\xbf\xa5][a-z]"
+# Unicode, and the fifteen code pages that spreadsheets write. Each further one adds wrong guesses.
+ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
+    *("gb18030", "big5hkscs", "mac-roman"),
 )
-BLOCK_BYTES = 2**20
+MIN_CONFIDENCE = 0.1
 # A byte that the encoding does not have.
 NOT_TEXT = re.compile(r"[\udc80-\udcff]")
+WORD = re.compile(r"[^ \t\r\n,;|\"]{1,40}")
 FENCE = re.compile(r"```\w*[\r\n]+")
 ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 
@@ -35,19 +28,12 @@ ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 class TextFile:
     def __init__(self, file: IO[bytes], name: str, encoding: str | None, note: Note):
         self._file, self.name = file, name
-        self._encoding = encoding or _encoding_of(file)
+        self._encoding = encoding or self._detected(note)
         self._fence_end = 0
         try:
             "".encode(self._encoding)
         except LookupError as error:
             raise StartError(f"--encoding: {encoding!r} is not the name of an encoding") from error
-        if not encoding and self._encoding == "cp1252":
-            words = (word for line in self for word in plain(line).strip("\n").split(" "))
-            example = next((word for word in words if not word.isascii()), "")
-            note(
-                f"{name} is not UTF-8, so it is read as Windows-1252, as in {example[:40]!r}."
-                " --encoding names another."
-            )
 
     def drop_fence(self) -> None:
         """Leave out the code fence around a file that was copied from a chat."""
@@ -64,12 +50,47 @@ class TextFile:
             lines = islice(lines, 1, self._fence_end)
         yield from lines
 
-    def _lines(self) -> Iterator[str]:
+    def _detected(self, note: Note) -> str:
+        """Ask chardet for the encoding, and refuse where its answer cannot be relied on."""
+        # chardet is slow to import.
+        import chardet
+
+        sample = bytearray()
+        for line in self._telling_lines():
+            sample += line.encode(errors="surrogateescape")
+            if len(sample) > chardet.DEFAULT_MAX_BYTES:
+                break
+        found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
+        encoding = found["encoding"] or "utf-8"
+        if encoding.startswith("utf"):
+            return encoding
+        text, western = (sample.decode(each, "replace") for each in (encoding, "cp1252"))
+        # Chinese scores low even when it is right, and a word of it may pass for UTF-8.
+        if encoding != "gb18030":
+            if not all(map(NOT_TEXT.search, self._telling_lines())):
+                return "utf-8"  # Some of it is, so reading it names the first line that is not.
+            if found["confidence"] < MIN_CONFIDENCE and text != western:
+                ours, theirs = next(_differing_words(text, western))
+                raise StartError(
+                    f"{self.name}: its encoding is in doubt. It has {ours!r} with --encoding"
+                    f" {encoding}, and {theirs!r} with --encoding cp1252. {ADVICE}"
+                )
+        word = next((word for word in WORD.findall(text) if not word.isascii()), "")
+        note(f"{self.name} is read as {encoding}, as in {word!r}. --encoding names another.")
+        return encoding
+
+    def _telling_lines(self) -> Iterator[str]:
+        """Yield the lines that are not plain ASCII, since many that are would drown them."""
+        return (line for line in self._opened("utf-8") if not line.isascii() or "\0" in line)
+
+    def _opened(self, encoding: str) -> IO[str]:
         self._file.seek(0)
-        text = io.TextIOWrapper(_Borrowed(self._file), self._encoding, "surrogateescape", "")
+        return io.TextIOWrapper(_Borrowed(self._file), encoding, "surrogateescape", "")
+
+    def _lines(self) -> Iterator[str]:
         number, held = 1, ""
         try:
-            for line in text:
+            for line in self._opened(self._encoding):
                 # Windows doubles the CR of a line end that is written as text twice.
                 if line == "\r\n" and held.endswith("\r"):
                     continue
@@ -114,29 +135,6 @@ def plain(line: str) -> str:
     return line.rstrip("\r\n") + "\n" if "\r" in line else line
 
 
-def _encoding_of(file: IO[bytes]) -> str:
-    """Tell the encoding by its mark or its NULs, or else choose UTF-8 or Windows-1252.
-
-    Any other is called UTF-8, so that reading it fails and names the line. A guess by statistics
-    takes a short Japanese or Western file for UTF-16, and refuses one with many signs.
-    """
-    file.seek(0)
-    start = file.read(4096)
-    if marked := next((name for mark, name in MARKS.items() if start.startswith(mark)), None):
-        return marked
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    file.seek(0)
-    is_western = False
-    while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
-        if block.isascii():
-            continue
-        with suppress(UnicodeDecodeError):
-            block.decode()
-            return "utf-8"
-        text = block.decode("cp1252", "replace")
-        if UTF8_CHARACTER.search(block) or NOT_WESTERN.search(text):
-            return "utf-8"
-        is_western = True
-    return "cp1252" if is_western else "utf-8"
+def _differing_words(one: str, other: str) -> Iterator[tuple[str, str]]:
+    pairs = zip(WORD.findall(one), WORD.findall(other), strict=False)
+    return (pair for pair in pairs if pair[0] != pair[1])

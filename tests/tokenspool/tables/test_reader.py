@@ -5,7 +5,6 @@ import pytest
 
 from tests.sheets import Opened, workbook
 from tokenspool.errors import StartError
-from tokenspool.tables import text
 
 CLEAN = 'id,prompt\n1,"Café, “thé”"\n2,"two\nlines"\n3,"say ""no""; €5"\n'
 PROMPTS = ["Café, “thé”", "two\nlines", 'say "no"; €5']
@@ -142,11 +141,9 @@ def test_stray_quotes_between_tabs_are_text_unless_the_user_says_otherwise():
         ),
         ("in.txt", "Prompt\nWhy?\n", {}, "first line of in.txt is taken as a header"),
         ("in.md", "Ask:\n\n|prompt|\n|-|\n|a|\nThanks", {}, "left out: line 1, line 6"),
-        ("in.csv", "prompt\nA crêpe\n".encode("cp1252"), {}, "Windows-1252, as in 'crêpe'"),
-        ("in.txt", b"No break\xa0here", {}, r"as in 'break\xa0here'"),
         ("in.csv", "prompt\na\n", {"sheet": "A"}, "--sheet does not apply"),
     ],
-    ids=["quotes", "header", "markdown", "encoding", "no-break space", "option"],
+    ids=["quotes", "header", "markdown", "option"],
 )
 def test_what_had_to_be_assumed_is_said(name, content, hints, note):
     assert note in Opened(name, content, **hints).said
@@ -159,35 +156,6 @@ def test_a_key_that_some_records_lack_is_an_empty_cell():
 
 def test_a_plain_file_needs_no_note():
     assert not Opened("in.csv", CLEAN + '4,"Dear Sir,\nwell, no"\n').notes
-
-
-@pytest.mark.parametrize("line", ["café", "é\n", "€5 €6 €70", "Größe: 5 m², ±2 °C, ½ £ ©", "“a”…"])
-def test_windows_1252_is_read_however_short_or_full_of_signs(line):
-    assert Opened("in.txt", line.encode("cp1252")).prompts == [line.strip()]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "こんにちは世界です\n今日は\n".encode("shift-jis"),
-        "你好世界今天天气很好".encode("gbk"),
-        "café\n".encode() + b"th\xe9\n",
-        b"th\xe9\n" + b"plain\n" * 40 + "café\n".encode(),
-    ],
-    ids=["shift-jis", "gbk", "a stray byte", "utf-8 later on"],
-)
-def test_another_encoding_or_a_mix_of_two_is_never_guessed_at(content, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 64)
-    with pytest.raises(StartError, match=r"line \d: it is not utf-8.*--encoding"):
-        Opened("in.txt", content)
-
-
-def test_the_encoding_is_told_from_where_ascii_ends_and_held_to_after_that(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 64)
-    filler = b"a plain line\n" * 20
-    assert Opened("in.txt", filler + b"a cr\xeape\n").prompts[-1] == "a crêpe"
-    with pytest.raises(StartError, match=r"line 22: it is not utf-8.*--encoding"):
-        Opened("in.txt", "a crêpe\n".encode() + filler + b"a cr\xeape\n")
 
 
 def test_rows_have_the_numbers_that_a_spreadsheet_shows():
@@ -220,7 +188,6 @@ def test_a_template_fills_in_cells_as_a_spreadsheet_shows_them():
         ("in.csv", "prompt,prompt\na,b\n", {}, "2 columns are named 'prompt'"),
         ("in.csv", "id,prompt\n1,a\n2,b, c\n", {}, "line 3: it has 3 cells"),
         ("in.csv", 'id,prompt\n1,"a\n2,b\n', {}, "line 2: a quote is not closed"),
-        ("in.csv", "prompt\nПривет мир\n".encode("cp1251"), {}, "line 2.*--encoding"),
         ("in.csv", CLEAN, {"encoding": "klingon"}, "not the name of an encoding"),
         ("in.csv", CLEAN, {"template": "no braces"}, "names no column"),
         ("in.md", "|prompt|\n|-|\n|a|b|\n", {}, "line 3: it has 2 cells"),

@@ -2,9 +2,10 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
+from tokenspool.commands.client.decoding import read_text
+from tokenspool.errors import StartError
 from tokenspool.options import duration, number, whole
 
 MAX_VALUE = 10**9
@@ -22,10 +23,8 @@ def pair(text: str) -> tuple[str, str]:
 
 def json_value(text: str) -> Any:
     try:
-        return json.loads(
-            Path(text[1:]).expanduser().read_bytes() if text.startswith("@") else text
-        )
-    except (OSError, ValueError, RecursionError) as error:
+        return json.loads(read_text(text[1:]) if text.startswith("@") else text)
+    except (StartError, ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"it is not JSON or @FILE: {error}") from error
 
 
