@@ -5,7 +5,8 @@ import zipfile
 
 import openpyxl
 
-from tokenspool.tables.reader import Hints, open_source
+from tokenspool.tables.reader import open_source
+from tokenspool.tables.shape import Hints
 from tokenspool.tables.template import Template
 from tokenspool.tables.writer import check_output, write_table
 

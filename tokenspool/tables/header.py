@@ -1,49 +1,50 @@
-"""Finding the header in a grid of cells, and naming the cells below it."""
+"""A table's header, which names the cells below it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tokenspool.tables.rows import as_text, unused
-from tokenspool.tables.template import Template
-
-# How many rows of titles and notes may stand above the header.
-MAX_ROWS_ABOVE_HEADER = 50
-
-# The first rows that are not blank.
-Top = Sequence[Sequence[Any]]
-
-
-def is_blank(cells: Sequence[Any]) -> bool:
-    return not any(as_text(cell).strip() for cell in cells)
-
-
-def width(cells: Sequence[Any]) -> int:
-    return sum(bool(as_text(cell).strip()) for cell in cells)
-
-
-def find_header(top: Top, template: Template) -> int | None:
-    matches = [i for i, cells in enumerate(top) if not template.missing_from(cells)]
-    # A title may be the very word that heads a column.
-    wide = [i for i in matches if width(top[i]) > 1]
-    return next(iter(wide or matches), None)
-
-
-def likely_header(top: Top) -> list[str]:
-    """Guess the header, for the message that says which columns there are."""
-    return [as_text(cell).strip() for cell in max(top, key=width, default=())]
+from tokenspool.errors import StartError
+from tokenspool.tables.rows import Note, as_text, unused
+from tokenspool.tables.shape import NO_HEADER, TopRow
+from tokenspool.tables.template import DEFAULT_COLUMN, Template
+from tokenspool.tables.top import Found
 
 
 class Header:
-    def __init__(self, cells: Sequence[Any], template: Template, where: str):
-        self.heads = [as_text(cell).strip() for cell in cells]
-        template.require(self.heads, where)
-        self.chosen = template.choose(self.heads, where)
+    def __init__(self, found: Found, top: Sequence[TopRow]):
+        self.number, self.top, self._is_sure = found.row.number, top, found.is_sure
+        self.heads = [as_text(cell).strip() for cell in found.row.cells]
         # A unique name for each column's position.
         self.names: dict[int, str] = {}
         for i, head in enumerate(self.heads):
             if head:
                 is_free = head not in self.names.values()
                 self.names[i] = head if is_free else self._unused(head)
+        for row in top:
+            if row.number > self.number:
+                self._name_unheaded(row.cells)
+        if self.number == NO_HEADER and len(self.names) == 1:
+            self.names = dict.fromkeys(self.names, DEFAULT_COLUMN)
+
+    @property
+    def sure_number(self) -> int | None:
+        return self.number if self._is_sure else None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.names.values())
+
+    def choose(self, template: Template, where: str, note: Note) -> dict[str, str]:
+        """Match the template's names to columns, or refuse with what else the header may be."""
+        if not self.heads:
+            raise StartError(f"{where}: --header-row is {self.number}, and that row is empty")
+        if template.missing_from(self.columns):
+            raise template.not_found(self.columns, where, self._advice(template))
+        if self.top[0].number < self.number:
+            note(f"The header is row {self.number}. What is above it is not run.")
+        # The headings as they stand, so that one which is there twice is refused.
+        made = [name for name in self.columns if name not in self.heads]
+        return template.choose([*self.heads, *made], where)
 
     def is_repeated_by(self, cells: Sequence[Any]) -> bool:
         """Tell whether a row is the header again, as in files that were joined."""
@@ -52,14 +53,24 @@ class Header:
         return [as_text(cell).strip() for cell in cells] == self.heads
 
     def label(self, cells: Sequence[Any]) -> dict[str, Any]:
-        """Name a row's cells. A column with no head gets a name once something is in it."""
-        if len(cells) > len(self.names) or len(self.heads) > len(self.names):
-            for i, cell in enumerate(cells):
-                if i not in self.names and as_text(cell).strip():
-                    named = self.names | {i: self._unused(f"column_{i + 1}")}
-                    self.names = dict(sorted(named.items()))
+        """Name a row's cells."""
         count = len(cells)
+        if count > len(self.names) or len(self.heads) > len(self.names):
+            self._name_unheaded(cells)
         return {name: cells[i] if i < count else None for i, name in self.names.items()}
+
+    def _name_unheaded(self, cells: Sequence[Any]) -> None:
+        """Give a column with no heading a name, once something is in it."""
+        for i, cell in enumerate(cells):
+            if i not in self.names and as_text(cell).strip():
+                named = self.names | {i: self._unused(f"column_{i + 1}")}
+                self.names = dict(sorted(named.items()))
+
+    def _advice(self, template: Template) -> str:
+        for number, cells in self.top:
+            if not template.missing_from(cells):
+                return f" If row {number} is the header, add --header-row {number}."
+        return "" if self._is_sure else " If the table has no header, add --header-row 0."
 
     def _unused(self, name: str) -> str:
         return unused(name, [*self.heads, *self.names.values()])

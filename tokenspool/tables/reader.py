@@ -1,16 +1,17 @@
 """Telling what kind of file the input is, and opening it as rows."""
 
 import re
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
 from typing import IO
 
 from tokenspool.errors import StartError
-from tokenspool.tables.delimited import Delimited, is_within_cell, looks_delimited
+from tokenspool.tables.delimited import Delimited
 from tokenspool.tables.json_lines import JsonRecords
 from tokenspool.tables.plain import Lines, MarkdownTable, markdown_header
 from tokenspool.tables.rows import Note, Source
+from tokenspool.tables.separator import is_within_cell, sample_of
+from tokenspool.tables.shape import NO_HEADER, NO_SEPARATOR, Hints
 from tokenspool.tables.template import DEFAULT_COLUMN, Template
 from tokenspool.tables.text import TextFile
 
@@ -32,15 +33,6 @@ FORMATS_BY_SUFFIX = {
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the user says of a file. Each is detected if it is None."""
-
-    format: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-
-
 def open_source(file: IO[bytes], name: str, template: Template, hints: Hints, note: Note) -> Source:
     """Open a seekable file, which must stay open and unchanged while the source is in use."""
     file.seek(0)
@@ -51,28 +43,40 @@ def open_source(file: IO[bytes], name: str, template: Template, hints: Hints, no
         # openpyxl is slow to import.
         from tokenspool.tables.xlsx.workbook import Workbook
 
-        if hints.encoding or hints.format not in (None, "xlsx"):
-            note(f"{name} is a workbook, so --encoding and --format do not apply.")
-        return Workbook(file, name, template, hints.sheet, note)
+        if hints.encoding or hints.separator or hints.format not in (None, "xlsx"):
+            note(f"{name} is a workbook, so --encoding, --separator and --format do not apply.")
+        return Workbook(file, name, template, hints, note)
     if hints.sheet:
         note(f"{name} is not a workbook, so --sheet does not apply.")
     text = TextFile(file, name, hints.encoding, note)
     text.drop_fence()
+    source = _text_source(text, template, hints, note)
+    if (hints.separator or hints.header_row is not None) and not source.shape.separator:
+        note(f"{name} is JSON or Markdown, so --separator and --header-row do not apply.")
+    return source
+
+
+def _text_source(text: TextFile, template: Template, hints: Hints, note: Note) -> Source:
     form = hints.format or _format_of(text)
     if form == "jsonl":
         return JsonRecords(text, template, note)
-    header_line = markdown_header(text) if form != "lines" else None
+    if form == "lines":
+        if hints.separator or hints.header_row:
+            raise StartError("--format lines has no --separator or --header-row; leave one out")
+        return Lines(text, template)
+    header_line = markdown_header(text)
     if header_line and not is_within_cell(text, header_line):
         return MarkdownTable(text, template, note, header_line)
-    if form == "csv" or (not form and template.missing_from([DEFAULT_COLUMN])):
-        return Delimited(text, template, note, is_strict=bool(hints.format))
-    # A spreadsheet saves "Unicode text" as .txt, with tabs.
-    if not form and looks_delimited(text, template):
+    sample = sample_of(text, template, hints)
+    has_separator = hints.separator and sample.separator != NO_SEPARATOR
+    if not (form or has_separator or hints.header_row or template.missing_from([DEFAULT_COLUMN])):
+        # A spreadsheet saves "Unicode text" as .txt, with tabs.
+        if hints.header_row == NO_HEADER or not sample.is_plainly_a_table:
+            return Lines(text, template)
         note(
-            f"The first line of {name} is taken as a header. If it is a prompt, add --format lines."
+            f"The first line of {text.name} is taken as a header. If it is not, add --header-row 0."
         )
-        return Delimited(text, template, note)
-    return Lines(text, template)
+    return Delimited(text, sample, template, note, is_strict=bool(hints.format))
 
 
 def _format_of(text: TextFile) -> str | None:

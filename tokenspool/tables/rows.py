@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from tokenspool.tables.shape import Shape
+
 # Takes one line for the user: something that was assumed, or that cannot be kept.
 Note = Callable[[str], None]
 
@@ -44,6 +46,7 @@ class Source(ABC):
 
     # Of a workbook: the suffix under which it can be written back whole.
     workbook_suffix: str | None = None
+    shape = Shape()
 
     def __init__(self) -> None:
         # In their order. They are all known once the rows have been read.

@@ -68,16 +68,13 @@ class Template:
             return cells[self.names[0]]
         return FIELD.sub(lambda found: cells[found[1]] if found[1] else found[0][0], self._text)
 
-    def not_found(self, columns: list[str], where: str) -> NoSuchColumnError:
+    def not_found(self, columns: list[str], where: str, more: str = "") -> NoSuchColumnError:
         name = self.missing_from(columns)[0]
         shown = ", ".join(repr(column[:40]) for column in columns[:MAX_NAMES_SHOWN] if column)
         nearest = difflib.get_close_matches(name, columns, 1)
         advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
         if not self.is_given:
-            advice = (
-                " Name the prompt's column with --column, or use --template."
-                " For a file with one prompt a line and no header, add --format lines."
-            )
+            advice = " Name the prompt's column with --column, or use --template."
         return NoSuchColumnError(
-            f"{where}: there is no column {name!r}; there are {shown}.{advice}", columns
+            f"{where}: there is no column {name!r}; there are {shown}.{advice}{more}", columns
         )

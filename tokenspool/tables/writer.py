@@ -6,12 +6,13 @@ In a spreadsheet, added text stays text: none of it is ever calculated.
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from tokenspool.errors import StartError
-from tokenspool.tables.delimited import NONE, Delimited
+from tokenspool.tables.delimited import Delimited
 from tokenspool.tables.rows import Note, Row, Source, as_text
+from tokenspool.tables.shape import NO_HEADER, NO_SEPARATOR
 
 # For each row of the source in turn, a value for each added column.
 Added = Iterator[Sequence[Any]]
@@ -78,17 +79,22 @@ def _delimited(source: Source, names: Sequence[str], added: Added, suffix: str) 
     separator = "\t" if suffix == ".tsv" else ","
     if isinstance(source, Delimited):
         own = source.dialect.separator
-        if own == separator or (suffix == ".csv" and own not in (NONE, "\t")):
+        if own == separator or (suffix == ".csv" and own not in (NO_SEPARATOR, "\t")):
             yield from _extended(source, names, added)
             return
     own_names = list(source.columns)
-    yield separator.join([*map(_quoted, own_names), *map(_guarded, names)]) + "\r\n"
+    # A spreadsheet takes the cells of CSV as it did before. Any other file's text must stay text.
+    text = _quoted if isinstance(source, Delimited) else _guarded
+    yield separator.join([*map(text, own_names), *map(_guarded, names)]) + "\r\n"
     for row, values in zip(source.rows(), added, strict=True):
-        yield separator.join([*_own_cells(row, own_names), *map(_guarded, values)]) + "\r\n"
+        cells = [_own_cell(row, name, text) for name in own_names]
+        yield separator.join([*cells, *map(_guarded, values)]) + "\r\n"
 
 
-def _own_cells(row: Row, names: Sequence[str]) -> list[str]:
-    return [_quoted(row.shown.get(name) or as_text(row.columns.get(name))) for name in names]
+def _own_cell(row: Row, name: str, text: Callable[[str], str]) -> str:
+    value = row.columns.get(name)
+    write = text if isinstance(value, str | None) else _quoted
+    return write(row.shown.get(name) or as_text(value))
 
 
 def _extended(source: Delimited, names: Sequence[str], added: Added) -> Iterator[str]:
@@ -96,14 +102,17 @@ def _extended(source: Delimited, names: Sequence[str], added: Added) -> Iterator
     dialect, width = source.dialect, len(source.header.heads)
     between = dialect.separator
     point, end = "," if source.has_decimal_commas else ".", "\r\n"
-    for (line, cells, lines), row in source.records():
+    for number, (_, cells, lines), row in source.records():
         whole = "".join(lines)
         text = whole.rstrip("\r\n")
         end = whole[len(text) :] or end
-        if row or line == source.header_line:
+        if row and source.header.number == NO_HEADER and number == source.header.top[0].number:
+            own = (source.header.names.get(i, "") for i in range(width))
+            yield between.join([*map(_quoted, own), *map(_guarded, names)]) + end
+        if row or NO_HEADER != number == source.header.number:
             # A quote that was text would now pair with one of ours. And a spreadsheet takes a
             # quote after a space for text, so it would split that cell and calculate its pieces.
-            has_loose_quote = not dialect.has_quoting and '"' in text
+            has_loose_quote = dialect.is_typed and '"' in text
             if len(cells) > width or has_loose_quote or dialect.is_spaced:
                 text = between.join(map(_quoted, cells[:width]))
             ours = [_guarded(value, point) for value in (next(added) if row else names)]

@@ -33,6 +33,11 @@ class Page(Answer, Generic[T]):
     next_after: str | None = None
 
 
+class FirstRow(Answer):
+    row: int
+    text: str
+
+
 class TablePreview(Answer):
     problem: str | None
     columns: list[str]
@@ -40,6 +45,11 @@ class TablePreview(Answer):
     prompts: int
     first_prompts: list[str]
     notes: list[str]
+    sheet: str | None
+    sheets: list[str]
+    separator: str | None
+    header_row: int | None
+    first_rows: list[FirstRow]
 
 
 class Deleted(Answer):

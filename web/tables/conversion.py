@@ -35,12 +35,14 @@ def converted(
     task: Literal["requests", "results"],
     table: File,
     options: dict[str, Any],
+    requests: Iterable[File] = (),
     answers: Iterable[File] = (),
 ) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
     """Give the report and the file that was written. A report with a `problem` is a refusal."""
     turn = _turns.setdefault(caller().owner, Semaphore())
     with turn, _processes, TemporaryDirectory(prefix="tokenspool-") as folder:
         _fetch([table], Path(folder, "table"))
+        _fetch(requests, Path(folder, "requests"))
         _fetch(answers, Path(folder, "answers"))
         report = _run({"folder": folder, "task": task, "name": table.name, "options": options})
         with Path(folder, "out").open("rb") as out:

@@ -9,6 +9,7 @@ from flask import Blueprint, Response, jsonify
 from pydantic import Field
 from werkzeug.wsgi import FileWrapper
 
+from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
 from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Files, Upload
 from tokenspool.tasks.errors import FileGoneError
 from tokenspool.web.access.callers import caller
@@ -31,6 +32,11 @@ BLANK: dict[str, Any] = {
     "prompts": 0,
     "first_prompts": [],
     "notes": [],
+    "sheet": None,
+    "sheets": [],
+    "separator": None,
+    "header_row": None,
+    "first_rows": [],
 }
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 
@@ -42,6 +48,10 @@ class TableRequest(Strict):
     system: str | None = Field(None, max_length=6000)
     raw: bool = False
     sheet: Name | None = None
+    separator: Name | None = Field(None, description="One sign such as `;`, or `tab` or `none`.")
+    header_row: Annotated[int, Field(ge=NO_HEADER, le=MAX_HEADER_ROW), WHOLE] | None = Field(
+        None, description="The row that names the columns. 0 is none."
+    )
     encoding: Name | None = None
     model: Name | None = None
     max_tokens: Annotated[int, Field(ge=1, le=MAX_TOKENS), WHOLE] | None = None
@@ -104,7 +114,8 @@ def results(batch_id: str) -> Response:
         raise invalid(None, "This batch was not made from a table. Download its output file.")
     asked = validate(TableRequest, kept)
     answers = [find_file(each) for each in (batch.output_file, batch.error_file) if each]
-    with converted("results", _table(asked), asked.options, answers) as (report, out):
+    requests = [find_file(batch.input_file)]
+    with converted("results", _table(asked), asked.options, requests, answers) as (report, out):
         _refuse_problem(report)
         # The folder goes at once, and the file with the response.
         content = os.fdopen(os.dup(out.fileno()), "rb")

@@ -57,6 +57,17 @@ OTHER_KINDS = {
     "unicode text": ("in.txt", TABS.encode("utf-16"), PROMPTS),
     "one column": ("in.csv", 'prompt\nyes, no; maybe\n"a\nb"\n', ["yes, no; maybe", "a\nb"]),
     "bare quotes": ("in.tsv", 'id\tprompt\n1\t"Hi" he said\n2\tb\n', ['"Hi" he said', "b"]),
+    "typed quotes in one column": (
+        "in.csv",
+        'prompt\n"Cat" in Greek?\n"a, b"\n"c\n""d"""\n5" nails\n',
+        ['"Cat" in Greek?', "a, b", 'c\n"d"', '5" nails'],
+    ),
+    "copied from a spreadsheet": (
+        "in.tsv",
+        'n\tprompt\r\n"1" a\t"Shorten:\r\n\r\nIt ""broke""."\r\n2\t"Cat" in Greek\r\n3\t"Hi"',
+        ['Shorten:\n\nIt "broke".', '"Cat" in Greek', '"Hi"'],
+    ),
+    "code between tabs": ("in.tsv", 'n\tprompt\n1\t"if a:\n\tb"\n', ["if a:\n\tb"]),
     "a long cell": ("in.csv", f"prompt\n{'x' * 200_000}\n", ["x" * 200_000]),
     "an array": ("in.json", '["a", "b"]', ["a", "b"]),
     "indents": (
@@ -188,6 +199,9 @@ def test_a_template_fills_in_cells_as_a_spreadsheet_shows_them():
         ("in.csv", "prompt,prompt\na,b\n", {}, "2 columns are named 'prompt'"),
         ("in.csv", "id,prompt\n1,a\n2,b, c\n", {}, "line 3: it has 3 cells"),
         ("in.csv", 'id,prompt\n1,"a\n2,b\n', {}, "line 2: a quote is not closed"),
+        ("in.csv", 'prompt\na\n"b\nc\n', {}, "line 3: a quote is not closed"),
+        ("in.csv", 'n,prompt\n1,"Cat" in Greek\n', {}, "line 2: .* text follows the closing"),
+        ("in.csv", CLEAN, {"separator": "colon"}, "'colon' is not one sign"),
         ("in.csv", CLEAN, {"encoding": "klingon"}, "not the name of an encoding"),
         ("in.csv", CLEAN, {"template": "no braces"}, "names no column"),
         ("in.md", "|prompt|\n|-|\n|a|b|\n", {}, "line 3: it has 2 cells"),

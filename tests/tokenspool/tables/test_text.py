@@ -7,9 +7,9 @@ ASCII = [f"Where is my parcel number {number}?" for number in range(8000)]
 SAVED_AS = {
     "cp1250": ["Gdzie jest moja przesyłka?", "Proszę o fakturę.", "Drukarka znów się zacięła."],
     "cp1251": ["Принтер не работает.", "Пришлите счёт."],
-    "cp1252": ["Größe: 5 m², ±2 °C", "Das Gerät läuft nicht – für 5 € zurück?"],  # noqa: RUF001
+    "cp1252": ["Größe: 5 m², ±2 °C", "Das Gerät läuft nicht – für 5 € zurück?"],
     "cp1253": ["Πού είναι το δέμα μου;"],
-    "cp1254": ["Yazıcı yine çalışmıyor.", "Lütfen faturayı bugün gönderin."],  # noqa: RUF001
+    "cp1254": ["Yazıcı yine çalışmıyor.", "Lütfen faturayı bugün gönderin."],
     "cp932": ["注文をキャンセルしたいです。", "パスワードを忘れました。"],
     "cp949": ["제 소포는 어디에 있나요?"],
     "cp950": ["我的包裹在哪裡", "請再寄一次發票"],
@@ -32,7 +32,9 @@ def test_a_file_is_read_in_the_encoding_that_it_was_saved_in(encoding, before, e
     assert ("is read as" in opened.said) != encoding.startswith("utf")
 
 
-@pytest.mark.parametrize("line", ["café", "€5 €6 €70", "It is “fine”…", "No break\xa0here", "Costs £5"])
+@pytest.mark.parametrize(
+    "line", ["café", "€5 €6 €70", "It is “fine”…", "No break\xa0here", "Costs £5"]
+)
 def test_a_few_signs_of_windows_1252_are_read_and_shown(line):
     opened = Opened("in.txt", line.encode("cp1252"))
     word = next(word for word in line.split(" ") if not word.isascii())

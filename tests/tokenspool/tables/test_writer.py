@@ -34,8 +34,17 @@ def last_sheet(data):
 
 def test_csv_has_no_added_cell_that_a_spreadsheet_would_calculate():
     head, *rows = csv_rows(written(".csv", FORMULAS + PLAIN))
-    assert head == ["prompt", "=n", "output"]
+    assert head == ["prompt", "'=n", "output"]
     assert [row[2] for row in rows] == [f"'{text}" for text in FORMULAS] + PLAIN
+
+
+@pytest.mark.parametrize("kind", ["json", "xlsx"])
+def test_the_users_text_stays_text_when_it_goes_into_csv(kind):
+    content = '[{"prompt": "+1+1", "n": -2}]'
+    if kind == "xlsx":
+        content = workbook(Data=[["prompt", "n"], ["+1+1", -2]])
+    out = Opened(f"in.{kind}", content).written(".csv", ["out"], [["a"]])
+    assert csv_rows(out)[1] == ["'+1+1", "-2", "a"]
 
 
 def test_the_lines_of_a_csv_file_come_back_as_they_were():

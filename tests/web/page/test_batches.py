@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from tests.programs import plain_proxy
 from tests.scripted_worker import say
+from tests.sheets import workbook
 from tests.web.page.using import button, fits_its_width, tab_to
 
 pytestmark = pytest.mark.slow
@@ -123,6 +124,48 @@ def test_the_keyboard_alone_runs_a_batch_on_a_phone_behind_nginx(site, page, tmp
         page.keyboard.press("Enter")
     rows = csv.DictReader(waiting.value.path().read_text("utf-8-sig").splitlines())
     assert [each["completion_tokens"] for each in rows] == ["2", ""]
+
+
+def test_a_windows_export_is_read_by_its_semicolons_and_comes_back_whole(site, page, tmp_path):
+    rows = [[f"K {n}", f"{n},50", f"Zu spät, aber heil. {say(str(n))}"] for n in range(3)]
+    table = [["Eingänge", "", ""], ["", "", ""], ["Name", "Preis", "Text"], *rows]
+    with (file := tmp_path / "export.csv").open("w", newline="", encoding="cp1252") as text:
+        text.writelines(";".join(cells) + "\r\n" for cells in table)
+    choose(page, site, file)
+    expect(page.locator("#prompts li")).to_have_text([cells[2] for cells in rows])
+    expect(page.get_by_label("Header row")).to_have_value("3")
+    expect(separator := page.get_by_label("Separator")).to_have_value(";")
+    separator.select_option("none")
+    expect(page.locator("#batch-error")).to_contain_text("Does a row name the columns?")
+    separator.select_option(";")
+    button(page, "Start").click()
+    row = page.locator("#batches .batches li", has_text="export.csv")
+    expect(row).to_contain_text("3 of 3 done")
+    with downloaded(page, row, tmp_path).open(encoding="utf-8-sig", newline="") as text:
+        back = list(csv.reader(text, delimiter=";"))
+    assert [cells[:3] for cells in back] == table
+    assert [cells[3] for cells in back[2:]] == ["output", "0", "1", "2"]
+
+
+def test_the_first_sheet_is_shown_and_a_doubtful_header_is_asked_about(site, page, tmp_path):
+    asks = [["n", "Ask"], [1, "Who is it?"]]
+    lone = [["Why?"], ["How so?"], ["Since when?"]]
+    (file := tmp_path / "sheets.xlsx").write_bytes(workbook(A=asks, B=asks + asks[1:], C=lone))
+    choose(page, site, file)
+    expect(prompts := page.locator("#prompts li")).to_have_text(["Who is it?"])
+    expect(sheet := page.get_by_label("Sheet")).to_have_value("A")
+    sheet.select_option("C")
+    expect(page.locator("#batch-error")).to_contain_text("Does a row name the columns?")
+    expect(button(page, "Start")).to_be_disabled()
+    page.get_by_label("Header row").select_option(label="Row 1: Why?")
+    expect(prompts).to_have_text(["How so?", "Since when?"])
+    page.get_by_label("Header row").select_option("0")
+    expect(prompts).to_have_text(["Why?", "How so?", "Since when?"])
+    button(page, "Start").click()
+    row = page.locator("#batches .batches li", has_text="sheets.xlsx")
+    expect(row).to_contain_text("3 of 3 done")
+    results = openpyxl.load_workbook(downloaded(page, row, tmp_path))
+    assert [cells[2] for cells in results["C"].values] == ["completed"] * 3
 
 
 def test_a_file_that_cannot_be_read_is_explained_and_cannot_be_started(site, page, tmp_path):

@@ -1,16 +1,16 @@
 """A table's requests and results for the page, by the code of `tokenspool batch`.
 
 The API runs this as a process, so that no file can stall its streams or use up its memory. It works
-in a folder that has `table`, and for the results also `answers`. The task and the options come as
-JSON on stdin, and the report goes to stdout.
+in a folder that has `table`, and for the results also the batch's `requests` and `answers`. The
+task and the options come as JSON on stdin, and the report goes to stdout.
 """
 
 import json
 import os
 import resource
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePath
@@ -22,8 +22,9 @@ from tokenspool.commands.client.batch.run.remote import MAX_BYTES_PER_BATCH, MAX
 from tokenspool.commands.client.batch.store.answers import EXTRAS, answer_of
 from tokenspool.commands.client.batch.store.plan import Entry
 from tokenspool.errors import StartError
-from tokenspool.tables.reader import Hints, open_source
+from tokenspool.tables.reader import open_source
 from tokenspool.tables.rows import Row, as_text
+from tokenspool.tables.shape import NO_SEPARATOR, Hints
 from tokenspool.tables.template import NoSuchColumnError, Template
 from tokenspool.tables.writer import JSON_SUFFIXES, check_output, write_table
 
@@ -32,7 +33,9 @@ MAX_COLUMNS_SHOWN = 500
 MAX_CHARACTERS_SHOWN = 2000
 PROMPTS_SHOWN = 3
 ROWS_SAMPLED = 50
+MAX_CHARACTERS_PER_FIRST_ROW = 100
 JOB_FIELDS = ("model", "max_tokens", "temperature")
+HINTS = ("encoding", "sheet", "separator", "header_row")
 TOO_BIG = "Split it, or use the command `tokenspool batch`, which has no such limit."
 
 
@@ -40,7 +43,7 @@ class Table:
     def __init__(self, file: IO[bytes], name: str, options: dict[str, Any]):
         self.notes: dict[str, None] = {}
         template = Template(options.get("column"), options.get("template"))
-        hints = Hints(None, options.get("encoding"), options.get("sheet"))
+        hints = Hints(**{name: value for name, value in options.items() if name in HINTS})
         self._source = open_source(file, name, template, hints, self._note)
         fields = {name: value for name, value in options.items() if name in JOB_FIELDS}
         self._maker = RequestMaker(Options(fields, options.get("system"), options["raw"]), name)
@@ -73,20 +76,38 @@ class Table:
             "endpoint": urls.pop(),
         }
 
-    def results(self, lines: IO[bytes], out: IO[bytes]) -> dict[str, Any]:
-        """Write the table back, with the answers so far beside its rows."""
+    def results(self, requests: IO[bytes], lines: IO[bytes], out: IO[bytes]) -> dict[str, Any]:
+        """Write the table back, with the answers so far beside its rows.
+
+        A row finds its answer by its request and not by its place, since a batch may outlast the
+        release that read its table.
+        """
         answers = {each["custom_id"]: answer_of(each) for each in map(json.loads, lines)}
-        entries = [
-            Entry(n, row.number, row.place, bool(asked), bool(asked and asked.wants_json), answer)
-            for n, (row, asked) in enumerate(self._pairs())
-            for answer in [answers.get(str(n))]
-        ]
+        by_request = defaultdict[str, deque[dict[str, Any] | None]](deque)
+        for each in map(json.loads, requests):
+            by_request[_canonical(each["body"])].append(answers.get(each["custom_id"]))
+        entries = []
+        for n, (row, asked) in enumerate(self._pairs()):
+            own = by_request.get(_canonical(json.loads(asked.body))) if asked else None
+            wants_json, answer = bool(asked and asked.wants_json), own.popleft() if own else None
+            entries.append(Entry(n, row.number, row.place, bool(asked), wants_json, answer))
         extras = {name for each in answers.values() for name in each if EXTRAS.fullmatch(name)}
         unwanted = set() if self._suffix in JSON_SUFFIXES else {"response"}
         columns = Columns(self._source.columns, [], extras - unwanted)
         added = (columns.values(outcome(entry)) for entry in entries)
         write_table(out, self._suffix, self._source, columns.names, added, self._note)
         return {"suffix": self._suffix}
+
+    def shape(self) -> dict[str, Any]:
+        """Say how the file is read, and what else the user may choose."""
+        shape = self._source.shape
+        return {
+            "sheet": shape.sheet,
+            "sheets": _shown(list(shape.sheets)),
+            "separator": "none" if shape.separator == NO_SEPARATOR else shape.separator,
+            "header_row": shape.header_row,
+            "first_rows": [{"row": row.number, "text": _glimpse(row.cells)} for row in shape.top],
+        }
 
     def wordiest_column(self) -> str | None:
         """Name the column with the most words in the first rows, where a prompt is likeliest."""
@@ -106,29 +127,42 @@ def _shown(columns: list[str]) -> list[str]:
     return [each[:MAX_CHARACTERS_SHOWN] for each in columns[:MAX_COLUMNS_SHOWN] if each]
 
 
-def _choice(
-    file: IO[bytes], name: str, options: dict[str, Any], columns: list[str]
-) -> dict[str, Any]:
-    """Offer the columns, and suggest one if none was named."""
-    suggestion = None
-    if columns and not options.keys() & {"column", "template"}:
-        with suppress(StartError):
-            suggestion = Table(file, name, options | {"column": columns[0]}).wordiest_column()
-    return {"columns": columns, "wordiest_column": suggestion}
+def _glimpse(cells: Sequence[Any]) -> str:
+    texts = filter(None, (as_text(cell).strip() for cell in cells))
+    return " · ".join(texts)[:MAX_CHARACTERS_PER_FIRST_ROW]
+
+
+def _canonical(body: dict[str, Any]) -> str:
+    return json.dumps(body, sort_keys=True)
+
+
+def _suggestion(file: IO[bytes], name: str, options: dict[str, Any]) -> str | None:
+    with suppress(StartError):
+        return Table(file, name, options).wordiest_column()
+    return None
 
 
 def convert(task: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    shape: dict[str, Any] = {}
     with Path("table").open("rb") as file, Path("out").open("wb") as out:
         try:
             table = Table(file, name, options)
+            shape = table.shape()
             if task == "requests":
-                return table.requests(out) | {"notes": list(table.notes)}
-            with Path("answers").open("rb") as lines:
-                return table.results(lines, out)
+                return shape | table.requests(out) | {"notes": list(table.notes)}
+            with Path("requests").open("rb") as requests, Path("answers").open("rb") as lines:
+                return table.results(requests, lines, out)
         except NoSuchColumnError as error:
-            return {"problem": str(error)} | _choice(file, name, options, _shown(error.columns))
+            report = shape | {"problem": str(error), "columns": _shown(error.columns)}
+            # Naming a column vouches for the header, so a doubtful one gets no suggestion.
+            is_in_doubt = shape["first_rows"] and shape["header_row"] is None
+            if error.columns and not is_in_doubt and not options.keys() & {"column", "template"}:
+                same = {each: shape[each] for each in HINTS if shape.get(each) is not None}
+                first = {"column": error.columns[0]}
+                report["wordiest_column"] = _suggestion(file, name, options | same | first)
+            return report
         except StartError as error:
-            return {"problem": str(error)}
+            return shape | {"problem": str(error)}
         except MemoryError:
             return {"problem": f"It needs over {MAX_MEMORY_BYTES:,} bytes of memory. {TOO_BIG}"}
 

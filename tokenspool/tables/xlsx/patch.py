@@ -15,6 +15,7 @@ from openpyxl.worksheet.cell_range import CellRange
 
 from tokenspool.errors import StartError
 from tokenspool.tables.rows import Note, Source
+from tokenspool.tables.shape import NO_HEADER
 from tokenspool.tables.xlsx.archive import copy_parts
 from tokenspool.tables.xlsx.cells import Fitter, escaped
 from tokenspool.tables.xlsx.layout import MAX_COLUMNS, MAX_ROWS, Element
@@ -78,8 +79,15 @@ class Patch:
         self, xml: bytes, names: Sequence[str], added: Iterator[Sequence[Any]], note: Note
     ) -> list[Edit]:
         fitter, header, last = Fitter(), self.book.header_row, self.first + len(names) - 1
-        heads = list(map(escaped, names))
-        edits, widest = self._row_edits(xml, header, heads, self.layout.rows[header].style), last
+        edits, widest = list[Edit](), last
+        if header == NO_HEADER:
+            note(
+                "The sheet has no header, so the results have none. From column"
+                f" {get_column_letter(self.first)}, they are {', '.join(names)}."
+            )
+        else:
+            heads = list(map(escaped, names))
+            edits += self._row_edits(xml, header, heads, self.layout.rows[header].style)
         for row, values in zip(self.book.rows(), added, strict=True):
             cells = fitter.fit(values, row.place)
             edits += self._row_edits(xml, row.number, cells)

@@ -4,6 +4,7 @@ import { watchBatches } from "./batches.js";
 import { find, make, write } from "./elements.js";
 import { explain } from "./errors.js";
 import { client } from "./key.js";
+import { choose, chosen, forgetShape, isHeaderInDoubt, showShape } from "./shape.js";
 import { bytes, counted } from "./wording.js";
 
 const MAX_BYTES = 50 * 2 ** 20;
@@ -11,6 +12,7 @@ const MAX_BYTES = 50 * 2 ** 20;
 const KEPT_SECONDS = 6 * 3600;
 const TYPING_MS = 600;
 const TEMPLATE = ""; // the column's value when there is a template instead
+const WHICH_HEADER = "Does a row name the columns? Choose it, or “None”, under “Header row”.";
 
 const card = find("#batches");
 const form = find("#new-batch");
@@ -29,9 +31,9 @@ function post(path, body) {
 const wantsTemplate = () => fields.column.length > 0 && fields.column.value === TEMPLATE;
 
 function asked() {
-  const values = { file_id: fileId, raw: fields.raw.checked };
+  const values = { file_id: fileId, raw: fields.raw.checked, ...chosen };
   const prompt = wantsTemplate() ? "template" : "column";
-  for (const name of [prompt, "system", "sheet", "encoding", "model", "max_tokens", "temperature"]) {
+  for (const name of [prompt, "system", "encoding", "model", "max_tokens", "temperature"]) {
     const { value, type } = fields[name];
     if (value) values[name] = type === "number" ? Number(value) : value;
   }
@@ -42,8 +44,9 @@ function asked() {
 function reworded(message) {
   return message
     .replace(/ Name the prompt's column with --column.*/, " Choose the prompt's column.")
-    .replace(/ If it is a prompt, add --format lines\./, "")
-    .replace(/--(\w)(\w+)/g, (_, first, rest) => `“${first.toUpperCase()}${rest}”`);
+    .replace(/ If it opens a cell, add --format csv\./, "")
+    .replace(/add --header-row \d+/, "change --header-row")
+    .replace(/--(\w)([\w-]+)/g, (_, first, rest) => `“${first.toUpperCase()}${rest.replace("-", " ")}”`);
 }
 
 function show({ state = "", problem, notes = [], first_prompts = [] }) {
@@ -70,7 +73,7 @@ function forgetFile() {
   turn++;
   find("#batch-options").hidden = true;
   fields.column.replaceChildren();
-  fields.sheet.value = fields.encoding.value = "";
+  forgetShape();
 }
 
 function upload(file) {
@@ -98,11 +101,15 @@ function preview() {
   find("#template").hidden = !wantsTemplate();
   if (wantsTemplate() && !fields.template.value) return show({});
   attempt("Reading…", async () => {
-    const report = await post("/v1/tables/preview", asked());
+    const sent = asked();
+    const report = await post("/v1/tables/preview", sent);
     return () => {
+      showShape(report);
       // A file of whole requests, or of bare lines, needs no choice.
       const hasChoice = report.problem || fields.column.length || report.columns.some(isUsual);
-      if (hasChoice && offerColumns(report) && report.problem) return preview();
+      if (isHeaderInDoubt(report)) report.problem = WHICH_HEADER;
+      else if (hasChoice) offerColumns(report);
+      if (report.problem && asked() !== sent) return preview();
       fields.column.parentNode.hidden = !fields.column.length;
       show({ ...report, state: report.problem ? "" : `${counted(report.prompts, "prompt")}. The first:` });
     };
@@ -111,17 +118,16 @@ function preview() {
 
 const isUsual = (column) => /^\s*prompt\s*$/i.test(column);
 
-/** Return whether the choice has changed. A file without a prompt column starts at its wordiest. */
+/** A file without a prompt column starts at its wordiest. */
 function offerColumns({ columns, wordiest_column }) {
   const before = fields.column.length ? fields.column.value : null;
   const offered = [...fields.column.options].slice(0, -1).map(({ value }) => value);
-  if (!columns.length || String(columns) === String(offered)) return false;
+  if (!columns.length || String(columns) === String(offered)) return;
   const options = columns.map((name) => new Option(name, name));
   fields.column.replaceChildren(...options, new Option("A template of several columns", TEMPLATE));
   const usual = columns.find(isUsual) ?? wordiest_column ?? columns[0];
   fields.column.value = [...columns, TEMPLATE].includes(before) ? before : usual;
   fields.template.placeholder = `Summarise this: {${usual}}`;
-  return fields.column.value !== before;
 }
 
 form.addEventListener("input", ({ target }) => {
@@ -130,7 +136,10 @@ form.addEventListener("input", ({ target }) => {
   turn++;
   fields.start.disabled = true;
   clearTimeout(typing);
-  if (target === fields.column) preview();
+  const isReshaped = choose(target);
+  // The columns may be others now, and an old one's name would steer the search for the header.
+  if ((isReshaped || target === fields.encoding) && !wantsTemplate()) fields.column.replaceChildren();
+  if (isReshaped || target === fields.column) preview();
   else typing = setTimeout(() => fileId && preview(), TYPING_MS);
 });
 form.addEventListener("submit", (event) => {

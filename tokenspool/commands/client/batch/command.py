@@ -7,6 +7,7 @@ from tokenspool.commands.client.batch.ask.selection import selection
 from tokenspool.commands.client.connection import add_connection
 from tokenspool.commands.client.exits import reports_errors
 from tokenspool.options import whole
+from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
 
 MAX_ROWS_PER_SAMPLE = 10_000
 EXIT_CODES_HELP = """\
@@ -38,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--template", metavar="TEXT", help="the prompt, with columns in {braces}; or @FILE"
     )
     reading.add_argument("--sheet", metavar="NAME", help="default: the one that has the columns")
+    reading.add_argument(
+        "--separator", metavar="SIGN", help="such as ';', tab or none (default: detected)"
+    )
+    reading.add_argument(
+        "--header-row",
+        type=whole(NO_HEADER, MAX_HEADER_ROW),
+        metavar="N",
+        help="the row that names the columns; 0 is none (default: detected)",
+    )
     reading.add_argument(
         "--format", choices=("jsonl", "csv", "xlsx", "lines"), help="default: detected"
     )

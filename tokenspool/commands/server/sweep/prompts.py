@@ -9,7 +9,8 @@ from typing import Any
 from tokenspool.commands.client.console import tell
 from tokenspool.commands.client.decoding import snapshot
 from tokenspool.errors import StartError
-from tokenspool.tables.reader import Hints, open_source
+from tokenspool.tables.reader import open_source
+from tokenspool.tables.shape import Hints
 from tokenspool.tables.template import Template
 
 # Common enough to be one token each for most models.

@@ -15,8 +15,10 @@ from tokenspool.commands.client.console import tell, write, write_json
 from tokenspool.commands.client.decoding import read_text
 from tokenspool.commands.client.request import given_fields
 from tokenspool.errors import StartError
-from tokenspool.tables.reader import Hints, open_source
+from tokenspool.options import from_arguments
+from tokenspool.tables.reader import open_source
 from tokenspool.tables.rows import Row
+from tokenspool.tables.shape import Hints
 from tokenspool.tables.template import Template
 from tokenspool.tables.writer import JSON_SUFFIXES, check_output
 from tokenspool.units import show_count
@@ -32,7 +34,7 @@ class Input:
         if schema and schema.requires_nothing:
             tell('The schema lists no field as "required", so the model may leave any out.')
         self.options = Options(given_fields(arguments), arguments.system, arguments.raw, schema)
-        hints = Hints(arguments.format, arguments.encoding, arguments.sheet)
+        hints = from_arguments(Hints, arguments)
         self.source = open_source(file, arguments.file, self.template, hints, self.note)
         self.maker = RequestMaker(self.options, arguments.file)
 
