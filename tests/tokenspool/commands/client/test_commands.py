@@ -27,14 +27,14 @@ def test_stdout_has_the_text_and_nothing_else(http):
 
 @pytest.mark.slow
 def test_a_chat_with_tools_prints_its_message_and_is_deleted(http, tmp_path):
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    (file := tmp_path / "chat.json").write_text(json.dumps(chat))
+    chat = [{"role": "user", "content": "Zu spät"}, {"role": "assistant", "content": "b"}]
+    (file := tmp_path / "chat.json").write_text(json.dumps(chat, ensure_ascii=False), "cp1252")
     options = ["--messages", f"@{file}", "--tools", '[{"name": "clock"}]', "--tool-choice", "none"]
     done = tokenspool(http.url, "submit", say("c"), *options, "--system", "s", "--parsed")
     assert json.loads(done.stdout) == {"role": "assistant", "content": "c"}
     job_id = JOB_ID.search(done.stderr)[0]
     asked = http.job(job_id)["request"]
-    assert [each["content"] for each in asked["messages"]] == ["s", "a", "b", say("c")]
+    assert [each["content"] for each in asked["messages"]] == ["s", "Zu spät", "b", say("c")]
     assert asked["tools"] == [{"type": "function", "function": {"name": "clock"}}]
 
     assert tokenspool(http.url, "delete", "job_unknown", job_id).returncode == 2
