@@ -80,7 +80,7 @@ def test_a_garbled_row_of_a_running_batch_runs_again_and_the_others_are_kept(
 
 
 def test_a_refusal_leaves_the_progress_for_the_option_that_it_names(writer, new, batch, tmp_path):
-    (source := tmp_path / "in.csv").write_text("Words\nprompt\na\nb\n")
+    (source := tmp_path / "in.csv").write_text("By,Ann\nkind,prompt\nx,a\ny,b\n")
     batch(writer, source)
     refused = new.python("-m", "tokenspool", "batch", source, "--out", tmp_path / "out.jsonl")
     assert (refused.returncode, "add --header-row 2" in refused.stderr) == (2, True)

@@ -70,12 +70,9 @@ def _text_source(text: TextFile, template: Template, hints: Hints, note: Note) -
     sample = sample_of(text, template, hints)
     has_separator = hints.separator and sample.separator != NO_SEPARATOR
     if not (form or has_separator or hints.header_row or template.missing_from([DEFAULT_COLUMN])):
-        # A spreadsheet saves "Unicode text" as .txt, with tabs.
         if hints.header_row == NO_HEADER or not sample.is_plainly_a_table:
             return Lines(text, template)
-        note(
-            f"The first line of {text.name} is taken as a header. If it is not, add --header-row 0."
-        )
+        note(f"{text.name} is taken as a table. If each line is a prompt, add --header-row 0.")
     return Delimited(text, sample, template, note, is_strict=bool(hints.format))
 
 

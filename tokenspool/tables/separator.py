@@ -67,15 +67,16 @@ class Sample:
 
     @property
     def is_plainly_a_table(self) -> bool:
-        """Tell whether the very first line is a header, where each line might be a prompt.
+        """Tell whether this is a table, in a file where each line might be a prompt.
 
-        A sentence may have a column's name between commas, so the lines below must fit too.
+        A sentence may have a column's name between commas, so the lines below must fit too. Only
+        tabs, with which a spreadsheet saves text, are believed below a title.
         """
-        if not self._is_header_first:
-            return False
-        if self.has_columns:
-            return self._are_most(self._even) or self.separator == "\t"
-        return self.is_split and self._is_flawless
+        has_tabs = self.separator == "\t"
+        if self.has_columns and self._is_header_first:
+            return self._are_most(self._even) or has_tabs
+        is_table = self.is_split and self._is_flawless and self._even > 0
+        return is_table and (self._is_header_first or has_tabs)
 
     @property
     def _is_flawless(self) -> bool:

@@ -76,6 +76,8 @@ class _Grid:
 
     def is_amid_data(self, i: int) -> bool:
         """Tell whether nothing marks a row out from those above it, which are no narrower."""
+        if i == 1 and self.width(0) == 1:
+            return False  # A lone cell at the top is a title.
         above = (j - 1 for j in takewhile(self._follows, range(i, 0, -1)))
         return any(self.width(j) >= self.width(i) for j in above) and not self._evidence(i)
 

@@ -55,6 +55,8 @@ def test_a_table_reads_the_same_however_it_was_saved(way):
 OTHER_KINDS = {
     "lines": ("in.txt", 'a, b\r\n\r\n"c" d\u2028e\n', ["a, b", '"c" d\u2028e']),
     "unicode text": ("in.txt", TABS.encode("utf-16"), PROMPTS),
+    "unicode text with a title": ("in.txt", f"Stock\t\n{TABS}".encode("utf-16"), PROMPTS),
+    "one column with a title": ("in.csv", "Words\nprompt\na\nb\n", ["a", "b"]),
     "one column": ("in.csv", 'prompt\nyes, no; maybe\n"a\nb"\n', ["yes, no; maybe", "a\nb"]),
     "bare quotes": ("in.tsv", 'id\tprompt\n1\t"Hi" he said\n2\tb\n', ['"Hi" he said', "b"]),
     "typed quotes in one column": (
@@ -150,7 +152,7 @@ def test_stray_quotes_between_tabs_are_text_unless_the_user_says_otherwise():
             {},
             "one row of what look like several: lines 2 to 4",
         ),
-        ("in.txt", "Prompt\nWhy?\n", {}, "first line of in.txt is taken as a header"),
+        ("in.txt", "Prompt\nWhy?\n", {}, "in.txt is taken as a table"),
         ("in.md", "Ask:\n\n|prompt|\n|-|\n|a|\nThanks", {}, "left out: line 1, line 6"),
         ("in.csv", "prompt\na\n", {"sheet": "A"}, "--sheet does not apply"),
     ],

@@ -45,7 +45,7 @@ function reworded(message) {
   return message
     .replace(/ Name the prompt's column with --column.*/, " Choose the prompt's column.")
     .replace(/ If it opens a cell, add --format csv\./, "")
-    .replace(/add --header-row \d+/, "change --header-row")
+    .replace(/add --header-row 0/, "set --header-row to “None”")
     .replace(/--(\w)([\w-]+)/g, (_, first, rest) => `“${first.toUpperCase()}${rest.replace("-", " ")}”`);
 }
 
