@@ -64,6 +64,20 @@ class KvLayer(Protocol):
         """Store k and v, and attend. All tensors are [rows, heads, size]."""
 
 
+class Tap(NamedTuple):
+    """Where the self-check takes a hidden state out, and puts the reference's in its place.
+
+    Both tensors are fixed, so that a graph can hold them, and have at least a batch's rows.
+    """
+
+    made: Tensor
+    given: Tensor
+
+    def exchange(self, hidden: Tensor) -> None:
+        self.made[: len(hidden)] = hidden
+        hidden.copy_(self.given[: len(hidden)])
+
+
 @dataclass(frozen=True)
 class DecoderLayer:
     """One layer of a fused model, as every set of kernels runs it.
@@ -88,6 +102,7 @@ class DecoderLayer:
     attention_output_norm: Tensor | None = None
     mlp_output_norm: Tensor | None = None
     residual_scale: float = 1.0
+    tap: Tap | None = None  # after the layer
 
 
 # (hidden, batch, cos, sin) to hidden; cos and sin are [rows, the model's frequencies].
@@ -106,6 +121,7 @@ class DecoderEnds:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0  # after the scale; 0 is none
+    tap: Tap | None = None  # after the embedding
 
 
 class RunsDecoderLayers(Protocol):

@@ -105,6 +105,8 @@ class PlainKernels:
                 hidden = add(hidden, change, layer.attention_output_norm, layer.residual_scale)
                 change = layer.down(layer.gate_up(rms_norm(hidden, layer.mlp_norm, eps)))
                 hidden = add(hidden, change, layer.mlp_output_norm, layer.residual_scale)
+                if layer.tap:
+                    layer.tap.exchange(hidden)
             return hidden
 
         return run

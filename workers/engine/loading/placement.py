@@ -15,6 +15,7 @@ from tokenspool.errors import StartError
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.engine.memory.devices import meter_for
 from tokenspool.workers.engine.models.meta import weights_bytes
+from tokenspool.workers.engine.models.states import decoder_layers
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Placement:
 
     def move(self, source: Any, cast_to: torch.dtype | None = None) -> None:
         """Copy a memory-mapped checkpoint to the devices, one tensor at a time."""
-        layers = _decoder_layers(source) if self.layer_devices else []
+        layers = decoder_layers(source) if self.layer_devices else []
         devices = [self.devices[home] for home in self.layer_devices]
         targets = {
             module: device
@@ -54,7 +55,10 @@ def place(model: Any, devices: Sequence[torch.device], memory_fraction: float) -
     budgets = [int(memory_fraction * meter.total()) for meter in meters]
     weights, layer_devices = [weights_bytes(model)] + [0] * (len(devices) - 1), []
     if devices[1:]:
-        layers = [weights_bytes(layer) for layer in _decoder_layers(model)]
+        layers = [weights_bytes(layer) for layer in decoder_layers(model)]
+        if not layers:
+            name = type(model).__name__
+            raise StartError(f"{name} has no list of layers to spread; give one --device")
         if len(layers) < len(devices):
             raise StartError(f"--device names {len(devices)} devices for {len(layers)} layers")
         weights[0] -= sum(layers)
@@ -84,14 +88,6 @@ def spread(layers: int, rooms: Sequence[int]) -> list[int]:
     for _ in range(layers - len(rooms)):
         counts[max(range(len(rooms)), key=lambda home: rooms[home] / (counts[home] + 1))] += 1
     return [home for home, count in enumerate(counts) for _ in range(count)]
-
-
-def _decoder_layers(model: Any) -> list[nn.Module]:
-    count = model.config.get_text_config().num_hidden_layers
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return list(module)
-    raise StartError(f"{type(model).__name__} has no list of layers to spread; give one --device")
 
 
 def _bring_inputs(device: torch.device, _: nn.Module, *inputs: Any) -> Any:

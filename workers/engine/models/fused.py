@@ -1,6 +1,8 @@
 """The forward pass of the known families, with merged projections and all layers in one call."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, cast
 
@@ -20,6 +22,7 @@ from tokenspool.workers.engine.kernels.interface import (
     RunsDecoderLayers,
     RunsQuantized,
     RunsWholeDecoder,
+    Tap,
     rms_norm,
 )
 from tokenspool.workers.engine.memory.devices import return_free_blocks
@@ -95,6 +98,8 @@ class FusedModel:
         hidden = ends.embedding.rows(tokens)
         if ends.embedding_scale != 1:
             hidden *= ends.embedding_scale
+        if ends.tap:
+            ends.tap.exchange(hidden)
         for device, run_layers in self._stages:
             hidden = run_layers(hidden.to(device), batch, cos.to(device), sin.to(device))
         last = hidden.to(self.kernels.device)[logit_rows]
@@ -104,6 +109,18 @@ class FusedModel:
         if ends.logit_softcap:
             logits.div_(ends.logit_softcap).tanh_().mul_(ends.logit_softcap)
         return logits
+
+    @contextlib.contextmanager
+    def tapped(self, taps: Sequence[Tap], window: int) -> Iterator[None]:
+        ends, layers = self._ends, self._layers
+        self._ends, self._layers = replace(ends, tap=taps[0]), []
+        for (kernels, layer), tap in zip(layers, taps[1:], strict=True):
+            attention = replace(layer.attention, window=min(layer.attention.window, window))
+            self._layers.append((kernels, replace(layer, attention=attention, tap=tap)))
+        try:
+            yield
+        finally:
+            self._ends, self._layers, self._stages, self._whole = ends, layers, [], None
 
 
 def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Tensor, Tensor, list[range]]:

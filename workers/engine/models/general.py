@@ -1,7 +1,9 @@
 """Any other decoder: the transformers model itself, with our attention and linear layers in it."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain, count
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count, cycle
 from typing import Any
 
 import torch
@@ -10,8 +12,16 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from tokenspool.workers.engine.batch import Batch, Chunk
-from tokenspool.workers.engine.kernels.interface import Attention, Kernels, KvLayer, KvShape, Linear
+from tokenspool.workers.engine.kernels.interface import (
+    Attention,
+    Kernels,
+    KvLayer,
+    KvShape,
+    Linear,
+    Tap,
+)
 from tokenspool.workers.engine.models.config import layer_window
+from tokenspool.workers.engine.models.states import watching_states
 
 ATTENTION_NAME = "tokenspool"
 
@@ -31,6 +41,7 @@ class GeneralModel:
         self._source = source
         self._config = source.config.get_text_config()
         self._pool: list[KvLayer] = []
+        self._widest_window = sys.maxsize
         AttentionInterface.register(ATTENTION_NAME, _attention)
         source.set_attn_implementation(ATTENTION_NAME)
         self.kv_shapes: list[KvShape] = []
@@ -50,6 +61,15 @@ class GeneralModel:
 
         return self._run(batch, attend)
 
+    @contextlib.contextmanager
+    def tapped(self, taps: Sequence[Tap], window: int) -> Iterator[None]:
+        turns, self._widest_window = cycle(taps), window
+        try:
+            with watching_states(self._source, lambda state: next(turns).exchange(state[0])):
+                yield
+        finally:
+            self._widest_window = sys.maxsize
+
     def _run(self, batch: Batch, attend: Attend) -> Tensor:
         layers = count()
 
@@ -60,7 +80,7 @@ class GeneralModel:
             options = Attention(
                 heads=q.shape[1],
                 scale=given.get("scaling") or q.shape[2] ** -0.5,
-                window=window or 0,
+                window=min(window or 0, self._widest_window),
                 softcap=given.get("softcap") or 0.0,
                 sinks=given.get("s_aux"),
             )

@@ -1,11 +1,13 @@
 """What the engine needs from a model."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import Tensor
 
 from tokenspool.workers.engine.batch import Batch
-from tokenspool.workers.engine.kernels.interface import Kernels, KvShape
+from tokenspool.workers.engine.kernels.interface import Kernels, KvShape, Tap
 
 
 class Model(Protocol):
@@ -18,3 +20,9 @@ class Model(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and give float32 logits for its `logit_rows`."""
+
+    def tapped(self, taps: Sequence[Tap], window: int) -> AbstractContextManager[None]:
+        """Have a tap after the embedding and each layer, and no window wider than `window`.
+
+        It needs a new pool on entering and on leaving.
+        """

@@ -11,11 +11,9 @@ from tests.tiny_models import EOS_ID, SIZES, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Reference, Rig, random_prompt, tokens_of
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
-from tokenspool.workers.engine.loading import loader, selfcheck, weights
+from tokenspool.workers.engine.loading import weights
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
-from tokenspool.workers.engine.models import general
-from tokenspool.workers.engine.models.fused import FusedModel
 from tokenspool.workers.sources.description import describe_model
 
 OPTIONS = LoadOptions(CPU, KERNEL_DIR)
@@ -120,60 +118,6 @@ def test_wrong_native_kernels_give_way_to_plain_ones(rig, monkeypatch, caplog):
     assert tokens_of(fallen_back.alone(spec)) == expected
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_self_check_catches_wrong_positions(checkpoint, monkeypatch, dtype):
-    forward = FusedModel.forward
-
-    def by_row(self, batch):
-        batch.positions.copy_(torch.arange(len(batch.tokens)))
-        return forward(self, batch)
-
-    monkeypatch.setattr(FusedModel, "forward", by_row)
-    with pytest.raises(UnsupportedModelError, match="logits differ from transformers'"):
-        Rig(checkpoint("llama"), dtype=dtype)
-
-
-def with_huge_biases(folder, size, dimensions):
-    """A Qwen2 whose first layer has a few huge q and k biases, as the real ones have."""
-    sizes = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 2}
-    rope = {"rope_type": "default", "rope_theta": 1e6}
-    save_tiny_model(folder, "qwen2", num_key_value_heads=1, rope_parameters=rope, **sizes)
-    tensors = load_file(folder / "model.safetensors")
-    for name in ("q", "k"):
-        tensors[f"model.layers.0.self_attn.{name}_proj.bias"].view(-1, 128)[:, dimensions] = size
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
-@pytest.mark.parametrize("size", [pytest.param(50, marks=pytest.mark.slow), 300])
-@pytest.mark.parametrize(("kernels", "name"), [("auto", "native"), ("plain", "plain")])
-def test_huge_biases_pass_the_self_check_since_its_scores_are_in_float32(
-    tmp_path, monkeypatch, size, kernels, name
-):
-    monkeypatch.setattr(selfcheck, "SENSITIVE_TOLERANCE", 0.1)
-    folder = with_huge_biases(tmp_path, size, [61, 63, 126, 127])
-    assert Rig(folder, kernels, "bfloat16").model.kernels.name.startswith(name)
-
-
-def test_a_pass_that_needs_the_wider_tolerance_is_warned_of(tmp_path, monkeypatch, caplog):
-    folder = with_huge_biases(tmp_path, 300, [61, 63, 126, 127])
-    Rig(folder, "plain", "bfloat16")
-    assert "logits differ" not in caplog.text
-    monkeypatch.setattr("tokenspool.workers.engine.kernels.plain._rotate", lambda x, *_: x)
-    Rig(folder, "plain", "bfloat16")
-    assert "The plain torch kernels' logits differ" in caplog.text
-
-
-@pytest.mark.slow
-def test_where_rounding_alone_moves_the_logits_only_a_wrong_pass_fails(tmp_path, monkeypatch):
-    folder = with_huge_biases(tmp_path, 300, [5, 30, 90, 127])  # these turn with the position
-    assert Rig(folder, dtype="bfloat16").model.kernels.name.startswith("native")
-    forward = FusedModel.forward
-    monkeypatch.setattr(FusedModel, "forward", lambda *given: forward(*given).roll(1, 0))
-    with pytest.raises(UnsupportedModelError, match=r"60\.0% is allowed"):
-        Rig(folder, dtype="bfloat16")
-
-
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [9.0] * 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
@@ -241,16 +185,3 @@ def test_what_loading_would_copy_is_refused_with_the_numbers_if_the_host_lacks_r
     with pytest.raises(NeedsOtherEngineError, match="weights that change their type"):
         Rig(checkpoint("gpt2"), dtype="bfloat16")
     assert load(checkpoint("gpt2"), OPTIONS), "it stays a map of its file"
-
-
-def test_the_self_check_catches_nan(checkpoint, monkeypatch):
-    forward = general.GeneralModel.forward
-    monkeypatch.setattr(general.GeneralModel, "forward", lambda *given: forward(*given) * torch.nan)
-    with pytest.raises(UnsupportedModelError, match="logits differ"):
-        Rig(checkpoint("gpt2"))
-
-
-def test_the_self_check_catches_a_hybrid_that_its_config_hides(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "unsupported_reason", lambda config: None)
-    with pytest.raises(UnsupportedModelError, match="logits differ from transformers'"):
-        Rig(save_tiny_model(tmp_path, "lfm2", **HYBRID))

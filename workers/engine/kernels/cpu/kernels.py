@@ -27,6 +27,7 @@ from tokenspool.workers.engine.kernels.interface import (
     KvShape,
     Linear,
     SamplingParams,
+    Tap,
 )
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
@@ -88,7 +89,7 @@ class NativeKernels:
         counts = (len(layers), len(ends.frequencies))
         numbers = (ends.embedding_scale, ends.logit_scale, ends.logit_softcap, eps)
         addresses = (ctypes.addressof(described), *vectors)
-        model = structs.Decoder(table, head, *addresses, *counts, *numbers)
+        model = structs.Decoder(table, head, *addresses, *counts, *numbers, _tap_struct(ends.tap))
         window = max(layer.attention.window for layer in layers)
 
         # `owners` keeps alive the memory that `model` points into.
@@ -122,7 +123,12 @@ def _layer_struct(layer: DecoderLayer, kv: KvLayer) -> structs.DecoderLayer:
     norms += [layer.attention_output_norm, layer.mlp_output_norm]
     numbers = (layer.rope.start, len(layer.rope), layer.residual_scale)
     attention = _attention_struct(layer.attention, None)
-    return structs.DecoderLayer(*linears, *map(address, norms), pool, attention, *numbers)
+    tap = _tap_struct(layer.tap)
+    return structs.DecoderLayer(*linears, *map(address, norms), pool, attention, *numbers, tap)
+
+
+def _tap_struct(tap: Tap | None) -> structs.Tap:
+    return structs.Tap(*map(address, tap or ()))
 
 
 def _attention_struct(options: Attention, sinks: Tensor | None) -> structs.Attention:

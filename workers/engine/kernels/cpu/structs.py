@@ -46,6 +46,10 @@ class Batch(Structure):
     _fields_ = _fields(c_void_p, "spans pages slots") + _fields(c_long, "span_count rows")
 
 
+class Tap(Structure):
+    _fields_ = _fields(c_void_p, "made given")
+
+
 class DecoderLayer(Structure):
     _fields_ = (
         _fields(Linear, "qkv output gate_up down")
@@ -55,6 +59,7 @@ class DecoderLayer(Structure):
         + _fields(Attention, "attention")
         + _fields(c_long, "first_frequency frequency_count")
         + _fields(c_double, "residual_scale")
+        + _fields(Tap, "tap")
     )
 
 
@@ -64,6 +69,7 @@ class Decoder(Structure):
         + _fields(c_void_p, "layers norm frequencies rope_scales")
         + _fields(c_long, "layer_count frequency_count")
         + _fields(c_double, "embedding_scale logit_scale logit_softcap eps")
+        + _fields(Tap, "tap")
     )
 
 

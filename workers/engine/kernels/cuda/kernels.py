@@ -115,7 +115,12 @@ class TritonKernels:
                 change = Change(layer.output(mixed), layer.attention_output_norm, scale)
                 normed = pointwise.add_and_norm(hidden, change, layer.mlp_norm, eps)
                 change = Change(layer.down(layer.gate_up(normed)), layer.mlp_output_norm, scale)
-            pointwise.add(hidden, cast(Change, change), eps)
+                if layer.tap:
+                    pointwise.add(hidden, change, eps)
+                    layer.tap.exchange(hidden)
+                    change = None
+            if change:
+                pointwise.add(hidden, change, eps)
 
         graphs = None
         if self._recorder:

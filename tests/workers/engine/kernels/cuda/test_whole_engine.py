@@ -10,8 +10,8 @@ import torch
 from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import KERNEL_DIR, Rig, drain, random_prompt, tokens_of
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.engine.kernels.cuda import attention, layout
 from tokenspool.workers.engine.kernels.cuda import kernels as triton_kernels
-from tokenspool.workers.engine.kernels.cuda import layout
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
 from tokenspool.workers.engine.loading import loader, selfcheck
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
@@ -90,13 +90,27 @@ def test_a_graph_that_replays_wrongly_gives_way_to_the_kernels_alone(
 ):
     try_with_graphs(monkeypatch, lambda device: lambda run: lambda: None, None)
     assert Rig(one_layer, "triton", device=device).model.kernels.name == "triton"
-    assert "failed on the triton with graphs kernels: its logits differ" in caplog.text
+    assert "failed on the triton with graphs kernels: some of its values are missing" in caplog.text
+
+
+def test_float16_passes_with_graphs_and_a_scale_that_is_a_tenth_off_does_not(
+    one_layer, device, recorder, monkeypatch
+):
+    makers = [partial(TritonKernels, dtype=torch.float16, recorder=recorder)]
+    monkeypatch.setattr(loader, "_triton_kernels", lambda *_, **__: makers)
+    assert Rig(one_layer, "triton", "float16", device).model.kernels.name == "triton with graphs"
+
+    def scaled(q, keys, values, work, options, sound=attention.attend):
+        return sound(q, keys, values, work, replace(options, scale=options.scale * 1.1))
+
+    monkeypatch.setattr(attention, "attend", scaled)
+    assert Rig(one_layer, "triton", "float16", device).model.kernels.name == "plain torch"
 
 
 @pytest.mark.parametrize(
     ("name", "broken", "reason"),
     [
-        ("pointwise.gate", lambda x, _: x.chunk(2, -1)[0], "its logits differ"),
+        ("pointwise.gate", lambda x, _: x.chunk(2, -1)[0], "its layer 0 differs"),
         ("pointwise.gate", lambda *_: 1 / 0, "ZeroDivisionError"),
         ("kernels.sample", lambda logits, params: logits.argmax(1), "it samples the tokens"),
     ],

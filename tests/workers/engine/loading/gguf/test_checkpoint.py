@@ -1,4 +1,3 @@
-import itertools
 import random
 import re
 
@@ -18,7 +17,6 @@ from tokenspool.workers.engine.loading.gguf.config import MODEL_TYPES
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint
 from tokenspool.workers.engine.models import families
 from tokenspool.workers.engine.models.config import context_length
-from tokenspool.workers.engine.models.fused import FusedModel
 from tokenspool.workers.engine.quantization import weight
 
 PROMPT = random_prompt(40)
@@ -115,23 +113,7 @@ def test_the_self_check_tells_a_wrong_forward_from_rounded_activations(
 
     monkeypatch.setattr(NativeKernels, "quantized_linear", swap_gate_and_up)
     assert loaded(file, "auto", dtype).model.kernels.name == "plain torch"
-    assert "its logits differ from transformers'" in caplog.text
-
-
-@pytest.mark.parametrize(("rows", "is_native"), [(1, True), (2, False)])
-def test_the_self_check_forgives_one_row_of_rounded_activations(
-    tmp_path, monkeypatch, rows, is_native
-):
-    steps = itertools.count()
-
-    def forward(self, batch, sound=FusedModel.forward):
-        logits = sound(self, batch)
-        if next(steps) == 2:
-            logits[:rows] *= -3
-        return logits
-
-    monkeypatch.setattr(FusedModel, "forward", forward)
-    assert isinstance(loaded(tiny(tmp_path), "auto").model.kernels, NativeKernels) == is_native
+    assert "its layer 0 differs from transformers'" in caplog.text
 
 
 def test_every_type_may_be_in_one_file_and_be_read_in_any_runs(tmp_path, monkeypatch):

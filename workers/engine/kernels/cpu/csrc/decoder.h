@@ -1,8 +1,22 @@
 /* A whole decoder in one call, so that no Python runs between its parts.
-   DecoderLayer and DecoderEnds in kernels/interface.py say what the fields mean. */
+   Tap, DecoderLayer and DecoderEnds in kernels/interface.py say what the fields mean. */
 #pragma once
 #include "attention.h"
 #include "linear.h"
+
+typedef struct {
+    float *made; /* NULL outside the self-check */
+    const float *given;
+} Tap;
+
+/* `places` has each row's number in the batch, or is NULL if `hidden` has all rows in order. */
+static void exchange(Tap tap, float *hidden, long rows, long width, const int64_t *places) {
+    for (long row = 0; tap.made && row < rows; row++) {
+        long at = (places ? places[row] : row) * width;
+        memcpy(tap.made + at, hidden + row * width, width * 4);
+        memcpy(hidden + row * width, tap.given + at, width * 4);
+    }
+}
 
 typedef struct {
     Linear qkv, output, gate_up, down;
@@ -12,6 +26,7 @@ typedef struct {
     Attention attention;
     long first_frequency, frequency_count;
     double residual_scale;
+    Tap tap;
 } DecoderLayer;
 
 /* The cosines and sines of all the model's frequencies, `width` of each for a row. */
@@ -127,6 +142,7 @@ typedef struct {
     const float *norm, *frequencies, *rope_scales;
     long layer_count, frequency_count;
     double embedding_scale, logit_scale, logit_softcap, eps;
+    Tap tap;
 } Decoder;
 
 typedef struct {
@@ -182,17 +198,20 @@ static int run_decoder(const Decoder *model, const Batch *batch, const Batch *wi
     float *cos = hidden + rows * width;
     Angles angles = {cos, cos + angle_count, model->frequency_count};
     parallel(rows, begin_row, &(BeginCall){model, tokens, positions, hidden, angles});
+    exchange(model->tap, hidden, rows, width, NULL);
     for (long i = 0; i < model->layer_count; i++) {
         const DecoderLayer *layer = model->layers + i;
         const Batch *own = layer->attention.window ? windowed : batch;
         float *mixed = start_layer(layer, own, hidden, angles, model->eps);
+        int is_last = i + 1 == model->layer_count;
         /* Once the last layer has its KV, nothing reads the rows that give no logits. */
-        if (mixed && i + 1 == model->layer_count) {
+        if (mixed && is_last) {
             if (!(rows = count)) return 1;
             hidden = gather_rows(&wanted_hidden, hidden, width, wanted, count);
             mixed = gather_rows(&wanted_mixed, mixed, layer->output.inputs, wanted, count);
         }
         if (!hidden || !mixed || !finish_layer(layer, mixed, hidden, rows, model->eps)) return 0;
+        exchange(layer->tap, hidden, rows, width, is_last ? wanted : NULL);
     }
     if (!apply(&model->head, hidden, count, model->norm, model->eps, logits, 0)) return 0;
     if (model->logit_scale != 1 || model->logit_softcap)
