@@ -4,6 +4,7 @@
 # make test-vllm   the tests that need vLLM: the one on PATH, or else one that it installs
 # make test-images   build the images with buildah, and run the compose services from them; as root
 # make test-arm   run the NEON kernels under qemu; as root, unless it and the cross compiler are there
+# make test-torch TORCH=2.11.0   the workers' tests on that torch, in an environment that it then deletes
 # make docs   rewrite docs/configuration.md from the settings
 # TORCH_INDEX=URL, with any of them, takes torch from that index: for the CPU, or an older CUDA
 
@@ -12,10 +13,11 @@ BIN := $(VENV)/bin
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+INSTALL := $(PIP) install -c $(VENV)/constraints.txt
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: run test test-slow test-vllm test-images test-arm test-gpu lint setup setup-dev docs lock
+.PHONY: run test test-slow test-vllm test-images test-arm test-gpu test-torch lint setup setup-dev docs lock
 
 run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
@@ -42,6 +44,13 @@ test-gpu: $(VENV)/dev-installed
 	$(BIN)/pytest -m gpu $(ARGS)
 	$(BIN)/python -m benchmarks.gpu
 
+test-torch:
+	@test -n "$(TORCH)" || { echo "Name a version of torch, as in TORCH=2.11.0" >&2; exit 1; }
+	env=$$(mktemp -d) && trap 'rm -rf "$$env"' EXIT && $(PYTHON) -m venv $$env && \
+	$$env/bin/pip install --quiet 'torch==$(TORCH)' && $(MAKE) VENV=$$env TORCH_INDEX= setup-dev && \
+	$$env/bin/pip freeze | grep -F 'torch==$(TORCH)' && \
+	$$env/bin/pytest --numprocesses 2 -m "not arm" tests/workers $(ARGS)
+
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,15 +67,18 @@ docs: $(VENV)/installed
 
 ifneq ($(filter-out $(shell cat $(VENV)/torch-index 2>/dev/null),$(TORCH_INDEX)),)
 .PHONY: $(VENV)/installed
-INSTALL_TORCH := $(INSTALL) --force-reinstall --no-deps --index-url '$(TORCH_INDEX)' torch && \
-	echo '$(TORCH_INDEX)' > $(VENV)/torch-index
+INSTALL_TORCH := $(PIP) install -c requirements.lock --force-reinstall --no-deps \
+	--index-url '$(TORCH_INDEX)' torch && echo '$(TORCH_INDEX)' > $(VENV)/torch-index
 endif
 
+# A torch that the environment has already is kept, if pyproject.toml allows its version.
 $(VENV)/installed: pyproject.toml requirements.lock
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed; name it with PYTHON=" >&2; exit 1; }
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "Installing the dependencies into $(VENV). The first time takes a few minutes."
 	@$(INSTALL_TORCH)
+	@cp requirements.lock $(VENV)/constraints.txt
+	@if $(PIP) show torch 2>/dev/null; then grep -v '^torch==' requirements.lock > $(VENV)/constraints.txt; fi
 	@$(INSTALL) --editable .
 	@touch $@
 
