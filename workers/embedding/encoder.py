@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     AutoModel,
     AutoModelForTextEncoding,
@@ -71,6 +72,14 @@ def read_config(folder: Path) -> Any:
     config = read_stored_config(folder)
     if getattr(config, "quantization_config", None):
         raise NeedsOtherEngineError("its weights are quantized")
+    # On a general type, such as qwen2 or bert, such code changes the attention or the positions.
+    # A type that only encodes, such as nomic_bert, is transformers' port of that very code.
+    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModel")
+    if own_code and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise NeedsOtherEngineError(
+            f"it has its own code in place of transformers' '{config.model_type}' ({own_code},"
+            " under auto_map in config.json)"
+        )
     config.use_cache = False
     return config
 

@@ -78,7 +78,10 @@ def build_tokenizer(fields: dict[str, Any], architecture: str, embeds: bool = Fa
     kinds = fields.get("token_type") or [NORMAL] * len(tokens)
     vocabulary = {token: number for number, token in enumerate(tokens)}
     if fields["model"] == "gpt2":
-        if not (family := FAMILIES.get(name := fields.get("pre") or "default")):
+        # llama.cpp guesses for an old file that names none, and then splits text wrongly.
+        if not (name := fields.get("pre")):
+            raise UnknownTokenizerError("an unnamed pre-tokenizer (a newer conversion names it)")
+        if not (family := FAMILIES.get(name)):
             raise UnknownTokenizerError(f"the pre-tokenizer {name!r}")
         tokenizer, adds_bos = (
             _byte_level(vocabulary, _listed_merges(fields), family),

@@ -161,6 +161,7 @@ def test_the_identity_follows_the_weights_of_every_part(tmp_path):
         (lambda data: data[:16] + b"\xff" * 8 + data[24:], "is damaged"),
         (lambda data: data.replace(b"a b", b"a c"), "the tokenizer in .* is damaged"),
         (lambda data: data.replace(b"ggml.tokens", b"ggml.others"), "has no tokenizer"),
+        (lambda data: data.replace(b"ggml.pre", b"ggml.old"), "unnamed pre-tokenizer.*newer"),
         (lambda data: data.replace(b"llama-bpe", b"brand-new"), "'brand-new'.*--engine-url"),
     ],
 )
