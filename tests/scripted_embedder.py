@@ -47,6 +47,6 @@ def scripted_embedder(name="embedder", holds=False):
     size = TOKENIZER.get_vocab_size()
     identity = Identity("1", size, [], TOKENIZER.to_str(), dimensions=DIMENSIONS)
     offer = Offer(CONTEXT, abilities=EMBEDDING_ABILITIES)
-    model = Model(Name(name, prompts=PROMPTS), identity)
+    model = Model(Name(name, prompts=PROMPTS, matryoshka=[3, 4]), identity)
     batcher = (HoldingBatcher if holds else Batcher)(encode, 256, 0)
     return EmbeddingSource(model, offer, 4, batcher, {"device": "cpu"})

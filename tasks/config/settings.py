@@ -157,6 +157,9 @@ class WorkerSettings(ServingSettings):
         "whether it generates text or embeds it; auto goes by the model's files",
         choices=("auto", "generate", "embed"),
     )
+    matryoshka: bool = option(
+        False, "allow `dimensions`, for an embedding model that was trained to have its vectors cut"
+    )
     engine: str = option(
         "builtin", "what makes the tokens", choices=("builtin", "vllm", "llama-server")
     )

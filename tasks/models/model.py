@@ -59,6 +59,12 @@ class Name:
     )
     # What goes before a text to embed, by the prompt's name. The default prompt's name is "".
     prompts: dict[str, str] = field(default_factory=dict)
+    # The lengths that its vectors were trained to be cut to. True is any, and False none.
+    matryoshka: list[int] | bool = False
+
+    def of_embedder(self, may_cut: bool) -> "Name":
+        """Keep what an embedding model needs. With `may_cut`, its operator allows any length."""
+        return Name(self.id, prompts=self.prompts, matryoshka=may_cut or self.matryoshka)
 
 
 @dataclass(frozen=True)

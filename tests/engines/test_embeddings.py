@@ -48,6 +48,7 @@ def expected(folder):
 def test_an_engine_that_the_worker_starts_embeds_as_transformers_does(deployment, tmp_path, kind):
     model = folder = save_tiny_embedder(tmp_path / "model")
     options = ["--name", "tiny", "--engine", kind, "--dtype", "float32"]
+    options += ["--matryoshka"] * (kind != "builtin")
     if kind == "llama-server":
         needed(kind)
         model = save_embedder_as_gguf(folder, tmp_path / "model.gguf")
@@ -64,6 +65,11 @@ def test_an_engine_that_the_worker_starts_embeds_as_transformers_does(deployment
     np.testing.assert_allclose(cosines, 1, atol=1e-4)
     assert [worker["engine"] for worker in http.workers()] == [kind]
     assert http.post("/v1/embeddings", json={"input": f"{TEXTS[-1]} a"}).status_code == 400
+    cut = http.post("/v1/embeddings", json={"input": "a", "dimensions": 8}).json()
+    if kind == "builtin":
+        assert "start its worker with --matryoshka" in cut["error"]["message"]
+    else:
+        assert len(cut["data"][0]["embedding"]) == 8
     refusal = http.post("/v1/completions", json={"prompt": "a"})
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "unsupported_task")
 

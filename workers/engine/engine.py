@@ -75,7 +75,7 @@ class Engine:
         self._pending: PendingTokens | None = None
         if speculation and self._overlap:
             raise ValueError("drafts need each token at once, so steps cannot overlap")
-        self.speculator = speculation and Speculator(speculation, self.scheduler)
+        self.speculator = Speculator(speculation, self.scheduler) if speculation else None
 
     @property
     def busy(self) -> bool:

@@ -40,9 +40,22 @@ def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str =
     specials = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     response_template = getattr(tokenizer, "response_template", None)
     return Model(
-        Name(name, tokenizer.chat_template, specials, defaults, response_template),
+        Name(
+            name,
+            tokenizer.chat_template,
+            specials,
+            defaults,
+            response_template,
+            matryoshka=_matryoshka(config),
+        ),
         Identity(weights or revision_of(folder), vocabulary_size, eos_ids, backend.to_str()),
     )
+
+
+def _matryoshka(config: dict[str, Any]) -> list[int] | bool:
+    """Read the two keys of config.json that vLLM reads for this."""
+    listed = config.get("matryoshka_dimensions")
+    return listed if listed and isinstance(listed, list) else config.get("is_matryoshka") is True
 
 
 def _read(file: Path) -> dict[str, Any]:

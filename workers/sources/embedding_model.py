@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, normalizers
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES
-from tokenspool.tasks.models.model import Model, Name, Offer
+from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.workers.embedding.batcher import Batcher
 from tokenspool.workers.embedding.encoder import (
     Encoder,
@@ -82,7 +82,7 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
     log.info("It embeds up to %d tokens in %d dimensions", context, encoder.dimensions)
     step_tokens = settings.step_tokens or STEP_TOKENS[device.type]
     return EmbeddingSource(
-        _describe(folder, settings.served_name, recipe, encoder),
+        _describe(folder, settings, recipe, encoder),
         Offer(context, abilities=EMBEDDING_ABILITIES),
         settings.concurrency or USUAL_SLOTS,
         Batcher(encoder, step_tokens, MAX_PADDING[device.type]),
@@ -128,9 +128,10 @@ def _context(folder: Path, recipe: Recipe, positions: int | None, asked: int | N
     return min(filter(None, (own, positions)), default=USUAL_CONTEXT)
 
 
-def _describe(folder: Path, name: str, recipe: Recipe, encoder: Encoder) -> Model:
+def _describe(folder: Path, settings: WorkerSettings, recipe: Recipe, encoder: Encoder) -> Model:
     """Describe the model. The recipe decides the vectors, so it counts in the identity."""
-    identity = describe_model(folder, name, encoder.vocabulary_size).identity
+    described = describe_model(folder, settings.served_name, encoder.vocabulary_size)
+    name, identity = replace(described.name, prompts=recipe.prompts), described.identity
     parts = [identity.weights, *recipe.pooling]
     for module in recipe.modules:
         arithmetic = [module.config.get(each) for each in ("activation_function", "use_residual")]
@@ -146,4 +147,4 @@ def _describe(folder: Path, name: str, recipe: Recipe, encoder: Encoder) -> Mode
         tokenizer=tokenizer.to_str(),
         dimensions=encoder.dimensions,
     )
-    return Model(Name(name, prompts=recipe.prompts), identity)
+    return Model(name.of_embedder(settings.matryoshka), identity)

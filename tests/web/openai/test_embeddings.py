@@ -104,6 +104,7 @@ def test_a_named_prompt_goes_before_each_text(http):
         ({"input": [[1], [99999]]} | IDS, "input[1]", "token id 99999 is not from 0 to"),
         (IDS, "input_format", "input has text"),
         ({"dimensions": 9}, "dimensions", "embedder has 8"),
+        ({"dimensions": 5}, "dimensions", "embedder was trained for 3, 4"),
         ({"dimensions": 0}, "dimensions", "greater than or equal to 1"),
         ({"encoding_format": "int8"}, "encoding_format", "'float' or 'base64'"),
         ({"prompt_name": "passage"}, "prompt_name", "It has: query."),

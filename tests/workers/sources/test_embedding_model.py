@@ -1,3 +1,4 @@
+import json
 import shutil
 from functools import cache
 
@@ -129,6 +130,33 @@ def test_the_model_s_own_length_case_and_prompts_hold(folder):
     assert Tokenizer.from_str(source.model.identity.tokenizer).encode("CAT").tokens[1] == "cat"
     with pytest.raises(StartError, match="--context 49 is beyond the model's 48"):
         load(folder, context=49)
+
+
+def add_to_config(folder, **more):
+    file = folder / "config.json"
+    write_json(file, json.loads(file.read_text()) | more)
+
+
+@pytest.mark.parametrize(
+    ("config", "option", "allowed"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"is_matryoshka": True}, False, True),
+        ({"is_matryoshka": True, "matryoshka_dimensions": [16, 32]}, False, [16, 32]),
+    ],
+)
+def test_vectors_may_be_cut_only_if_the_files_or_the_operator_say_so(
+    folder, config, option, allowed
+):
+    add_to_config(folder, **config)
+    assert load(folder, matryoshka=option).model.name.matryoshka == allowed
+
+
+def test_a_model_s_own_code_is_not_quietly_replaced_by_that_of_transformers(folder):
+    add_to_config(folder, auto_map={"AutoModel": "modeling_own.BertModel"})
+    with pytest.raises(StartError, match="has its own code in place of transformers' 'bert'"):
+        load(folder)
 
 
 @pytest.mark.slow

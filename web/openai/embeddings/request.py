@@ -47,7 +47,9 @@ class EmbeddingRequest(JobOptions):
     )
     model: str | None = Field(None, description="Needed when several embedding models are served.")
     dimensions: Annotated[int, Field(ge=1), WHOLE] | None = Field(
-        None, description="Keep each vector's first numbers, and scale them to a length of 1."
+        None,
+        description="Keep each vector's first numbers, and scale them to a length of 1. Only for a"
+        " model that was trained for that (Matryoshka).",
     )
     encoding_format: Literal["float", "base64"] = "float"
     truncation: Literal["auto", "disabled"] = Field(
@@ -79,9 +81,7 @@ def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[s
     _check_format(asked)
     model = services.models.choose(asked.model, "embed")
     size = model.identity.dimensions
-    if (asked.dimensions or 0) > size:
-        message = f"dimensions is {quoted(asked.dimensions)}, and {model.name.id} has {size}."
-        raise invalid("dimensions", message)
+    _check_dimensions(asked.dimensions or size, model)
     inputs, truncated = tokenize(model, _with_prompt(asked, model), asked.truncation == "auto")
     # Neighbours of nearly one length share a forward pass with no padding.
     order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
@@ -119,6 +119,22 @@ def _check_format(asked: EmbeddingRequest) -> None:
     if asked.input_format == "token_ids" and is_text:
         message = 'input_format is "token_ids", and input has text. Leave input_format out.'
         raise invalid("input_format", message)
+
+
+def _check_dimensions(asked: int, model: ServedModel) -> None:
+    size, name, trained = model.identity.dimensions, model.name.id, model.name.matryoshka
+    if asked > size:
+        raise invalid("dimensions", f"dimensions is {quoted(asked)}, and {name} has {size}.")
+    if asked == size or trained is True or asked in (trained or ()):
+        return
+    if trained:
+        lengths = ", ".join(map(str, trained))
+        raise invalid("dimensions", f"dimensions is {asked}, and {name} was trained for {lengths}.")
+    raise invalid(
+        "dimensions",
+        f"dimensions is {asked}, and nothing says that {name} was trained to have its {size} cut."
+        " Leave dimensions out. If it was (Matryoshka), start its worker with --matryoshka.",
+    )
 
 
 def _with_prompt(asked: EmbeddingRequest, model: ServedModel) -> list[Any]:

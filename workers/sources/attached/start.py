@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
 from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES
-from tokenspool.tasks.models.model import Model, Name, Offer
+from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.text import Vocabulary
@@ -96,7 +96,7 @@ async def _attach(
                 f" {settings.model}: {mismatch}. Give --model the model that the engine serves."
             )
         if embeds := settings.task == "embed":
-            model = await _as_embedder(engine, model)
+            model = await _as_embedder(engine, model, settings)
         else:
             await make_one_token(engine)
         version = await engine.version()
@@ -125,7 +125,7 @@ async def _attach(
     return AttachedSource(health, model, offer, vocabulary, token_bytes, facts)
 
 
-async def _as_embedder(engine: OutsideEngine, model: Model) -> Model:
+async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSettings) -> Model:
     """Learn the size of the engine's vectors.
 
     Engines differ in their pooling and scaling, so each kind's vectors are of a model of its own.
@@ -137,7 +137,7 @@ async def _as_embedder(engine: OutsideEngine, model: Model) -> Model:
         raise StartError(f"{engine.name} makes no embeddings ({error}); {cure}") from error
     weights = f"{model.identity.weights}:{engine.name}"
     identity = replace(model.identity, weights=weights, dimensions=len(vector) // 4)
-    return Model(Name(model.name.id, prompts=model.name.prompts), identity)
+    return Model(model.name.of_embedder(settings.matryoshka), identity)
 
 
 def as_served(model: Model, served: Served, settings: WorkerSettings) -> Model:
