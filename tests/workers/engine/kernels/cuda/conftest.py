@@ -14,6 +14,18 @@ if not torch.cuda.is_available():
     importlib.reload(triton.language)
 
 
+@pytest.fixture(autouse=True)
+def _loops_in_an_old_interpreter(monkeypatch):
+    """Triton 3.6, of torch 2.11, reads a loop's bounds in a way that numpy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    def patch(tensor, scope, own=interpreter._patch_lang_tensor):
+        own(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and this machine has none")
