@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import releases
-from benchmarks.rig import TOKENSPOOL, Api, Worker, clean_environment, free_port
+from benchmarks.rig import TOKENSPOOL, Api, Worker, clean_environment, free_port, redis_program
 from tests.deployment import SCRIPTED_WORKER, Deployment
 
 WITNESS = Path(__file__).parent / "witness"
@@ -29,6 +29,8 @@ class Version:
         loaded.touch()
         path = os.pathsep.join(map(str, (self.folder, WITNESS)))
         self.env = {"PYTHONPATH": path, "LOADED_MODULES_FILE": str(loaded)}
+        # A release looks for Redis only there.
+        self.env["PATH"] = f"{Path(redis_program()).parent}{os.pathsep}{os.environ['PATH']}"
 
     def python(self, *arguments, stdin=""):
         with subprocess.Popen(

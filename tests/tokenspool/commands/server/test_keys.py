@@ -74,7 +74,9 @@ def test_bad_options_are_refused_with_their_cause(command, tmp_path, arguments, 
 def test_with_no_key_neither_up_nor_api_listens_beyond_loopback(deployment, tmp_path):
     beyond = ("--host", "0.0.0.0", "--port", 0)
     assert "--allow-no-key" in refusal("up", *beyond, "--data-dir", tmp_path, "--model", "./none")
-    assert "--allow-no-key" in refusal("api", *beyond, "--redis-url", deployment.redis("--appendfsync", "always").url)
+    assert "--allow-no-key" in refusal(
+        "api", *beyond, "--redis-url", deployment.redis("--appendfsync", "always").url
+    )
 
 
 @pytest.mark.slow
