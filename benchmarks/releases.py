@@ -8,7 +8,11 @@ from pathlib import Path
 from benchmarks.rig import ROOT
 
 # Add a release's commit when it is made. The upgrade tests run against each.
-RELEASES = {"v1": "9908c3c90b95f0565ec2667a3e0aafed464fde7e"}
+RELEASES = {
+    "v1": "9908c3c90b95f0565ec2667a3e0aafed464fde7e",
+    "v2": "cf60d08323bf75fbe5b2eee748a73abe53d41680",
+}
+LAST_RELEASE = [*RELEASES.values()][-1]
 
 
 class ShallowCloneError(RuntimeError):

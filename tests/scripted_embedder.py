@@ -10,7 +10,6 @@ import time
 import numpy as np
 
 from tests.tiny_embedders import wordpiece_tokenizer
-from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.workers.embedding.batcher import Batcher
 from tokenspool.workers.sources.embedding import EmbeddingSource
@@ -45,8 +44,8 @@ def scripted_embedder(name="embedder", holds=False):
         return np.array(list(map(vector_of, inputs)), np.float32)
 
     size = TOKENIZER.get_vocab_size()
-    identity = Identity("1", size, [], TOKENIZER.to_str(), dimensions=DIMENSIONS)
-    offer = Offer(CONTEXT, abilities=EMBEDDING_ABILITIES)
+    identity = Identity("1", size, [], TOKENIZER.to_str(), task="embed", dimensions=DIMENSIONS)
+    offer = Offer(CONTEXT, abilities=())
     model = Model(Name(name, prompts=PROMPTS, matryoshka=[3, 4]), identity)
     batcher = (HoldingBatcher if holds else Batcher)(encode, 256, 0)
     return EmbeddingSource(model, offer, 4, batcher, {"device": "cpu"})

@@ -24,7 +24,7 @@ from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.workers.engine.results import Failure, Logprobs, Output
 from tokenspool.workers.engine.stops import AnswerStops
 from tokenspool.workers.engine.text import Detokenizer, Vocabulary

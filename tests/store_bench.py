@@ -3,15 +3,17 @@
 import secrets
 import time
 
-from tokenspool.tasks.jobs.events import Token, next_check, store_token
+from tokenspool.tasks.jobs.events import Token, check_after, next_check, pack_tokens, store_token
 from tokenspool.tasks.jobs.job import NewJob
-from tokenspool.tasks.jobs.leases import Append, Leases
+from tokenspool.tasks.jobs.leases import Append, Leases, Room
 from tokenspool.tasks.jobs.reaper import Reaper
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import RedisClient, key
+from tokenspool.tasks.redis.library import build_library
 
 OFFER = Offer(1000)
 
@@ -21,20 +23,20 @@ def model_of(name="model", weights="1", **more):
 
 
 MODEL = model_of()
+STEPPED = build_library("{redis.call('GET', 'clock'), 0}")
 
 
 class SteppedClient(RedisClient):
-    """Its scripts read the time from a key. It starts tomorrow, so that no key expires."""
+    """Its functions read the time from a key. It starts tomorrow, so that no key expires."""
 
     def __init__(self, pool, **options):
         super().__init__(pool, **options)
         self.now = int(time.time()) + 86400
         self.advance(0)
 
-    def source(self, verb):
-        source = super().source(verb)
-        assert source.count("redis.call('TIME')") == 1
-        return source.replace("redis.call('TIME')", "{redis.call('GET', 'clock'), 0}")
+    @property
+    def library(self):
+        return STEPPED
 
     def advance(self, seconds):
         self.now += seconds
@@ -43,25 +45,29 @@ class SteppedClient(RedisClient):
 
 
 def reap(redis):
-    """Offer to reap, and return the Celery messages that routes lack."""
-    lacking = {}
-    Reaper(redis, lacking.update).offer()
-    return lacking
+    """Offer to reap, and return the Celery messages that are to be sent."""
+    messages = []
+    Reaper(redis, messages.extend).offer()
+    return dict(messages)
 
 
 def stored_tokens(token_ids, check=0):
-    tokens = []
-    for token_id in token_ids:
-        check = next_check(check, token_id)
-        tokens.append((store_token(token_id, f"<{token_id}>", check), f"<{token_id}>"))
-    return tokens
+    """Their number, their entry and their text."""
+    texts = [f"<{each}>" for each in token_ids]
+    if len(texts) == 1:
+        return 1, store_token(token_ids[0], texts[0], next_check(check, token_ids[0])), texts[0]
+    return len(texts), pack_tokens(check, list(token_ids), texts, ()), "".join(texts)
 
 
 class Bench:
     def __init__(self, redis, model=MODEL, offer=OFFER):
         self.redis, self.model, self.offer = redis, model, offer
-        self.store, self.registry = Store(redis), Registry(redis)
-        redis.run("redis/prepare")
+        self.store, self.registry = (
+            Store(redis, lambda some: self.messages.extend(map(tuple, some))),
+            Registry(redis),
+        )
+        redis.prepare()
+        self.messages = []
         self.registry.publish(model, offer)
 
     def worker(self, name="w1"):
@@ -74,11 +80,20 @@ class Bench:
         jobs = [self.new_job(**fields)]
         return self.store.submit(self.model.queue, jobs, admission or Admission()).ids[0]
 
-    def claim(self, worker="w1", **options):
-        return self.worker(worker).claim(secrets.token_hex(8), **options)
+    def claim(self, worker="w1", **room):
+        claims = self.claim_all(worker, 1, **room).claims
+        return claims[0] if claims else None
+
+    def claim_all(self, worker="w1", slots=0, may_preempt=False, **room):
+        while True:
+            prefix = secrets.token_hex(8)
+            claimed = self.worker(worker).claim(prefix, Room(slots, **room), slots, may_preempt)
+            if claimed.claims or not claimed.has_more:
+                return claimed
 
     def append(self, claim, after, token_ids, **more):
-        append = Append(claim.job_id, claim.lease, after, stored_tokens(token_ids), **more)
+        check = check_after(0, self.store.token_ids(claim.job_id)[:after]) if after < 100 else 0
+        append = Append(claim.job_id, claim.lease, after, *stored_tokens(token_ids, check), **more)
         return self.worker().append([append]).lengths[0]
 
     def token_ids(self, job_id):
@@ -86,13 +101,13 @@ class Bench:
 
     def wait(self, seconds, beating=()):
         """Time passes, with a reaper at work. `beating` are (worker, slots, leases)."""
-        lacking = {}
+        messages = {}
         for step in [2] * (seconds // 2) + [1] * (seconds % 2):
             self.redis.advance(step)
             for name, slots, leases in beating:
-                self.worker(name).beat(slots, {}, leases)
-            lacking = reap(self.redis)
-        return lacking
+                self.worker(name).beat(slots, slots - len(leases), {}, leases)
+            messages |= reap(self.redis)
+        return messages
 
     def key_names(self):
         with self.redis.commands() as client:

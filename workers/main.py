@@ -13,7 +13,7 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.monitoring.readiness import Trouble, TroubleReporter
 from tokenspool.tasks.redis.client import RedisClient
-from tokenspool.tasks.redis.durability import connect_to_serve
+from tokenspool.tasks.start import connect_to_serve
 from tokenspool.workers.hardware import has_gpu_driver, parse_device
 from tokenspool.workers.sources.interface import SteppedSource, StreamingSource
 from tokenspool.workers.sources.task import embeds
@@ -43,12 +43,12 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
     redis = connect_to_serve(settings)
 
     with _marked_loading(Registry(redis), settings.served_name):
-        source = (_load if settings.engine == "builtin" else _attach)(settings, redis)
+        source = _load(settings) if settings.engine == "builtin" else _attach(settings, redis)
         from tokenspool.workers.serving.service import serve
     serve(source, redis, settings)
 
 
-def _load(settings: WorkerSettings, redis: RedisClient) -> SteppedSource:
+def _load(settings: WorkerSettings) -> SteppedSource:
     from tokenspool.workers.sources.checkpoint import find_model
 
     folder = find_model(settings.model, settings.revision)
@@ -63,11 +63,8 @@ def _load(settings: WorkerSettings, redis: RedisClient) -> SteppedSource:
         return load_embedding_model(folder, settings)
 
     from tokenspool.workers.sources.builtin import BuiltinSource
-    from tokenspool.workers.sources.format1 import keep_former_identity
 
-    source = BuiltinSource(folder, settings)
-    source.model = keep_former_identity(source.model, settings, redis)
-    return source
+    return BuiltinSource(folder, settings)
 
 
 def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
@@ -76,10 +73,9 @@ def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
     from tokenspool.workers.sources.adapters import apply_adapter
     from tokenspool.workers.sources.attached.description import describe_without_weights, with_task
     from tokenspool.workers.sources.attached.start import attach
-    from tokenspool.workers.sources.format1 import keep_former_identity
 
     settings = with_task(settings)
-    model = keep_former_identity(describe_without_weights(settings), settings, redis)
+    model = describe_without_weights(settings)
     reporter = TroubleReporter(redis, settings.served_name)
 
     def report(trouble: Trouble | None) -> None:

@@ -16,9 +16,8 @@ from benchmarks.chaos.checker import Event, Record, Verdict, check, check_cancel
 from benchmarks.chaos.clients import Clients
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.greedy_key import MAX_QUEUED, GreedyKey
-from benchmarks.chaos.upgrade import OLD_LEASE, Upgrade
 from benchmarks.disk import Disk
-from benchmarks.rig import Launch, Process, RedisServer, Rig, free_port
+from benchmarks.rig import Launch, RedisServer, Rig, free_port
 from tests import fork_server
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import WORDS, save_tiny_model
@@ -104,8 +103,6 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     options = worker_options(arguments, rig.folder)
     has_engines = arguments.engine in ("vllm", "llama-server")
     program = fork_server.KINDS["scripted"] if arguments.engine == "scripted" else None
-    if upgrade := Upgrade(rig.folder, rig.launch) if arguments.upgrade else None:
-        rig.launch = upgrade.launch
     # A worker that is killed with all its children cannot delete its engine's socket.
     os.environ["TMPDIR"] = str(rig.folder)
     disk = Disk(rig.folder)
@@ -113,9 +110,8 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     apis = [rig.api("--max-queued", str(MAX_QUEUED), port=port) for port in ports]
     workers = [rig.worker(*options, program=program) for _ in range(2)]
     print("Workers:", *(worker.id for worker in workers), flush=True)
-    # The first release has no fair share.
-    greedy_key = None if upgrade else GreedyKey(rig.redis_url, ports, arguments.patience)
-    clients = Clients(ports, arguments.patience, greedy_key.secret if greedy_key else "")
+    greedy_key = GreedyKey(rig.redis_url, ports, arguments.patience)
+    clients = Clients(ports, arguments.patience, greedy_key.secret)
     distinct = min(DISTINCT_REQUESTS, arguments.jobs // 2 + 1)
     requests = [make_request(draw, arguments.tokens) for _ in range(distinct)]
     requests = [paced(each, draw) for each in requests] if program else requests
@@ -125,22 +121,20 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         for number in range(arguments.jobs)
     ]
 
-    def lease_of(process: Process) -> float:
-        return OLD_LEASE if upgrade and upgrade.is_old(process) else float(arguments.lease)
-
-    if upgrade:
-        upgrade.begin(redis, [*apis, *workers], arguments.faults, draw)
     faults = Faults(
-        redis, apis, workers, disk, clients.keep_writing, random.Random(draw.random()), lease_of
+        redis,
+        apis,
+        workers,
+        disk,
+        clients.keep_writing,
+        random.Random(draw.random()),
+        arguments.lease,
     )
     if has_engines:
         faults.add_engine_faults()
-    if greedy_key:
-        longest = references[0][0] | {"max_tokens": arguments.tokens}
-        faults.by_name["key-misbehaves"] = partial(greedy_key.misbehave, longest)
+    longest = references[0][0] | {"max_tokens": arguments.tokens}
+    faults.by_name["key-misbehaves"] = partial(greedy_key.misbehave, longest)
     kinds = arguments.only.split(",") if arguments.only else list(faults.by_name)
-    if upgrade and not any(map(upgrade.allows, kinds)):
-        raise SystemExit("--only must name a fault that the first release survives")
     # Whole shuffled rounds, so that a short run has as many kinds as it can.
     plan = (kind for _ in range(arguments.faults) for kind in draw.sample(kinds, len(kinds)))
     started: list[Future[None]] = []
@@ -156,9 +150,7 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
             )
             unfinished.update(started[len(started) - len(share) :])
             time.sleep(draw.uniform(0.02, 0.12) * arguments.lease)
-            if upgrade:
-                upgrade.advance(turn)
-            kind = next(each for each in plan if not upgrade or upgrade.allows(each))
+            kind = next(plan)
             running = count_running(redis, unfinished)
             print(f"{turn + 1:>4} {kind}, with {running} jobs running", flush=True)
             struck.append(running)
@@ -167,8 +159,6 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         each.result()
     for writer in clients.writers:
         writer.join()
-    if upgrade:
-        upgrade.finish(redis)
     print(f"{len(struck)} faults, with {median(struck):g} jobs running at the median")
 
     listed = list(clients.listed())
@@ -181,7 +171,7 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     verdict = check(records, [job["metadata"]["number"] for job in jobs])
     verdict.problems += check_cancels(clients.answered, listed)
     print(f"{len(clients.answered)} cancels were answered")
-    if greedy_key and (visits := greedy_key.visits):
+    if visits := greedy_key.visits:
         verdict.problems += check_visits(visits)
         waits = [each.job["timings"]["first_token_seconds"] or 0 for each in visits if each.job]
         print(f"Beside a greedy key, the longest first token took {max(waits, default=0):.2f} s")
@@ -196,15 +186,12 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=400, help="the longest output")
     parser.add_argument("--model", help="default: a tiny one with random weights")
     parser.add_argument("--engine", default="builtin", choices=ENGINES)
-    parser.add_argument("--upgrade", action="store_true", help="start on the first release")
     parser.add_argument("--lease", type=float, default=5, help="faults last in proportion to it")
     parser.add_argument("--backlog", type=int, help="open jobs at which the next fault may strike")
     parser.add_argument("--redis", default="", help="Redis's options, beyond those of `up`")
     parser.add_argument("--only", help="the kinds of fault, with commas")
     parser.add_argument("--patience", type=float, default=120, help="silent seconds until stuck")
     arguments = parser.parse_args()
-    if arguments.upgrade and arguments.engine != "scripted":
-        parser.error("--upgrade needs --engine scripted, whose tokens are the same in any release")
     with Rig(launcher(arguments.lease)) as rig:
         verdict = run(arguments, rig)
     for kind, number, detail in verdict.problems[:20]:

@@ -24,10 +24,10 @@ class Faults:
         disk: Disk,
         keep_writing: Callable[[float], None],
         draw: random.Random,
-        lease_of: Callable[[Process], float],
+        lease: float,
     ):
-        """A fault lasts in proportion to the lease that `lease_of` gives for its process."""
-        self._lease_of, self._lease = lease_of, lease_of(redis)
+        """A fault lasts in proportion to `lease`."""
+        self._lease = lease
         self._redis, self._apis, self._workers = redis, apis, workers
         self._disk, self._keep_writing, self._draw = disk, keep_writing, draw
         self.by_name: dict[str, Callable[[], None]] = {
@@ -92,7 +92,7 @@ class Faults:
         worker = self._busy_worker()
         worker.signal_all(signal.SIGSTOP)
         # Sometimes its leases lapse, and sometimes not.
-        time.sleep(self._draw.uniform(0.8, 1.6) * self._lease_of(worker))
+        time.sleep(self._draw.uniform(0.8, 1.6) * self._lease)
         worker.signal_all(signal.SIGCONT)
 
     def _until_started(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.chaos.checker import Visit
 from benchmarks.chaos.clients import Clients
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 MAX_QUEUED = 200
 # As many again, should the queue move up as fast as it is filled.

@@ -14,6 +14,7 @@ from benchmarks.serving import (
     long_prompt,
     node,
     recovery,
+    short_jobs,
     stalls,
     streams,
 )
@@ -29,6 +30,7 @@ MEASURES: dict[str, Callable[[Rig, float], Any]] = {
     "first-token": node.idle_first_token,
     "many-streams": streams.many_streams,
     "token-costs": node.token_costs,
+    "short-jobs": short_jobs.short_jobs,
     "token-memory": node.token_memory,
     "replay": streams.replay,
     "attached-rate": attached.attached_rate,

@@ -9,30 +9,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.serving.free_worker import MODEL, OFFER
-from tokenspool.tasks.jobs.events import store_token
-from tokenspool.tasks.jobs.leases import Append, Leases
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.jobs.events import pack_tokens, store_token
+from tokenspool.tasks.jobs.leases import Append, Leases, Room
+from tokenspool.tasks.start import connect
 
 STAMP = re.compile(rb'"@(\d+\.\d{6})"')
 
 
 class Feeder:
-    """It claims jobs itself: thousands of slots' threads would crowd out what is measured."""
+    """It claims jobs and writes their tokens, with no worker around it."""
 
     def __init__(self, redis_url: str, jobs: int):
         self._leases = Leases(connect(redis_url), MODEL.queue, OFFER, "feeder")
-        self._claims = [claim for n in range(jobs) if (claim := self._leases.claim(f"lease-{n}"))]
+        self._claims = self._leases.claim("lease-", Room(jobs), jobs).claims
         self._logged = [0] * len(self._claims)
         self._beat_at = 0.0
 
     def append(self, jobs: Sequence[int], texts: Sequence[str]) -> None:
         if time.monotonic() > self._beat_at + 2:
             self._beat_at = time.monotonic()
-            self._leases.beat(len(self._claims), {}, [each.lease for each in self._claims])
+            self._leases.beat(len(self._claims), 0, {}, [each.lease for each in self._claims])
         texts = [text or f"@{time.monotonic():.6f}" for text in texts]
-        tokens = [(store_token(12345, text, 2**32 - 1), text) for text in texts]
+        entry = store_token(12345, texts[0], 2**32 - 1)
+        if len(texts) > 1:
+            entry = pack_tokens(0, [12345] * len(texts), texts, ())
+        tokens = len(texts), entry, "".join(texts)
         claims = [(self._claims[job], self._logged[job]) for job in jobs]
-        answers = self._leases.append([Append(c.job_id, c.lease, n, tokens) for c, n in claims])
+        answers = self._leases.append([Append(c.job_id, c.lease, n, *tokens) for c, n in claims])
         for job, logged in zip(jobs, answers.lengths, strict=True):
             if logged is None:
                 raise RuntimeError("a lease was lost")

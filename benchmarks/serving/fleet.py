@@ -16,12 +16,14 @@ from benchmarks.rig import Rig
 from benchmarks.serving.free_worker import MODEL, OFFER
 from benchmarks.serving.stage import Stage, report
 from tokenspool.tasks.jobs.job import NewJob
-from tokenspool.tasks.jobs.leases import Leases
+from tokenspool.tasks.jobs.leases import Leases, Room
 from tokenspool.tasks.jobs.presence import Presence
 from tokenspool.tasks.jobs.reaper import Reaper
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
-from tokenspool.tasks.redis.client import RedisClient, connect, key
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.redis.client import RedisClient, key
+from tokenspool.tasks.start import connect
 
 WORKERS, SLOTS, KEYS = 100, 100, 4
 # 100,000 tokens a second, in jobs of 1,000.
@@ -46,15 +48,21 @@ class Member:
         self.presence.open()
 
     def claim(self) -> None:
-        lease = f"{next(self._numbers):024}"
-        if not self._leases.claim(lease):
+        if not self._take(Room(1)):
             raise RuntimeError("no job was waiting for a claim")
-        self.held.add(lease)
+
+    def _take(self, room: Room, may_preempt: bool = False) -> int:
+        prefix = f"{next(self._numbers):012}"
+        claims, made_way, _ = self._leases.claim(prefix, room, room.slots, may_preempt)
+        self.held ^= {*made_way, *(each.lease for each in claims)}
+        return len(claims)
 
     def beat(self, slots: int) -> float:
-        beat = self._leases.beat(slots, REPORT, self.held)
+        beat = self._leases.beat(slots, 0, REPORT, self.held)
         self.held -= set(beat.lost)
         self.lost += len(beat.lost)
+        if beat.may_claim:
+            self._take(Room(0), may_preempt=True)
         return beat.pause
 
     def offer_to_reap(self) -> float:
@@ -119,7 +127,7 @@ def fleet(rig: Rig, scale: float) -> None:
         used = client.info("cpu")
         return float(used["used_cpu_sys"] + used["used_cpu_user"])
 
-    def longest_script() -> str:
+    def longest_call() -> str:
         entries = client.slowlog_get(100_000)
         client.slowlog_reset()
         longest = max((each["duration"] for each in entries), default=0)
@@ -132,7 +140,7 @@ def fleet(rig: Rig, scale: float) -> None:
             raise RuntimeError(f"the workers fell {late:.1f} s behind, so the load was too light")
         share = (cpu_seconds() - before) / seconds
         report(f"Redis with {what}, {claims:.0f} claims/s", f"{share:.1%} of a core", "10%")
-    report("Its longest script", longest_script(), "20 ms")
+    report("Its longest call", longest_call(), "20 ms")
 
     doomed, survivors = (
         simulated.members[workers // 10 + 1 :],
@@ -145,7 +153,7 @@ def fleet(rig: Rig, scale: float) -> None:
     simulated.run(lambda: not client.exists(*names), free=SLOTS)
     took, jobs = time.monotonic() - began, sum(len(each.held) for each in doomed)
     report(f"{len(doomed)} workers die: their {jobs:,} jobs are requeued in", f"{took:.1f} s")
-    report("Its longest script", longest_script(), "20 ms")
+    report("Its longest call", longest_call(), "20 ms")
     report("Jobs that the other workers lost", str(sum(each.lost for each in survivors)), "0")
 
 

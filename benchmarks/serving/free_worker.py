@@ -12,7 +12,7 @@ from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.workers.engine.results import Output
 from tokenspool.workers.serving.service import serve
 

@@ -12,12 +12,13 @@ from benchmarks.rig import Rig, wait_for
 from benchmarks.serving.free_worker import MODEL, OFFER
 from benchmarks.serving.stage import Stage, report
 from tokenspool.tasks.jobs.job import NewJob
-from tokenspool.tasks.jobs.leases import Leases
+from tokenspool.tasks.jobs.leases import Leases, Room
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Name, Offer
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 def soak(rig: Rig, scale: float) -> None:
@@ -72,14 +73,21 @@ def unmet_queue(rig: Rig, scale: float) -> None:
     for start in range(0, depth, 200):
         lengths = [offer.context_length + n % 30_000 for n in range(start, start + 200)]
         store.submit(models[1].queue, [NewJob(JobSpec([0], n), 60) for n in lengths], Admission())
+    began = time.perf_counter()
+    for model in models:
+        while Leases(redis, model.queue, offer, "worker").claim("", Room(1), 1).has_more:
+            pass
+    report(
+        f"A new offer's first claim behind {depth:,} jobs", f"{time.perf_counter() - began:.2f} s"
+    )
     times: list[list[float]] = [[], []]
     for turn in range(2 * turns):
         queue = models[turn % 2].queue
         [job_id] = store.submit(queue, [NewJob(JobSpec([0], 100), 60)], Admission()).ids
         worker, began = Leases(redis, queue, offer, "worker"), time.perf_counter()
-        claim = worker.claim(f"lease-{turn}")
+        claims = worker.claim(f"lease-{turn}", Room(1), 1).claims
         times[turn % 2].append(1000 * (time.perf_counter() - began))
-        if not claim or claim.job_id != job_id:
+        if [each.job_id for each in claims] != [job_id]:
             raise RuntimeError("the claim did not give the one job that fits")
         store.cancel(job_id)
     none, many = map(statistics.median, times)

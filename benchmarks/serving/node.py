@@ -1,4 +1,4 @@
-"""What busy GPUs cost Redis and an API process, against the first release in the same run."""
+"""What busy GPUs cost Redis and an API process, against the last release in the same run."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from urllib.request import urlopen
 
 import psutil
 
-from benchmarks.releases import RELEASES, extract
+from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.rig import ROOT, TOKENSPOOL, Process, Rig, free_port, wait_for
 from benchmarks.serving import busy_worker
 from benchmarks.serving.feed import Streams
@@ -20,6 +20,7 @@ from benchmarks.serving.stage import cpu_seconds, report
 from benchmarks.workloads import p99
 
 JOBS_PER_WORKER = 256
+BUSY_WORKER = "benchmarks/serving/busy_worker.py"
 CHAT: dict[str, Any] = {"messages": [{"role": "user", "content": "word"}]}
 CALLS: dict[str, tuple[str, dict[str, Any]]] = {
     "jobs": ("/v1/jobs", {"prompt": "word", "stream": True}),
@@ -40,7 +41,7 @@ class Node:
     """A Redis, an API and workers, all running the code in one folder."""
 
     def __init__(self, rig: Rig, code: Path, jobs: int, worker: Path):
-        self._redis, self.port, self._jobs = rig.redis(), free_port(), jobs
+        self.redis, self.port, self._jobs = rig.redis(), free_port(), jobs
         workers = math.ceil(jobs / JOBS_PER_WORKER)
 
         def run(*command: str) -> Process:
@@ -56,7 +57,8 @@ class Node:
             "--concurrency",
             str(math.ceil(jobs / workers)),
         )
-        for process in [run(*command) for _ in range(workers)]:
+        self._workers = [run(*command) for _ in range(workers)]
+        for process in self._workers:
             process.says("serves")
         self._api.says("Listening")
         wait_for(lambda: self._count("running") == 0 and self.get("/v1/models")["data"])
@@ -92,7 +94,7 @@ class Node:
 
     def bytes_per_token(self) -> float:
         """Return the size of the jobs' logs and texts, with the room that they keep to grow."""
-        client: Any = self._redis.client
+        client: Any = self.redis.client
         at_once = client.pipeline()
         for job_id in client.zrange("tokenspool:index:*:running", 0, -1):
             at_once.hget(f"tokenspool:job:{job_id}", "tokens")
@@ -101,37 +103,42 @@ class Node:
         answers = list(map(int, at_once.execute()))
         return (sum(answers[1::3]) + sum(answers[2::3])) / sum(answers[::3])
 
+    def cpu_seconds(self) -> list[float]:
+        """Return what the API, Redis and the first worker have used."""
+        others = (psutil.Process(each.popen.pid) for each in (self.redis, self._workers[0]))
+        return list(map(cpu_seconds, (self._api.family()[-1], *others)))
+
     def _count(self, status: str) -> Any:
-        return self._redis.client.zcard(f"tokenspool:index:*:{status}")
+        return self.redis.client.zcard(f"tokenspool:index:*:{status}")
 
     def _sample(self) -> tuple[float, ...]:
-        tokens: Any = self._redis.client.hget("tokenspool:counters", "tokens||free")
-        used = map(cpu_seconds, (psutil.Process(self._redis.popen.pid), self._api.family()[-1]))
-        return time.monotonic(), int(tokens), *used
+        tokens: Any = self.redis.client.hget("tokenspool:counters", "tokens||free")
+        api, redis, _ = self.cpu_seconds()
+        return time.monotonic(), int(tokens), redis, api
 
 
 async def _measure(
     code: Path, call: str, seconds: float, jobs: int = JOBS_PER_WORKER, **fields: int
 ) -> Costs:
     with Rig() as rig:
-        node = Node(rig, code, jobs, Path(busy_worker.__file__))
+        node = Node(rig, code, jobs, code / BUSY_WORKER)
         return await node.costs(call, seconds, **fields)
 
 
 async def token_costs(rig: Rig, scale: float) -> None:
-    versions, seconds = (extract(RELEASES["v1"], rig.folder), ROOT), 1 + 7 * scale
+    versions, seconds = (extract(LAST_RELEASE, rig.folder), ROOT), 1 + 7 * scale
     runs = {call: [await _measure(code, call, seconds) for code in versions] for call in CALLS}
 
     def compare(what: str, call: str, field: str, target: str) -> None:
         old, new = (getattr(each, field) for each in runs[call])
         figure = f"{old:,.0f}, {new:,.0f}: {new / old:.1f}x"
-        report(f"{what}, 0.1 and now", figure, target)
+        report(f"{what}, last release and now", figure, target)
 
     compare("Tokens a second that were logged", "jobs", "tokens_per_second", "")
-    compare("Redis, tokens a CPU second, all read", "jobs", "redis_rate", "5x")
-    compare("Redis, tokens a CPU second, none read", "unread", "redis_rate", "15x")
-    compare("API, tokens a CPU second, /v1/jobs", "jobs", "api_rate", "3x")
-    compare("API, tokens a CPU second, chat", "chat", "api_rate", "3x")
+    compare("Redis, tokens a CPU second, all read", "jobs", "redis_rate", "1x")
+    compare("Redis, tokens a CPU second, none read", "unread", "redis_rate", "1x")
+    compare("API, tokens a CPU second, /v1/jobs", "jobs", "api_rate", "1x")
+    compare("API, tokens a CPU second, chat", "chat", "api_rate", "1x")
     compare("API, tokens a CPU second, chat that does not stream", "waiting", "api_rate", "")
     compare("API, tokens a CPU second, with no client", "unread", "api_rate", "")
 
@@ -144,17 +151,19 @@ async def token_costs(rig: Rig, scale: float) -> None:
 
 async def token_memory(rig: Rig, scale: float) -> None:
     sizes = []
-    for code in (extract(RELEASES["v1"], rig.folder), ROOT):
+    for code in (extract(LAST_RELEASE, rig.folder), ROOT):
         with Rig() as own:
-            node = Node(own, code, JOBS_PER_WORKER, Path(busy_worker.__file__))
+            node = Node(own, code, JOBS_PER_WORKER, code / BUSY_WORKER)
             await node.costs("jobs", 1 + 24 * scale)
             sizes.append(f"{node.bytes_per_token():.1f}")
-    report("Redis, bytes a token with its text, all read, 0.1 and now", ", ".join(sizes), "30")
+    report(
+        "Redis, bytes a token with its text, all read, last release and now", ", ".join(sizes), "30"
+    )
 
 
 def idle_first_token(rig: Rig, scale: float) -> None:
     """The two versions take turns, so that the machine's drift falls on both."""
-    versions = extract(RELEASES["v1"], rig.folder), ROOT
+    versions = extract(LAST_RELEASE, rig.folder), ROOT
     with Rig() as other:
         nodes = [
             Node(each, code, 16, code / "benchmarks/serving/free_worker.py")
@@ -165,4 +174,8 @@ def idle_first_token(rig: Rig, scale: float) -> None:
             times[turn % 2].append(1000 * nodes[turn % 2].first_token())
             time.sleep(0.02)
     old, new = map(statistics.median, times)
-    report("Submit to first token, median, 0.1 and now", f"{old:.1f} ms, {new:.1f} ms", "no later")
+    report(
+        "Submit to first token, median, last release and now",
+        f"{old:.1f} ms, {new:.1f} ms",
+        "no later",
+    )

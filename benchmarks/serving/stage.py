@@ -14,9 +14,10 @@ from benchmarks.rig import Rig, Worker, free_port, wait_for
 from benchmarks.serving.free_worker import MODEL, OFFER
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 FREE_WORKER = (sys.executable, "-m", "benchmarks.serving.free_worker")
 

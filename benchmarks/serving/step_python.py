@@ -28,9 +28,9 @@ from tokenspool.workers.engine.kernels.interface import KvShape, SamplingParams
 from tokenspool.workers.engine.sampling import edits
 from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.serving import writer as writer_module
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.service import calm_garbage_collector
+from tokenspool.workers.serving.writer import TokenWriter
 
 JOBS, VOCABULARY_SIZE, PROMPT_TOKENS, STEPS = 256, 150_000, 500, 400
 STEP_SECONDS = 0.025
@@ -100,10 +100,9 @@ class StubRedis:
     def run(self, script: str, *arguments: Any) -> Any:
         lengths, at = [], 0
         while at < len(arguments):
-            after, last, entries, tokens_per_entry = arguments[at + 2 : at + 6]
-            lengths.append(last or after + entries * tokens_per_entry)
-            at += 6 if last else 11 + 2 * entries
-        return lengths, range(len(lengths)), True
+            lengths.append(arguments[at + 4])
+            at += 7 if arguments[at] else 12
+        return lengths, range(len(lengths))
 
 
 def step_python(scale: float) -> None:
@@ -132,25 +131,23 @@ def _measure(
     device: Any = Device(dice.choices(words, cum_weights=weights, k=100_000))
     redis: Any = StubRedis()
     engine = Engine(device, JOBS * (PROMPT_TOKENS + steps + 100), JOBS * 1000)
-    writer = writer_module.Writer(Leases(redis, "queue", Offer(1), "worker"), Mock())
+    writer = TokenWriter(Mock(), Leases(redis, "queue", Offer(1), "worker"), Mock())
     logged = tokenizer.encode('{"text": "').ids if "grammar" in fields else []
     for n in range(JOBS):
         prompt = dice.choices(words, cum_weights=weights, k=PROMPT_TOKENS)
         spec = JobSpec(prompt, 10**6, temperature=0.7, seed=n, **fields)
-        attempt = Attempt(Claim(f"job_{n:040}", f"{n:024}", 1, 1, 0, False, ""), bytes)
+        attempt = Attempt(Claim(f"job_{n:040}", f"{n:024}", 1, 1, 0, 0, ""), bytes)
         generation = Generation(attempt, spec, vocabulary, [VOCABULARY_SIZE], logged)
         engine.add(generation)
 
-    clock, costs, around_masks = Mock(), [], [0.0]
-    with _stubs(clock, around_masks):
+    costs, around_masks = [], [0.0]
+    with _stubs(around_masks):
         for step in range(WARM_UP_STEPS + steps):
-            clock.monotonic = (step * STEP_SECONDS).__float__
             device.seconds, began = 0.0, time.thread_time()
             results = engine.step()
             stepped = time.thread_time()
             writer.deliver(results)
-            while writer.write():
-                pass
+            writer.write(step * STEP_SECONDS)  # At a GPU's pace.
             written = time.thread_time()
             costs.append((stepped - began - device.seconds, written - stepped, around_masks[0]))
             around_masks[0] = 0.0
@@ -160,8 +157,8 @@ def _measure(
 
 
 @contextmanager
-def _stubs(clock: Mock, around_masks: list[float]) -> Iterator[None]:
-    """Stub uploads, give the writer a clock that keeps a GPU's pace, and time the masks' thread."""
+def _stubs(around_masks: list[float]) -> Iterator[None]:
+    """Stub uploads, and time the masks' thread."""
     compute = Grammar._compute_masks
 
     def timed(grammars: list[Grammar]) -> None:
@@ -179,7 +176,6 @@ def _stubs(clock: Mock, around_masks: list[float]) -> Iterator[None]:
         for each in (
             patch.object(edits, "upload", lambda host, device: OnDevice()),
             patch.object(edits, "staging", staging),
-            patch.object(writer_module, "time", clock),
             patch.object(Grammar, "_compute_masks", timed),
             patch(f"{grammar}.MAX_FRESH_MASK_WAIT", 3600),  # A real pass outlasts masks.
             # A loaded machine would make masks seem slow, and have them made one by one.

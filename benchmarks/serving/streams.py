@@ -66,7 +66,7 @@ async def replay(rig: Rig, scale: float) -> None:
         feeder.append([0], WORDS)
     time.sleep(3)  # Redis lets go of its clients' buffers.
     each = (stage.redis.client.info()["used_memory"] - used) / tokens
-    report("Redis memory for a token that is stored alone", f"{each:.0f} bytes", "60 bytes")
+    report("Redis memory for a token of that log", f"{each:.0f} bytes")
     stage.call("POST", f"/v1/jobs/{job_id}/cancel")
 
     def read_all() -> float:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from tokenspool.tasks.errors import raise_refusal
 from tokenspool.tasks.jobs.job import new_id
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact
 from tokenspool.tasks.webhooks.webhook import Webhook

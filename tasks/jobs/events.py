@@ -8,8 +8,7 @@ An entry of the log has the number of its last event, and one of three forms:
   one Latin-1 character.
 - Packed tokens are `[[check, token_id, ...], texts]`, with the check of the tokens before them.
   The texts are one string, with U+007F between them, or a list if one of them has that character.
-  With log probabilities, they are a list of `[text, logprobs]`. A reader of format 1 fails on a
-  list of two, so it never takes this form for the first.
+  With log probabilities, they are a list of `[text, logprobs]`.
 - The end is an object.
 """
 
@@ -105,7 +104,7 @@ def load_token_ids(entries: Iterable[str]) -> list[int]:
 
 
 def load_entry(number: int, stored: Any) -> Sequence[Event]:
-    """Read an entry's events, passing over what a later release may have added."""
+    """Read an entry's events."""
     if isinstance(stored, dict):
         return [End(number, *(stored[name] for name in End._fields[1:]))]
     if len(stored) > 2:

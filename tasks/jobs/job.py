@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec, Priority
+from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec, Kind, Priority
 from tokenspool.tasks.jobs.timings import (
     PromptProgress,
     Timings,
@@ -66,13 +66,13 @@ class NewJob:
         counts = dict.fromkeys(("tokens", "cached", "attempts"), 0)
         stored = dict.fromkeys(STORED_FIELDS, None) | counts | self.stored_fields()
         stored |= {"status": "queued", "model": model, "owner": "", "history": ""}
+        stored |= {"kind": self.spec.kind, "prompt_tokens": len(self.spec.prompt)}
         stored |= {"priority": PRIORITIES.index(self.priority), "created": int(time.time() * 1000)}
         return Job.from_stored(job_id, 0, "", stored)
 
     def stored_fields(self) -> dict[str, str | int]:
         return {
             "spec": self.spec.dumps(),
-            "prompt_tokens": len(self.spec.prompt),
             "request": dump_large(self.request).decode(),
             "metadata": compact(self.metadata),
             "view": dump_large(self.view).decode(),
@@ -95,6 +95,8 @@ class PastAttempt:
 @dataclass(frozen=True)
 class Job:
     id: str
+    kind: Kind
+    needs: str  # the abilities that it needs of a worker, with commas between them
     status: Status
     model: str
     owner: str
@@ -129,6 +131,14 @@ class Job:
     def last_event_id(self) -> int:
         return self.completion_tokens + (not self.is_open)
 
+    @property
+    def usage(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "cached_tokens": self.cached_tokens,
+        }
+
     @classmethod
     def from_stored(cls, job_id: str, position: int, text: str, stored: dict[str, Any]) -> Self:
         attempts, tokens = int(stored["attempts"]), int(stored["tokens"])
@@ -137,6 +147,8 @@ class Job:
         is_running = stored["status"] == "running"
         return cls(
             id=job_id,
+            kind=stored["kind"],
+            needs=stored["needs"] or "",
             status=stored["status"],
             model=stored["model"],
             owner=stored["owner"],
@@ -166,9 +178,10 @@ class Job:
         )
 
 
+# With `request` and `view`, which may be large.
 STORED_FIELDS = (
-    *("status", "model", "owner", "priority", "held", "prompt_tokens", "tokens", "cached"),
-    *("finish_reason", "error", "attempts", "history", "worker", "request", "metadata", "view"),
+    *("kind", "needs", "model", "owner", "priority", "held", "prompt_tokens", "tokens", "cached"),
+    *("finish_reason", "error", "attempts", "history", "worker", "metadata"),
     *("created", "started", "finished", "expires", "delivery"),
     *("first_token_at", "token_at", "prompt_progress"),
 )

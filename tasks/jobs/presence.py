@@ -1,7 +1,8 @@
-"""A worker's idle subscription, by which the reaper sees at once that its process has ended.
+"""A process's idle subscription, by which the reaper sees at once that a worker has ended.
 
-The kernel closes a dead process's sockets, and a script can count a channel's subscribers. Nothing
-is ever published here. The heartbeat learns from the store when the subscription is gone.
+The kernel closes a dead process's sockets, and Redis can count a channel's subscribers. An API
+process has one too, as a witness that Redis has not closed them all. Nothing is ever published
+here. A heartbeat learns from the store when the subscription is gone.
 """
 
 import logging
@@ -17,9 +18,9 @@ log = logging.getLogger(__name__)
 
 
 class Presence:
-    def __init__(self, redis: RedisClient, worker: str):
+    def __init__(self, redis: RedisClient, process: str):
         self._pool = redis.pool
-        self._channel = key("present", worker)
+        self._channel = key("present", process)
         self._connection: Any = None
         self._was_refused = False
 
@@ -46,7 +47,7 @@ class Presence:
         self._connection = None
         if not self._was_refused:
             log.warning(
-                "If this worker dies, its jobs will wait for --lease, since it cannot subscribe"
+                "A dead worker's jobs may wait for --lease, since this process cannot subscribe"
                 " to %s: %s",
                 self._channel,
                 first_line(error),

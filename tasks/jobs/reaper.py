@@ -1,25 +1,21 @@
 """Every process offers to reap, and the store lets one do each round."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
-from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.format1.bridge import bridge
 from tokenspool.tasks.periodic import repeat
-from tokenspool.tasks.redis.broker import Dispatcher
+from tokenspool.tasks.redis.broker import Dispatcher, Messages
 from tokenspool.tasks.redis.client import RedisClient
 
 OFFER_EVERY = 0.25
 # Many workers offer less often each. API processes are few, and keep their pace.
 WORKER_OFFERS_PER_SECOND = 20
 MAX_PAUSE = 5.0
-# A script moves few jobs, so that Redis serves others in between. The next round does the rest.
+# A call moves few jobs, so that Redis serves others in between. The next round does the rest.
 MAX_CALLS_PER_STEP = 40
 
 
 class Reaper:
-    def __init__(self, redis: RedisClient, send: Callable[[dict[str, int]], object]):
-        """`send` is given how many Celery messages each route lacks."""
+    def __init__(self, redis: RedisClient, send: Callable[[Messages], None]):
         self._redis = redis
         self._send = send
         self._rivals, self._until_lapse = 0, OFFER_EVERY
@@ -36,23 +32,18 @@ class Reaper:
         self._rivals, was_away, due, lapses_in_ms = self._redis.run("jobs/watch")
         self._until_lapse = lapses_in_ms / 1000
         for step in due:
-            if step == "bridge":
-                self._send(bridge(self._redis))
-            else:
-                self._run(step, was_away)
+            self._run(step, was_away)
 
     def _run(self, step: str, was_away: int) -> None:
         for _ in range(MAX_CALLS_PER_STEP):
-            lacking, has_more = self._redis.run(f"jobs/{step}", was_away)
-            self._send(dict(lacking))  # Workers start on these while the rest is requeued.
+            messages, has_more = self._redis.run(f"jobs/{step}", was_away)
+            self._send(messages)  # Workers start on these while the rest is requeued.
             if not has_more:
                 break
 
 
 def start_reaper(redis: RedisClient, dispatcher: Dispatcher, in_worker: bool = False) -> None:
-    """Reap for as long as the process lives. The models of format 1 are known once it returns."""
-    with suppress(RedisAwayError):
-        dispatcher.send_all(bridge(redis))
-    reaper = Reaper(redis, dispatcher.send_all)
+    """Reap for as long as the process lives."""
+    reaper = Reaper(redis, dispatcher.send)
     pause = reaper.worker_pause if in_worker else reaper.api_pause
     repeat(reaper.offer, pause, pause_after_error=1)

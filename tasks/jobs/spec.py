@@ -1,15 +1,16 @@
 """What a job asks of the engine, with every default already resolved."""
 
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 from typing import Literal, Self, get_args
 
 from tokenspool.tasks.grammars import notes
 from tokenspool.tasks.jobs.markup import Markup
-from tokenspool.tasks.redis.records import dump_large, load_record
+from tokenspool.tasks.redis.records import dump_large, load_large, load_record
 
+# What a job makes: tokens, or vectors. A model serves one kind, which is its task.
+Kind = Literal["generate", "embed"]
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
@@ -42,31 +43,31 @@ class JobSpec:
     cache_scope: str = ""
     # The request had no max_tokens, so the job may start in any context that has room for a token.
     is_open_ended: bool = False
-    # For a job that makes vectors, not tokens: the lengths of the inputs that `prompt` joins.
-    embed: list[int] = field(default_factory=list)
+    kind: Kind = "generate"
+    # For a job that does not generate: the lengths of the inputs that `prompt` joins.
+    input_lengths: list[int] = field(default_factory=list)
 
     @classmethod
     def of_inputs(cls, inputs: Sequence[Sequence[int]]) -> Self:
         """Make the spec of a job that embeds these lists of token ids, in this order."""
-        return cls(list(chain.from_iterable(inputs)), 0, embed=list(map(len, inputs)))
+        tokens, lengths = list(chain.from_iterable(inputs)), list(map(len, inputs))
+        return cls(tokens, 0, kind="embed", input_lengths=lengths)
 
     @property
     def inputs(self) -> list[list[int]]:
-        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.embed, initial=0))]
+        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.input_lengths, initial=0))]
 
     @property
     def needs(self) -> list[str]:
         """List the fields that this job uses and that not every worker can honour."""
-        optional = [each for each in fields(self) if each.name not in BASIC_FIELDS]
-        unset = type(self)([], 0)
-        used = [f.name for f in optional if getattr(self, f.name) != getattr(unset, f.name)]
-        used += notes.GrammarNotes.of(self.grammar).needs
+        used = [name for name, unset in UNSET.items() if getattr(self, name) != unset]
+        used += notes.GrammarNotes.of(self.grammar).needs if self.grammar else ()
         return sorted(used + [name for name, exceeds in LIMITS.items() if exceeds(self)])
 
     @property
     def context_needed(self) -> int:
-        if self.embed:
-            return max(self.embed)
+        if self.kind != "generate":
+            return max(self.input_lengths)
         tokens = max(1, self.min_tokens) if self.is_open_ended else self.max_tokens
         return len(self.prompt) + tokens
 
@@ -75,18 +76,19 @@ class JobSpec:
 
     @classmethod
     def loads(cls, stored: str) -> Self:
-        values = json.loads(stored)
+        values = load_large(stored)
         values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
         return load_record(cls, values)
 
 
-# Every worker honours these, and the list never grows. Any other field is an ability that a worker
+# Every worker honours these. Any other field is an ability that a worker
 # must offer, so one that does not know a field is never given a job that uses it.
 BASIC_FIELDS = {
     *("prompt", "max_tokens", "min_tokens", "is_open_ended", "stop", "ignore_eos", "cache_scope"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "kind", "input_lengths"),
 }
+UNSET = {name: value for name, value in vars(JobSpec([], 0)).items() if name not in BASIC_FIELDS}
 # A value of a basic field that an outside engine cannot honour is an ability too.
 LIMITS: dict[str, Callable[[JobSpec], bool]] = {
     "temperature_above_2": lambda spec: spec.temperature > 2,
@@ -96,7 +98,5 @@ LIMITS: dict[str, Callable[[JobSpec], bool]] = {
         spec.repetition_penalty != 1 and bool(spec.presence_penalty or spec.frequency_penalty)
     ),
 }
-OPTIONAL = {each.name for each in fields(JobSpec)} - BASIC_FIELDS | {*LIMITS, *notes.NEEDS}
-# What the built-in engine offers with a model that embeds, and with one that generates.
-EMBEDDING_ABILITIES = ("embed",)
-ABILITIES = tuple(sorted(OPTIONAL.difference(EMBEDDING_ABILITIES)))
+# What the built-in engine offers with a model that generates.
+ABILITIES = tuple(sorted({*UNSET, *LIMITS, *notes.NEEDS}))

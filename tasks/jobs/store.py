@@ -4,10 +4,11 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from tokenspool.tasks.combining import Combine, one_by_one
 from tokenspool.tasks.errors import RedisFullError, raise_refusal
 from tokenspool.tasks.jobs.events import (
     End,
@@ -28,41 +29,32 @@ from tokenspool.tasks.jobs.job import (
     Status,
 )
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.submits import Submission
+from tokenspool.tasks.jobs.submits import MAX_INLINE_BYTES, Admission, Arguments, Submission
 from tokenspool.tasks.jobs.timings import PromptProgress, load_prompt_progress
 from tokenspool.tasks.jobs.vectors import VectorStore
 from tokenspool.tasks.jobs.waiting import explain_wait
 from tokenspool.tasks.pacing import pace
+from tokenspool.tasks.redis.broker import Messages
 from tokenspool.tasks.redis.client import RedisClient, key
 
 EVENTS_PER_PAGE = 512
 ENTRIES_PER_PAGE = 256
 JOBS_PER_SCAN = 200
-# Of a script that changes jobs. One that only reads them takes a scan's worth.
+# Of a call that changes jobs. One that only reads them takes a scan's worth.
 JOBS_PER_CALL = 32
-
-
-@dataclass(frozen=True)
-class Admission:
-    """Who submits, and within which limits. None is no limit."""
-
-    owner: str = ""
-    max_queued: int | None = None
-    max_open: int | None = None
-    idempotency: str = ""
-    fingerprint: str = ""  # of the request, to tell a retry from a key's reuse
+NO_TOKEN = -1
 
 
 class Submitted(NamedTuple):
     ids: list[str]
     is_repeat: bool
-    messages: dict[str, int]  # how many Celery messages each route is to get
 
 
 class Progress(NamedTuple):
     status: Status
     queue_position: int | None
     last_event_id: int
+    is_unmet: bool = False  # It waits although its model has workers, since none can run it.
 
 
 class LogPage(NamedTuple):
@@ -73,38 +65,71 @@ class LogPage(NamedTuple):
 
 
 class Store:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(
+        self,
+        redis: RedisClient,
+        send: Callable[[Messages], None] = lambda messages: None,
+        combine: Combine = one_by_one,
+    ):
+        """`send` has workers told of new jobs."""
+        self._redis, self._send = redis, send
+        self._submit, self._get = combine(self._submit_some), combine(self._get_some)
         self.vectors = VectorStore(redis)
 
     def submit(self, queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
-        """Store all of the jobs or none. Sending their Celery messages is up to the caller."""
-        submission = Submission(jobs)
-        limits = (-1 if n is None else n for n in (admission.max_queued, admission.max_open))
-        who = (admission.owner, admission.idempotency, admission.fingerprint)
-        arguments = (queue, *who, *limits, *submission.arguments)
+        """Store all of the jobs or none."""
+        submission = Submission(queue, jobs, admission)
         if not submission.is_large:
-            return _submitted(self._redis.run_durably("jobs/submit", "whole", *arguments))
-        if (answer := self._redis.run("jobs/submit", "check", *arguments))[0] != "admitted":
+            return _submitted(self._submit((submission.arguments("whole"), submission.size)))
+        if (answer := self._submit((submission.arguments("check"), 0)))[0] != "admitted":
             return _submitted(answer)
         try:
             submission.stage(self._redis)
-            answer = self._redis.run_durably("jobs/submit", "staged", *arguments)
+            answer = self._submit((submission.arguments("staged"), submission.size))
         except RedisFullError:
             answer = ["redis_full"]
         if answer[0] != "stored":
             submission.unstage(self._redis)
         return _submitted(answer)
 
+    def _submit_some(self, requests: Sequence[tuple[Arguments, int]]) -> list[list[Any]]:
+        arguments: Arguments = []
+        size = 0
+        for own, own_size in requests[:JOBS_PER_SCAN]:
+            if (size := size + own_size) > MAX_INLINE_BYTES and arguments:
+                break
+            arguments += own
+        outcomes, messages = self._redis.run_durably("jobs/submit", *arguments)
+        self._send(messages)
+        return list(outcomes)
+
     def get(self, job_id: str) -> Job | None:
-        if not (found := self._redis.run("jobs/get", job_id, *STORED_FIELDS)):
+        return self._job_of(job_id, self._get(job_id))
+
+    def get_all(self, job_ids: Sequence[str]) -> Iterator[Job | None]:
+        """Yield these jobs. Only a few are in memory at a time."""
+        if len(job_ids) == 1:
+            yield self.get(job_ids[0])
+            return
+        while job_ids:
+            found = self._get_some(job_ids)
+            yield from map(self._job_of, job_ids, found)
+            job_ids = job_ids[len(found) :]
+
+    def _get_some(self, job_ids: Sequence[str]) -> list[list[Any]]:
+        fields = (len(STORED_FIELDS), *STORED_FIELDS)
+        return list(self._redis.run("jobs/get", *fields, *job_ids[:JOBS_PER_SCAN]))
+
+    def _job_of(self, job_id: str, found: list[Any]) -> Job | None:
+        if not found:
             return None
-        position, unmet, text, values = found
-        stored = dict(zip(STORED_FIELDS, values, strict=True))
-        for name in ("request", "view"):
-            stored[name] = stored[name] or self._field(job_id, name)
-            if not stored[name]:
-                return None
+        values, large, text, position, unmet = found
+        stored = dict(zip(("status", "is_large", *STORED_FIELDS), values, strict=True))
+        stored["request"], stored["view"] = large or self._redis.call(
+            "HMGET", key("job", job_id), "request", "view"
+        )
+        if not stored["view"]:
+            return None
         job = Job.from_stored(job_id, position, text, stored)
         if not unmet:
             return job
@@ -130,10 +155,7 @@ class Store:
 
     def prompt_logprobs(self, job_id: str) -> Iterator[list[TokenLogprob]]:
         """Yield the prompt's logprobs from its second token on. They come with the first token."""
-        # The job's own field first: beside it, the key can hold only a lost attempt's pieces.
-        if not (stored := self._field(job_id, "prompt_logprobs")):
-            with self._redis.commands() as client:
-                stored = client.get(key("scores", job_id)) or "[]"
+        stored = self._redis.call("GET", key("scores", job_id)) or "[]"
         at = 1
         # A row at a time, since all of them take ten times the memory, and seconds, as objects.
         decode = json.JSONDecoder().raw_decode
@@ -181,15 +203,11 @@ class Store:
 
         Where nothing is read from single tokens, one token stands for all, with the job's text.
         """
-        is_parsed = job.is_open or job.view.get("reading")
-        first = job.completion_tokens
-        page = None if is_parsed or not first else self.read(job.id, first)
-        match page.events if page else ():
-            case [Token(logprobs=None) as last, End() as end]:
-                yield last._replace(text=job.text)
-                yield end._replace(text="")
-            case _:
-                yield from self.events(job.id)
+        is_read = job.view.get("reading") or "logprobs" in job.needs
+        if job.is_open or is_read or not job.completion_tokens:
+            return self.events(job.id)
+        end = End(job.last_event_id, job.status, job.finish_reason or "", "", job.usage, job.error)
+        return iter([Token(job.completion_tokens, NO_TOKEN, job.text, 0), end])
 
     def progress(self, job_ids: Sequence[str]) -> list[Progress | None]:
         return [
@@ -249,25 +267,21 @@ class Store:
             self._redis.run("jobs/withdraw", 1, *some)
         return True
 
-    def count_unmet(self, job_ids: Sequence[str]) -> int:
-        """Count the jobs that wait because none of their model's live workers can run them."""
-        slices = _in_slices(job_ids, JOBS_PER_SCAN)
-        return sum(int(self._redis.run("jobs/unmet", *some)) for some in slices)
+    def count_open(self, owner: str) -> int:
+        return sum(self._redis.call_all([("ZCARD", key("index", owner, each)) for each in OPEN]))
 
     def _field(self, job_id: str, name: str) -> Any:
-        with self._redis.commands() as client:
-            return client.hget(key("job", job_id), name)
+        return self._redis.call("HGET", key("job", job_id), name)
 
 
 def _submitted(answer: list[Any]) -> Submitted:
     raise_refusal(answer)
-    outcome, ids, messages = answer
-    return Submitted(ids.split(), outcome == "repeat", dict(messages))
+    return Submitted(answer[1].split(), answer[0] == "repeat")
 
 
 def _in_slices(job_ids: Sequence[str], size: int) -> Iterator[Sequence[str]]:
     return (job_ids[start : start + size] for start in range(0, len(job_ids), size))
 
 
-def _progress(status: Status, position: int, tokens: str) -> Progress:
-    return Progress(status, position or None, int(tokens) + (status not in OPEN))
+def _progress(status: Status, position: int, tokens: str, is_unmet: int = 0) -> Progress:
+    return Progress(status, position or None, int(tokens) + (status not in OPEN), bool(is_unmet))

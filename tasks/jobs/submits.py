@@ -1,45 +1,65 @@
 """One request's jobs as the arguments of submit.lua, which stores them all at once.
 
-A script copies and hashes each of its arguments, and Redis serves nobody else meanwhile. So the
+A function copies and hashes each of its arguments, and Redis serves nobody else meanwhile. So the
 fields of a large request are written ahead by plain commands, under keys that expire.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
+from typing import Literal
 
 from tokenspool.tasks.jobs.footprint import footprint_of
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.redis.client import Command, RedisClient, key
 
-MAX_SCRIPTED_BYTES = 2**18
+MAX_INLINE_BYTES = 2**18
 STAGED_SECONDS = 600
+
+Arguments = list[str | int]
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Who submits, and within which limits. None is no limit."""
+
+    owner: str = ""
+    max_queued: int | None = None
+    max_open: int | None = None
+    idempotency: str = ""
+    fingerprint: str = ""  # of the request, to tell a retry from a key's reuse
 
 
 class Submission:
-    def __init__(self, jobs: Sequence[NewJob]):
+    def __init__(self, queue: str, jobs: Sequence[NewJob], admission: Admission):
         self._jobs = jobs
-        self._heads: list[list[str | int]] = []
-        self._fields: list[list[str | int]] = []  # of each job, unless they are too large
-        size = 0
+        limits = (-1 if n is None else n for n in (admission.max_queued, admission.max_open))
+        who = (admission.owner, admission.idempotency, admission.fingerprint)
+        self._request: Arguments = [queue, *who, *limits, len(jobs)]
+        self._heads: list[Arguments] = []
+        self._fields: list[Arguments] = []  # of each job, unless they are too large
+        self.size = 0
         for job in jobs:
-            fields = job.stored_fields()
+            spec, fields = job.spec, job.stored_fields()
             texts = [value for value in fields.values() if isinstance(value, str)]
-            head = (job.id, PRIORITIES.index(job.priority), math.ceil((job.timeout or 0) * 1000))
-            needs = (",".join(job.spec.needs), job.spec.context_needed, len(job.spec.prompt))
-            footprint = footprint_of(job.spec, texts, job.vector_bytes)
-            self._heads.append([*head, *needs, *footprint, len(fields)])
-            if (size := size + sum(map(len, texts))) <= MAX_SCRIPTED_BYTES:
+            timeout = math.ceil((job.timeout or 0) * 1000)
+            head = (job.id, spec.kind, PRIORITIES.index(job.priority), timeout)
+            needs = (",".join(spec.needs), spec.context_needed, len(spec.prompt))
+            footprint = footprint_of(spec, texts, job.vector_bytes)
+            self._heads.append([*head, *needs, int(bool(job.link)), *footprint, len(fields)])
+            self.size += sum(map(len, texts))
+            if not self.is_large:
                 self._fields.append([*chain.from_iterable(fields.items())])
-        self.is_large = size > MAX_SCRIPTED_BYTES
 
     @property
-    def arguments(self) -> list[str | int]:
-        """List each job's head, and after it its fields unless those are written ahead."""
-        if self.is_large:
-            return [*chain.from_iterable(self._heads)]
-        return [*chain.from_iterable(map(chain, self._heads, self._fields))]
+    def is_large(self) -> bool:
+        return self.size > MAX_INLINE_BYTES
+
+    def arguments(self, mode: Literal["whole", "check", "staged"]) -> Arguments:
+        jobs = map(chain, self._heads, self._fields) if mode == "whole" else self._heads
+        return [mode, *self._request, *chain.from_iterable(jobs)]
 
     def stage(self, redis: RedisClient) -> None:
         commands: list[Command] = []
@@ -53,7 +73,7 @@ class Submission:
                 ("HSET", name, *chain.from_iterable(fields.items())),
             ]
             size += sum(len(str(value)) for value in fields.values())
-            if size > MAX_SCRIPTED_BYTES or job is self._jobs[-1]:
+            if size > MAX_INLINE_BYTES or job is self._jobs[-1]:
                 redis.call_all(commands)
                 commands, size = [], 0
 

@@ -1,6 +1,6 @@
 """A job's view: what its dialect needs to show it again. The store does not look inside.
 
-Views are stored as JSON, so their keys must stay readable across versions.
+Views are stored as JSON, so changing one takes a conversion of the store.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict, TypeGuard
@@ -35,10 +35,8 @@ class CallSyntax(TypedDict, total=False):
 class ParserSettings(TypedDict, total=False):
     """How to find reasoning and tool calls in a job's text. Empty when it is all answer."""
 
-    # As names: the prompt has opened the <think> part, or the model may open one.
-    thinking: ThinkingSyntax | Literal["open", "may"]
-    # As names: a call is JSON inside <tool_call>, or an answer that is only JSON.
-    calls: CallSyntax | Literal["tagged", "bare"]
+    thinking: ThinkingSyntax
+    calls: CallSyntax
     ignored: str  # a pattern for markup that is no part of the answer
     names: list[str]  # of the functions on offer
     types: ArgumentTypes

@@ -80,9 +80,8 @@ class Keys:
 
     def read(self, known: KeySet | None = None) -> KeySet:
         """Read every key. Little is sent when nothing has changed since `known` was read."""
-        changed = self._redis.run(
-            "keys/read", secrets.token_hex(32), known.version if known else ""
-        )
+        while (changed := self._redis.run("keys/read", known.version if known else "")) == []:
+            self._redis.prepare()  # Redis has lost its data.
         if known and not changed:
             return known
         version, secret, stored = changed
@@ -101,7 +100,8 @@ class Keys:
         return None if which.max_storage is None else int(self._redis.run("keys/used", which.id))
 
     def _store(self, verb: str, which: ApiKey) -> Any:
-        return self._redis.run(verb, which.digest, which.name, compact(vars(which)))
+        quota = (which.id, "" if which.max_storage is None else which.max_storage)
+        return self._redis.run(verb, which.digest, which.name, compact(vars(which)), *quota)
 
 
 def _now() -> float:

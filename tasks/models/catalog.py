@@ -1,13 +1,12 @@
 """The models that are known at one moment, and which of them a request means."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.models.model import Offer
 
 CHOOSE_DEFAULT = " An admin can choose a default with `tokenspool models default`."
-
-Task = Literal["generate", "embed"]
 
 
 class ModelChoiceError(Exception):
@@ -40,12 +39,9 @@ class Listing(NamedTuple):
     workers: int
     queued: int
     served_at: float
+    task: Kind = "generate"
     dimensions: int = 0  # of an embedding model's vectors
     is_loading: bool = False  # by a worker whose offer is not known yet
-
-    @property
-    def task(self) -> Task:
-        return "embed" if self.dimensions else "generate"
 
     @property
     def context_length(self) -> int:
@@ -68,7 +64,7 @@ class Catalog:
             raise ModelLoadingError(f"{names[0]} is loading. Try again shortly.")
         return self.models[_only(names, CHOOSE_DEFAULT)]
 
-    def find_for(self, task: Task, name: str | None) -> Listing:
+    def find_for(self, task: Kind, name: str | None) -> Listing:
         """Find a model that does a task. With no name, find the default among those that do."""
         able = self.for_task(task)
         if not name and (able.models or able.loading):
@@ -78,7 +74,7 @@ class Catalog:
             raise WrongTaskError(_explain_task(listing, sorted(able.models)))
         return listing
 
-    def for_task(self, task: Task) -> "Catalog":
+    def for_task(self, task: Kind) -> "Catalog":
         """Leave out the models that are known to do another task."""
         others = {name for name, each in self.models.items() if each.task != task}
         models = {name: each for name, each in self.models.items() if name not in others}
@@ -98,7 +94,7 @@ class Catalog:
         """Return the default of the requests that generate text."""
         return self.default_for("generate")
 
-    def default_for(self, task: Task) -> str | None:
+    def default_for(self, task: Kind) -> str | None:
         names = self.for_task(task)._defaults()
         return names[0] if len(names) == 1 else None
 

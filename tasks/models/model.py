@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
-from tokenspool.tasks.jobs.spec import ABILITIES
+from tokenspool.tasks.jobs.spec import ABILITIES, Kind
 from tokenspool.tasks.redis.records import load_record
 
 
@@ -20,9 +20,8 @@ class Identity:
     tokenizer: str = field(repr=False)  # a tokenizer.json
     quantization: str = ""  # whatever makes the served weights differ from those digested
     adapter: str = ""
-    dimensions: int = 0  # of an embedding model's vectors; 0 for a model that generates
-    # These count in the key in place of `eos_ids`, where a release may correct those.
-    keyed_eos_ids: list[int] | None = None
+    task: Kind = "generate"
+    dimensions: int = 0  # of an embedding model's vectors
 
     @cached_property
     def key(self) -> str:
@@ -37,8 +36,7 @@ class Identity:
             pieces = {piece: number for number, (piece, _) in enumerate(pieces)}
         added = {each["content"]: each["id"] for each in described.get("added_tokens", ())}
         vocabulary = sorted((pieces | added).items())
-        eos_ids = self.eos_ids if self.keyed_eos_ids is None else self.keyed_eos_ids
-        parts: list[object] = [self.weights, self.vocabulary_size, eos_ids, vocabulary]
+        parts: list[object] = [self.weights, self.vocabulary_size, self.eos_ids, vocabulary]
         if self.quantization or self.adapter:
             parts += [self.quantization, self.adapter]
         if self.dimensions:
@@ -103,14 +101,8 @@ class Model:
         tokenizer = self.identity.tokenizer
         # An API process reads a model again when its edition has changed.
         edition = _digest(facts + tokenizer)
-        listed = [
-            "name",
-            self.name.id,
-            "edition",
-            edition,
-            "dimensions",
-            str(self.identity.dimensions),
-        ]
+        listed = ["name", self.name.id, "edition", edition, "task", self.identity.task]
+        listed += ["dimensions", str(self.identity.dimensions)]
         return [*listed, "facts", facts, "tokenizer", tokenizer]
 
     @classmethod

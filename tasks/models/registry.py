@@ -67,22 +67,16 @@ class Registry:
         """Point each name to its newest identity with a worker, else to the last that had one."""
         chosen, loading, queues = self._redis.run("models/catalog")
         ranked, queued = [], Counter[str]()
-        for name, queue, edition, offered, workers, waiting, seen, order, dimensions in queues:
+        for name, queue, edition, offered, workers, waiting, seen, order, *makes in queues:
             queued[name] += waiting
             offers = tuple(map(Offer.parse, offered))
-            listing = Listing(
-                name, queue, edition, offers, workers, 0, int(seen) / 1000, dimensions
-            )
+            listing = Listing(name, queue, edition, offers, workers, 0, int(seen) / 1000, *makes)
             ranked.append(((workers > 0, int(order if workers else seen)), listing))
         models = {
             m.name: m._replace(queued=queued[m.name], is_loading=m.name in loading)
             for _, m in sorted(ranked, key=lambda pair: pair[0])
         }
         return Catalog(models, frozenset(loading), chosen or None)
-
-    def queues_named(self, name: str) -> set[str]:
-        _, _, queues = self._redis.run("models/catalog")
-        return {queue for named, queue, *_ in queues if named == name}
 
     def choose_default(self, name: str | None) -> None:
         """Send the requests that name no model to this one. None undoes the choice."""

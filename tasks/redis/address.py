@@ -83,8 +83,10 @@ class RedisAddress:
         return cls(kind, shown, tuple(hosts), path, options)
 
     @property
-    def connection_class(self) -> type:
-        return KINDS[self.kind]
+    def tls(self) -> dict[str, str]:
+        """Return the options for TLS. Unless it is told to, Celery checks no certificate."""
+        given = {name: value for name, value in self.options.items() if name.startswith("ssl_")}
+        return {"ssl_cert_reqs": "required"} | given if self.kind == "rediss" else {}
 
     def pool(self, **overrides: Any) -> redis.ConnectionPool:
         """Make a pool of connections that fail fast and never repeat a command."""
@@ -94,7 +96,7 @@ class RedisAddress:
             "socket_connect_timeout": 1,
             "retry": Retry(NoBackoff(), 0),
         }
-        options = {"connection_class": self.connection_class, **prompt, **self.options, **overrides}
+        options = {"connection_class": KINDS[self.kind], **prompt, **self.options, **overrides}
         if self.kind == "unix":
             return redis.ConnectionPool(path=self.path, **options)
         if self.kind == "sentinel":

@@ -1,13 +1,13 @@
-"""The Celery app, and sending the messages that make a free slot claim a job.
+"""The Celery app, and the messages that have an idle worker claim jobs.
 
-A message names no job. So the one order is the store's, and a lost or doubled one is harmless.
-Each offer of each model has its own Celery queue, its route.
+A message names no job, only how many to claim. So the one order is the store's, and a doubled
+message is harmless. A lost one costs a moment: the worker's next heartbeat finds the jobs too.
 """
 
-import json
 import logging
-import secrets
-from collections.abc import Mapping
+import ssl
+from collections.abc import Iterable
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from celery import Celery
@@ -15,46 +15,43 @@ from kombu import Exchange, Queue
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.redis.address import RedisAddress
-from tokenspool.tasks.redis.client import PREFIX, RedisClient
+from tokenspool.tasks.redis.library import PREFIX
 
 log = logging.getLogger(__name__)
 
 TASK = "tokenspool.generate"
-MAX_MESSAGES_PER_CALL = 256
-# Only a label: the transport connects to the address in its options.
-BROKER_URL = "redis://store"
+
+# Each a worker, and how many jobs it is to claim.
+Messages = Iterable[tuple[str, int]]
 
 
-def queue_of(route: str) -> Queue:
+def queue_of(worker: str) -> Queue:
     # With the default exchange and nothing declared, Redis holds the list and no other key.
-    return Queue(f"queue:{route}", Exchange(""), f"queue:{route}", no_declare=True)
+    return Queue(f"queue:{worker}", Exchange(""), f"queue:{worker}", no_declare=True)
 
 
 def create_celery(address: RedisAddress) -> Celery:
     app = Celery("tokenspool", set_as_current=False, fixups=[])
+    url = celery_url(address, quote(address.options["password"] or "", safe=""), with_tls=False)
     app.conf.update(
-        broker_read_url=BROKER_URL,
-        broker_write_url=BROKER_URL,
-        broker_transport="tokenspool.tasks.redis.transport:Transport",
+        # Not `broker_url`, which CELERY_BROKER_URL would overrule.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_use_ssl=_tls_of(address),
         broker_transport_options={
-            "address": address,
             "global_keyprefix": PREFIX,
             "priority_steps": [0],
-            # An ack that fails in an outage would leak its slot. Leases do the redelivery.
             "ack_emulation": False,
-            # An event or a reply fails at once when Redis is away.
+            # A send fails at once when Redis is away.
             "max_retries": 0,
+            "socket_timeout": 2,
+            "socket_connect_timeout": 1,
             "health_check_interval": 5,
+            **_sentinel_of(address),
         },
         task_publish_retry=False,
-        # A worker takes a message only for a slot that is free, and refills one at once.
-        task_acks_late=True,
-        worker_prefetch_multiplier=1,
-        worker_disable_prefetch=True,
-        # It comes back from an outage at full strength, with its jobs still running.
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
-        worker_enable_prefetch_count_reduction=False,
         worker_cancel_long_running_tasks_on_connection_loss=False,
         # The store holds the results.
         task_ignore_result=True,
@@ -65,53 +62,42 @@ def create_celery(address: RedisAddress) -> Celery:
     return app
 
 
-def celery_url(address: RedisAddress) -> str:
-    """Spell an address as Celery's `--broker` takes it, with PASSWORD in place of the password."""
+def celery_url(address: RedisAddress, password: str = "PASSWORD", with_tls: bool = True) -> str:
+    """Spell an address as Celery's `--broker` takes it."""
     options = address.options
     user = quote(options["username"] or "", safe="")
-    login = f"{user}:PASSWORD@" if options["password"] else f"{user}@" if user else ""
+    login = f"{user}:{password}@" if options["password"] else f"{user}@" if user else ""
     if address.kind == "unix":
         database = f"?virtual_host={options['db']}" if options["db"] else ""
         return f"redis+socket://{login}{quote(address.path)}{database}"
-    tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
-    # Unless it is told to, Celery checks no certificate.
-    query = f"?{urlencode({'ssl_cert_reqs': 'required'} | tls)}" if address.kind == "rediss" else ""
+    query = f"?{urlencode(address.tls)}" if address.tls and with_tls else ""
     places = [(f"[{host}]" if ":" in host else host, port) for host, port in address.hosts]
     return ";".join(
         f"{address.kind}://{login}{host}:{port}/{options['db']}{query}" for host, port in places
     )
 
 
+def _tls_of(address: RedisAddress) -> dict[str, Any] | None:
+    if not (tls := address.tls):
+        return None
+    return tls | {"ssl_cert_reqs": ssl.VerifyMode[f"CERT_{tls['ssl_cert_reqs'].upper()}"]}
+
+
+def _sentinel_of(address: RedisAddress) -> dict[str, Any]:
+    if address.kind != "sentinel":
+        return {}
+    login = {part: address.options.get(f"sentinel_{part}") for part in ("username", "password")}
+    return {"master_name": address.path, "sentinel_kwargs": login | {"socket_timeout": 1}}
+
+
 class Dispatcher:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(self, app: Celery):
+        self._app: Any = app
 
-    def send_all(self, messages: Mapping[str, int]) -> None:
-        for route, count in messages.items():
-            self.send(route, count)
-
-    def send(self, route: str, count: int = 1) -> None:
-        """Send `count` messages. It never raises, since the reaper makes up for lost ones."""
+    def send(self, messages: Messages) -> None:
+        """Send messages. It never raises, since heartbeats make up for lost ones."""
         try:
-            for left in range(count, 0, -MAX_MESSAGES_PER_CALL):
-                some = (_message(route) for _ in range(min(left, MAX_MESSAGES_PER_CALL)))
-                self._redis.run("redis/send", route, *some)
+            for worker, count in messages:
+                self._app.send_task(TASK, (count,), queue=queue_of(worker), ignore_result=True)
         except Exception as error:
-            log.warning("A Celery message was not sent, and will be later: %s", first_line(error))
-
-
-def _message(route: str) -> str:
-    """Make a call of the task in Celery's protocol 2, as Kombu stores one in Redis.
-
-    `send_task` would take a tenth of a first token's time, and a round trip for each message.
-    """
-    name, where = secrets.token_hex(16), {"exchange": "", "routing_key": f"queue:{route}"}
-    return json.dumps(
-        {
-            "headers": {"lang": "py", "task": TASK, "id": name, "ignore_result": True},
-            "properties": {"correlation_id": name, "delivery_tag": name, "delivery_info": where},
-            "content-type": "application/json",
-            "content-encoding": "utf-8",
-            "body": "[[], {}, {}]",
-        }
-    )
+            log.debug("A Celery message was not sent: %s", first_line(error))

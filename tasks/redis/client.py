@@ -1,11 +1,12 @@
-"""A process's Redis client: it runs the Lua scripts, and has one error for every outage."""
+"""A process's Redis client: it runs the Lua functions, and has one error for every outage."""
 
-import hashlib
+import secrets
 import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +14,6 @@ import hiredis
 import redis
 from redis.exceptions import (
     NoPermissionError,
-    NoScriptError,
     OutOfMemoryError,
     ReadOnlyError,
     ResponseError,
@@ -23,35 +23,17 @@ from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.errors import DiskFullError, RedisAwayError, RedisDeniedError, RedisFullError
 from tokenspool.tasks.pacing import pace
 from tokenspool.tasks.redis.address import RedisAddress
-from tokenspool.tasks.redis.pruning import pruned
+from tokenspool.tasks.redis.library import PREFIX, Library, build_library
 
 Command = tuple[str | int | bytes, ...]
 
-PREFIX = "tokenspool:"
-FORMAT = 2
 DEFAULT_LEASE = 5.0
-BUCKETS_MS = (5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 120_000, 600_000)
 MAX_CONNECTIONS = 32
 BYTES_PER_SEND = 2**16
 # What sockets and proxies may hold on the way to Redis, and the slowest link that must drain it.
 MAX_BUFFERED_BYTES = 2**23
 MIN_BYTES_PER_SECOND = 2**18
 FULL_DISK_BYTES = 2**21
-SUBJECTS = Path(__file__).parent.parent
-# What every script starts with, in this order.
-SHARED = (
-    "redis/prelude",
-    "models/offers",
-    "keys/storage",
-    "jobs/lanes",
-    "jobs/waiting",
-    "jobs/transitions",
-)
-# What only some scripts need after that.
-USES = {
-    "jobs/claim": ("jobs/holdings",),
-    "jobs/preempt": ("jobs/holdings", "jobs/shares"),
-}
 # Answers by which a server says that it cannot serve now, though the call was sound.
 NOT_NOW = (
     "BUSY",
@@ -81,33 +63,23 @@ class RedisClient:
     def __init__(
         self, pool: redis.ConnectionPool, shown: str = "memory", lease: float = DEFAULT_LEASE
     ):
-        """Make a client whose scripts grant leases of `lease` seconds."""
-        self.lease = lease
+        """Make a client whose functions grant leases of `lease` seconds."""
+        self.lease, self._lease_ms = lease, round(lease * 1000)
         self.pool = pool
         self.shown = shown
         self._client = redis.Redis(connection_pool=pool)
         self._gate = threading.Semaphore(MAX_CONNECTIONS)
         self._failed_at = 0.0
         self._failures: dict[str, tuple[float, str]] = {}
-        self._scripts: dict[str, tuple[str, str]] = {}
         self.disk = ""  # a folder on Redis's disk, where this process can see that
 
     @classmethod
     def to(cls, address: RedisAddress, lease: float = DEFAULT_LEASE) -> "RedisClient":
         return cls(address.pool(decode_responses=True), address.shown, lease)
 
-    def source(self, verb: str) -> str:
-        """Join a script, named SUBJECT/NAME, with the constants and the Lua that it shares."""
-        buckets = ", ".join(map(str, BUCKETS_MS))
-        constants = (
-            f"local PREFIX, FORMAT, BUCKETS_MS = '{PREFIX}', {FORMAT}, {{{buckets}}}\n"
-            f"local LEASE_MS = {round(self.lease * 1000)}\n"
-        )
-        # The scripts of a subject may share a prelude of their own.
-        prelude = f"{verb.partition('/')[0]}/prelude"
-        names = dict.fromkeys([*SHARED, prelude, *USES.get(verb, ()), verb])
-        files = [SUBJECTS / f"{name.replace('/', '/lua/')}.lua" for name in names]
-        return constants + "".join(f.read_text() for f in files if f.exists() or f is files[-1])
+    @cached_property
+    def library(self) -> Library:
+        return build_library()
 
     def run(self, verb: str, *arguments: str | int | bytes) -> Any:
         try:
@@ -119,23 +91,23 @@ class RedisClient:
         return answer
 
     def recent_failure(self, verb: str, seconds: float) -> str | None:
-        """Return the error of a script's last run, if that failed within `seconds`."""
+        """Return the error of a function's last run, if that failed within `seconds`."""
         failed_at, error = self._failures.get(verb, (0.0, None))
         return error if time.monotonic() - failed_at < seconds else None
 
     def _run(self, verb: str, arguments: Sequence[str | int | bytes]) -> Any:
-        if verb not in self._scripts:
-            source = pruned(self.source(verb))
-            self._scripts[verb] = hashlib.sha1(source.encode()).hexdigest(), source
-        digest, source = self._scripts[verb]
+        command = ("FCALL", self.library.function(verb), 0, self._lease_ms, *arguments)
         with self._guard():
             # Connecting is a step of its own, so a failure in it is known to have done nothing.
             connection = self.pool.get_connection()
             try:
                 try:
-                    return _call(connection, ("EVALSHA", digest, 0, *arguments))[0]
-                except NoScriptError:
-                    return _call(connection, ("EVAL", source, 0, *arguments))[0]
+                    return _call(connection, command)[0]
+                except ResponseError as error:
+                    if "Function not found" not in str(error):
+                        raise
+                _call(connection, ("FUNCTION", "LOAD", "REPLACE", self.library.code))
+                return _call(connection, command)[0]
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 refused = isinstance(error, redis.BusyLoadingError)
                 raise self._away(error, may_have_run=not refused) from error
@@ -146,7 +118,7 @@ class RedisClient:
                 self.pool.release(connection)
 
     def run_durably(self, verb: str, *arguments: str | int | bytes) -> Any:
-        """Run a script that accepts work, and raise if its writes did not reach the AOF.
+        """Run a function that accepts work, and raise if its writes did not reach the AOF.
 
         Redis acknowledges the write that finds its disk full, and refuses only the calls after it.
         """
@@ -180,11 +152,11 @@ class RedisClient:
 
     @contextmanager
     def commands(self) -> Iterator[redis.Redis]:
-        """Give a client for plain commands, which raise the same errors as scripts do."""
+        """Give a client for plain commands, which raise the same errors as functions do."""
         with self._guard():
             yield self._client
 
-    def prepare(self) -> None:
+    def check_server(self) -> None:
         """Make sure, at start, that this Redis can hold the store."""
         info = self.info()
         version = str(info.get("redis_version", "7"))
@@ -192,16 +164,17 @@ class RedisClient:
             raise StartError(f"Redis at {self.shown} is version {version}; 7 or later is needed")
         if info.get("cluster_enabled"):
             raise StartError(f"Redis at {self.shown} is a cluster; use one server, or Sentinel")
-        try:
-            self.check_acl()
-            stored = int(self.run("redis/prepare"))
-        except ResponseError as error:
-            raise StartError(f"Redis at {self.shown} refuses: {first_line(error)}") from error
-        if stored > FORMAT:
-            raise StartError(
-                f"Redis at {self.shown} holds store format {stored}, and this release reads"
-                f" {FORMAT}; upgrade tokenspool"
-            )
+
+    def prepare(self) -> None:
+        """Set an empty store up."""
+        self.run("redis/prepare", secrets.token_hex(32))
+
+    def drop_other_libraries(self) -> None:
+        """Delete the functions of other releases. A process that still runs one loads it again."""
+        for found in self.call("FUNCTION", "LIST", "LIBRARYNAME", "tokenspool_*"):
+            if (name := found[1]) != self.library.name:
+                with suppress(ResponseError):
+                    self.call("FUNCTION", "DELETE", name)
 
     def check_acl(self) -> list[str]:
         """Raise unless our user may do all that jobs need. Return what else it is denied."""
@@ -256,23 +229,6 @@ class RedisClient:
             return DiskFullError(message, may_have_run=may_have_run)
         message = f"cannot reach Redis at {self.shown}: {first_line(error)}"
         return RedisAwayError(message, may_have_run=may_have_run)
-
-
-def connect(url: str, patience: float = 2.0, lease: float = DEFAULT_LEASE) -> RedisClient:
-    """Connect a process that is starting, and wait for a Redis that is loading its data."""
-    client = RedisClient.to(RedisAddress.parse(url), lease)
-    give_up_at = time.monotonic() + patience
-    while True:
-        try:
-            client.prepare()
-        except RedisAwayError as error:
-            loading = isinstance(error.__cause__, redis.BusyLoadingError)
-            is_final = isinstance(error, RedisDeniedError) or time.monotonic() > give_up_at
-            if is_final and not loading:
-                raise StartError(str(error)) from error
-            time.sleep(0.1)
-        else:
-            return client
 
 
 def _call(connection: Any, *commands: Command) -> list[Any]:

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic_core import from_json, to_json
 
@@ -26,7 +25,6 @@ def load_large(stored: str | bytes) -> Any:
 
 
 def load_record(kind: type[T], stored: Mapping[str, Any]) -> T:
-    """Make a dataclass from stored fields, passing over those of a later release."""
-    described: Any = kind
-    known = {each.name for each in fields(described)}
+    """Make a dataclass from stored fields, passing over any that it does not have."""
+    known = cast(Any, kind).__dataclass_fields__
     return kind(**{name: value for name, value in stored.items() if name in known})

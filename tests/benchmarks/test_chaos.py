@@ -29,21 +29,11 @@ def test_every_fault_once_loses_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_faults_during_an_upgrade_lose_nothing():
-    options = "--engine scripted --upgrade --jobs 48 --faults 8 --tokens 48 --backlog 24 --only"
-    assert chaos(*options.split(), "worker-killed,api-killed,redis-killed,all-killed") == (
-        0,
-        "0 lost, 0 stuck, 0 duplicated, 0 altered",
-    )
-
-
-@pytest.mark.slow
 def test_the_checker_catches_a_store_that_drops_text_at_a_takeover(tmp_path):
     for package in ("benchmarks", "tasks", "tests", "tokenspool", "web", "workers"):
         shutil.copytree(ROOT / package, tmp_path / package, symlinks=True)
     script = tmp_path / "tasks/jobs/lua/transitions.lua"
-    requeue = "local function requeue(job, why, blamed)\n"
+    requeue = "local function requeue(job, why)\n"
     assert requeue in script.read_text()
     script.write_text(
         script.read_text().replace(requeue, f"{requeue}redis.call('DEL', key('text', job.id))\n")

@@ -15,7 +15,7 @@ from tests.web.openai import templates
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.models.token_bytes import TokenBytes
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.workers.engine.results import Output
 from tokenspool.workers.serving.attempt import Attempt
 

@@ -17,7 +17,8 @@ from tests.tiny_models import EOS_ID
 from tests.web.openai.clients import client_of, refusal, user
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.registry import Registry
 
 pytestmark = [pytest.mark.slow, pytest.mark.real_worker, pytest.mark.timeout(1200)]

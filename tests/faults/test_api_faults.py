@@ -7,8 +7,9 @@ from tests.deployment import take_tokens, text_of
 from tests.scripted_worker import TOKENIZER, scripted_model, undisturbed
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.start import connect
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

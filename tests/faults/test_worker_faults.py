@@ -9,7 +9,8 @@ from tests.deployment import SHORT_LEASE, logged, take_tokens, text_of
 from tests.scripted_worker import scripted_model, undisturbed
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.tasks.models.model import Offer
-from tokenspool.tasks.redis.client import connect, key
+from tokenspool.tasks.redis.client import key
+from tokenspool.tasks.start import connect
 
 SLOW = "[pace:0.02]"
 LONG_LEASE = ("--lease", "120")

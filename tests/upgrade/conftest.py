@@ -2,9 +2,7 @@ import pytest
 
 from benchmarks.releases import RELEASES
 from benchmarks.rig import ROOT
-from tests.deployment import Deployment
 from tests.tiny_models import save_tiny_model
-from tests.upgrade.both_formats import Both
 from tests.upgrade.releases import MixedDeployment, Version, extract
 
 
@@ -33,15 +31,3 @@ def mixed(redis_program):
 def long_model(tmp_path_factory):
     """A tiny model whose context is so long that a job can hold a slot until it is cancelled."""
     return save_tiny_model(tmp_path_factory.mktemp("long"), context=65536)
-
-
-@pytest.fixture(scope="module")
-def bare_redis(redis_program):
-    with Deployment() as deployment:
-        yield deployment.redis("--appendonly", "no")
-
-
-@pytest.fixture
-def both(bare_redis, request):
-    release = extract(RELEASES["v1"], request.config.cache.mkdir("releases"))
-    return Both(bare_redis, release / "tasks/lua")

@@ -75,13 +75,13 @@ class Feed:
             if len(own) < len(entry.jobs) or (directive == "pause" and unstarted):
                 self._withdraw(entry)
             elif any(each.status in OPEN for each in own):
-                waiting += sum(each.status == "queued" for each in own)
+                # Lines that no live worker can hold must not keep back those that fit.
+                waiting += sum(each.status == "queued" and not each.is_unmet for each in own)
             else:
                 tokens = sum(each.last_event_id for each in own)
                 if result := self._processor.result(entry, tokens, directive):
                     self._settle(result)
-        # Lines that no live worker can hold must not keep back those that fit.
-        return waiting and max(0, waiting - self._store.count_unmet(ids))
+        return waiting
 
     def _top_up(self, wanted: int) -> None:
         lines = islice(self._unsubmitted(), MAX_LINES_PER_STEP)

@@ -16,7 +16,7 @@ from tokenspool.tasks.errors import (
     StorageFullError,
 )
 from tokenspool.tasks.jobs.job import NewJob
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
 from tokenspool.tasks.redis.records import load_record
 from tokenspool.web.access.callers import Caller
@@ -28,7 +28,7 @@ from tokenspool.web.batches.suspects import KILLER, MAX_DEATHS, Suspects
 from tokenspool.web.request.errors import ApiError, as_api_error, invalid
 from tokenspool.web.request.parsing import check_values
 from tokenspool.web.services import Services
-from tokenspool.web.submit.foreground import not_completed, read_jobs
+from tokenspool.web.submit.foreground import not_completed, without_request
 from tokenspool.web.submit.intake import ready_to_store
 from tokenspool.web.submit.structured import loosened_header
 
@@ -89,10 +89,9 @@ class LineProcessor:
             limits = max(most, max_queued // 2), own and max(most, own // 2)
             admission = Admission(self._batch.owner, *limits)
             try:
-                submitted = self._services.store.submit(queue, jobs, admission)
+                self._services.store.submit(queue, jobs, admission)
             except (QueueFullError, OwnerFullError, RedisFullError, ModelGoneError) as error:
                 raise RetryLaterError from error
-            self._services.dispatcher.send_all(submitted.messages)
 
     def result(self, entry: Entry, tokens: int, directive: str) -> Result | None:
         """Make the result of a line whose jobs ended with `tokens` in all, unless one is gone."""
@@ -105,7 +104,8 @@ class LineProcessor:
         return self._suspects.watch(entry.line, lambda: self._result(entry, directive), is_heavy)
 
     def _result(self, entry: Entry, directive: str) -> Result | None:
-        jobs = list(filter(None, read_jobs(self._services.store, entry.jobs)))
+        found = self._services.store.get_all(entry.jobs)
+        jobs = [without_request(job) if n else job for n, job in enumerate(found) if job]
         if len(jobs) < len(entry.jobs):
             return None
         try:

@@ -16,7 +16,7 @@ from tokenspool.tasks.errors import (
     OwnerFullError,
     RedisAwayError,
 )
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.units import parse_seconds
 from tokenspool.web.access.callers import caller
 from tokenspool.web.batches.endpoints import ENDPOINTS

@@ -12,7 +12,7 @@ from prometheus_client.core import (
 
 from tokenspool.tasks.jobs.job import OPEN, STATUSES
 from tokenspool.tasks.monitoring.overview import Overview
-from tokenspool.tasks.redis.client import BUCKETS_MS
+from tokenspool.tasks.redis.library import BUCKETS_MS
 
 Samples = Iterable[tuple[Iterable[str], float | None]]
 

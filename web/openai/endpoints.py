@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tokenspool.tasks.jobs.job import Job, NewJob
-from tokenspool.tasks.models.catalog import Task
+from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.web.access.callers import Caller
 from tokenspool.web.openai.chat import request as chat
 from tokenspool.web.openai.chat.wire import ChatChoice
@@ -26,7 +26,7 @@ class Endpoint(NamedTuple):
 
     prepare: Callable[[dict[str, Any], Services, Caller], tuple[str, list[NewJob]]]
     answer: Callable[[list[Job], Services], dict[str, Any]]
-    task: Task = "generate"
+    task: Kind = "generate"
 
 
 ENDPOINTS = {

@@ -5,8 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from tokenspool.tasks.jobs.job import Status
-from tokenspool.tasks.jobs.spec import Priority
-from tokenspool.tasks.models.catalog import Task
+from tokenspool.tasks.jobs.spec import Kind, Priority
 
 T = TypeVar("T")
 
@@ -179,7 +178,7 @@ class Queue(Answer):
 
 class ModelStatus(Answer):
     model: str
-    task: Task
+    task: Kind
     default: bool
     workers: int
     slots: int

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from tokenspool.tasks.jobs.job import Status
-from tokenspool.tasks.models.catalog import Task
+from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.web.openapi.job_answers import Answer, AssistantMessage, Deleted
 
 
@@ -16,7 +16,7 @@ class Model(Answer):
     workers: int
     queued: int
     default: bool
-    task: Task
+    task: Kind
     dimensions: int | None
     served_at: float
 

@@ -41,14 +41,12 @@ REWRITTEN = Lost(
 
 
 class Cursor:
-    _TOPIC = "events"
-
     def __init__(
         self, store: Store, job_id: str, after: int, wake: Signal, sees: Callable[[str], bool]
     ):
         self._store = store
         self.job_id = job_id
-        self.channel = key(self._TOPIC, job_id)
+        self.channel = key("events", job_id)
         self._after = after
         self._wake = wake
         self._sees = sees  # an owner's jobs; a route cannot check that during an outage
@@ -125,7 +123,7 @@ class Cursor:
         return self._give(events)
 
     def _continuation(self, page: LogPage) -> list[Event] | Lost:
-        status, position, last_event_id = page.progress
+        status, position, last_event_id, _ = page.progress
         events = page.events
         if status in OPEN:
             self.status = Status(status, position, page.prompt_progress)
@@ -163,32 +161,3 @@ class Cursor:
             self.is_done = True
             updates.append(last)
         return updates
-
-
-class EndCursor(Cursor):
-    """Gives only a job's end. It hears no token, so the job counts as one that nobody reads."""
-
-    _TOPIC = "end"
-
-    def compare(self, progress: Progress | None) -> None:
-        if self._blocked or not progress or progress.status not in OPEN:
-            self.read_again()
-
-    def receive(self, events: Sequence[Event]) -> None:
-        self._after = events[-1].id - 1
-        super().receive(events)
-
-    def _read(self) -> list[Update]:
-        self._must_read = False
-        try:
-            page = self._store.read(self.job_id, limit=0)
-            if page and page.progress.status not in OPEN:
-                page = self._store.read(self.job_id, page.progress.last_event_id, 1)
-            is_seen = page and self._sees(page.owner)
-        except RedisAwayError:
-            self._must_read = self._blocked = True
-            return []
-        if not page or not is_seen:
-            self.is_done = True
-            return [GONE]
-        return self._give([event for event in page.events if isinstance(event, End)])

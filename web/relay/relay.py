@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import gevent
 from gevent.event import Event as Signal
 
+from tokenspool.tasks.jobs.job import OPEN
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.periodic import repeat
 from tokenspool.tasks.redis.client import RedisClient
-from tokenspool.web.relay.cursor import Cursor, EndCursor, Update
+from tokenspool.web.relay.cursor import Cursor, Update
+from tokenspool.web.relay.ends import Ends, Waiter
 from tokenspool.web.relay.shortcut import Shortcut
 from tokenspool.web.relay.subscriptions import Subscriptions
 from tokenspool.web.request.hangup import Hangup, HungUpError
@@ -28,7 +30,8 @@ MAX_POLLED_JOBS_PER_SECOND = 2000
 class Relay:
     def __init__(self, redis: RedisClient, store: Store):
         self._store = store
-        self._subscriptions = Subscriptions(redis)
+        self._ends = Ends()
+        self._subscriptions = Subscriptions(redis, self._ends)
         self._resumable: set[Signal] = set()
         self._is_closing = False
         self._polls, self._jobs_polled = count(), 0
@@ -58,27 +61,24 @@ class Relay:
         hangup: Hangup,
         sees: Callable[[str], bool] = lambda owner: True,
         resumable: bool = True,
-        seconds: float = float("inf"),
-        ends_only: bool = False,
         shortcut: Shortcut | None = None,
     ) -> Generator[tuple[int, Update], None, None]:
-        """Yield each job's updates, with its index, until all have ended or `seconds` pass.
+        """Yield each job's updates, with its index, until all have ended.
 
         A job's last update is an End or a Lost. After ten quiet seconds a Status is repeated.
-        With `ends_only`, no token is given or heard. Tokens that take the `shortcut` are not given.
+        Tokens that take the `shortcut` are not given.
         It raises HungUpError when the client leaves, or, if `resumable`, when this process does.
         """
-        wake, kind = Signal(), EndCursor if ends_only else Cursor
-        cursors = [kind(self._store, job_id, after, wake, sees) for job_id in job_ids]
+        wake = Signal()
+        cursors = [Cursor(self._store, job_id, after, wake, sees) for job_id in job_ids]
         for index, cursor in enumerate(cursors):
             if shortcut:
                 cursor.use(shortcut, index)
         spoke_at = time.monotonic()
-        stop_at = spoke_at + seconds
         alarm = Alarm(wake)
         with (
-            self._attached(cursors, wake, resumable, hangup.owner),
-            hangup.watch(wake),
+            self._reading(wake, hangup, resumable),
+            self._subscribed(cursors),
             closing(alarm),
         ):
             while True:
@@ -90,34 +90,69 @@ class Relay:
                         yield index, update
                         spoke_at = time.monotonic()
                 now = time.monotonic()
-                if now >= stop_at or all(cursor.is_done for cursor in cursors):
+                if all(cursor.is_done for cursor in cursors):
                     return
                 if now >= spoke_at + KEEP_ALIVE:
                     yield next((i, c.status) for i, c in enumerate(cursors) if not c.is_done)
                     spoke_at = now
-                alarm.ring_within(min(spoke_at + KEEP_ALIVE, stop_at) - now)
+                alarm.ring_within(spoke_at + KEEP_ALIVE - now)
                 if shortcut:
                     shortcut.wait(wake)
                     spoke_at = max(spoke_at, shortcut.sent_at)
                 else:
                     wake.wait()
 
+    def await_ends(
+        self,
+        job_ids: Sequence[str],
+        *,
+        hangup: Hangup,
+        are_new: bool = False,
+        resumable: bool = False,
+        seconds: float | None = None,
+    ) -> Generator[list[str], None, None]:
+        """Yield, again and again, those of these jobs that may have ended since the last time.
+
+        At first that is all, unless they `are_new`. It stops only when `seconds` have passed, and
+        raises HungUpError as `follow` does.
+        """
+        waiter, stop_at = Waiter(), seconds and time.monotonic() + seconds
+        waiter.heard += () if are_new else job_ids
+        self._ends.add(waiter, job_ids)
+        try:
+            with self._reading(waiter.wake, hangup, resumable):
+                while not stop_at or time.monotonic() < stop_at:
+                    if not waiter.heard:
+                        waiter.wake.wait(stop_at and stop_at - time.monotonic())
+                    if hangup.happened or (resumable and self._is_closing):
+                        raise HungUpError
+                    waiter.wake.clear()
+                    heard, waiter.heard = waiter.heard, []
+                    yield heard
+        finally:
+            self._ends.remove(waiter, job_ids)
+
     @contextmanager
-    def _attached(
-        self, cursors: list[Cursor], wake: Signal, resumable: bool, owner: str
-    ) -> Generator[None, None, None]:
+    def _reading(self, wake: Signal, hangup: Hangup, resumable: bool) -> Iterator[None]:
         self.readers += 1
-        self.readers_of[owner] += 1
+        self.readers_of[hangup.owner] += 1
         if resumable:
             self._resumable.add(wake)
+        try:
+            with hangup.watch(wake):
+                yield
+        finally:
+            self.readers -= 1
+            self.readers_of[hangup.owner] -= 1
+            self._resumable.discard(wake)
+
+    @contextmanager
+    def _subscribed(self, cursors: list[Cursor]) -> Iterator[None]:
         for cursor in cursors:
             self._subscriptions.add(cursor)
         try:
             yield
         finally:
-            self.readers -= 1
-            self.readers_of[owner] -= 1
-            self._resumable.discard(wake)
             for cursor in cursors:
                 self._subscriptions.remove(cursor)
 
@@ -144,7 +179,13 @@ class Relay:
             for channel, progress in zip(channels, self._store.progress(job_ids), strict=True):
                 for cursor in watched.get(channel, ()):
                     cursor.compare(progress)
-        self._jobs_polled = len(polled)
+        awaited = (
+            list(self._ends.waiters) if at_quiet or self._subscriptions.has_missed_ends else []
+        )
+        self._subscriptions.has_missed_ends = False
+        found = zip(awaited, self._store.progress(awaited), strict=True)
+        self._ends.receive([job_id for job_id, now in found if not now or now.status not in OPEN])
+        self._jobs_polled = len(polled) + len(self._ends.waiters) // POLLS_PER_QUIET_CHECK
 
 
 class Alarm:

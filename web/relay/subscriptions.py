@@ -12,6 +12,8 @@ from redis import RedisError
 from tokenspool.tasks.jobs.events import load_entry
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.relay.cursor import Cursor
+from tokenspool.web.relay.ends import CHANNEL as ENDS
+from tokenspool.web.relay.ends import Ends
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +23,13 @@ MAX_MESSAGES_PER_TURN = 512
 
 
 class Subscriptions:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(self, redis: RedisClient, ends: Ends):
+        self._redis, self._ends = redis, ends
         self.cursors: dict[str, set[Cursor]] = {}  # by channel
         self._commands: Queue[tuple[str, ...]] | None = None
         self.broke_at: float | None = None
         self._is_down = False
+        self.has_missed_ends = False
 
     def add(self, cursor: Cursor) -> None:
         if cursor.channel not in self.cursors:
@@ -50,7 +53,7 @@ class Subscriptions:
                 self._is_down = True
             except Exception:
                 log.exception("The pub/sub connection failed")
-            self.broke_at = time.monotonic()
+            self.broke_at, self.has_missed_ends = time.monotonic(), True
             gevent.sleep(0.2)
 
     def _send(self, command: str, channel: str) -> None:
@@ -60,7 +63,7 @@ class Subscriptions:
     def _listen(self) -> None:
         connection = self._redis.pool.get_connection()
         self._commands = Queue()
-        for channel in self.cursors:
+        for channel in (ENDS, *self.cursors):
             self._send("SUBSCRIBE", channel)
         sender = gevent.spawn(_keep_sending, connection, self._commands, gevent.getcurrent())
         try:
@@ -79,6 +82,9 @@ class Subscriptions:
         self._is_down = False
         if reply[0] not in ("message", "subscribe"):
             return
+        if reply[1] == ENDS:
+            self.has_missed_ends |= reply[0] == "subscribe"
+            self._ends.receive(reply[2].split() if reply[0] == "message" else [])
         if not (cursors := self.cursors.get(reply[1])):
             return
         number, _, stored = reply[2].partition(" ") if reply[0] == "message" else ("0", "", "")

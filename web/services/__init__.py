@@ -10,10 +10,11 @@ from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.pacing import set_pacer
 from tokenspool.tasks.periodic import repeat
 from tokenspool.tasks.redis.address import RedisAddress
-from tokenspool.tasks.redis.broker import Dispatcher
+from tokenspool.tasks.redis.broker import Dispatcher, create_celery
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.relay.relay import Relay
 from tokenspool.web.request.time_slices import TimeSlices
+from tokenspool.web.services.combining import combined
 from tokenspool.web.services.heartbeat import REPORT_EVERY, ApiHeartbeat
 from tokenspool.web.services.keyring import Keyring
 from tokenspool.web.services.models import Models
@@ -26,9 +27,9 @@ class Services:
         self.settings = settings
         self.redis = RedisClient.to(address, settings.lease)
         self.redis.disk = settings.redis_disk
-        self.store = Store(self.redis)
+        self.dispatcher = Dispatcher(create_celery(address))
+        self.store = Store(self.redis, self.dispatcher.send, combined)
         self.registry = Registry(self.redis)
-        self.dispatcher = Dispatcher(self.redis)
         self.models = Models(self.registry)
         self.relay = Relay(self.redis, self.store)
         self.keyring = Keyring(self.redis, settings)

@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 
+from tokenspool.tasks.jobs.presence import Presence
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.relay.relay import Relay
 
@@ -14,6 +15,7 @@ class ApiHeartbeat:
         self._redis = redis
         self._relay = relay
         self._id = secrets.token_hex(8)
+        self._presence = Presence(redis, self._id)
         self._refusals: Counter[str] = Counter()
 
     def refused(self, status: int, code: str) -> None:
@@ -21,4 +23,8 @@ class ApiHeartbeat:
 
     def report(self) -> None:
         refusals = [str(part) for pair in self._refusals.items() for part in pair]
-        self._redis.run("monitoring/api_heartbeat", self._id, self._relay.readers, *refusals)
+        if not self._redis.run(
+            "monitoring/api_heartbeat", self._id, self._relay.readers, *refusals
+        ):
+            self._presence.open()
+            self._redis.run("monitoring/api_heartbeat", self._id, self._relay.readers)

@@ -12,14 +12,13 @@ from tokenizers import Tokenizer
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.errors import ModelGoneError
-from tokenspool.tasks.models.catalog import (
-    Listing,
-    Task,
-)
+from tokenspool.tasks.jobs.spec import Kind
+from tokenspool.tasks.models.catalog import Listing
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.web.request.errors import beyond_context, invalid
 from tokenspool.web.services.chat_template import render_chat
+from tokenspool.web.services.combining import combined
 from tokenspool.web.services.control_tokens import MARK, ControlTokens
 
 # A shorter text is tokenized sooner than a thread could be woken for it.
@@ -68,7 +67,7 @@ class ServedModel:
     @cached_property
     def _opening(self) -> list[int]:
         """Find the tokens that the tokenizer puts before a prompt, such as BOS."""
-        if self.identity.dimensions:
+        if self.identity.task != "generate":
             return []  # A text to embed is no prompt, and is taken as it is.
         encoding = self.tokenizer.encode("a")
         pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
@@ -116,18 +115,19 @@ def _off_the_loop(characters: int, encode: Callable[[], list[T]]) -> list[T]:
 class Models:
     def __init__(self, registry: Registry):
         self._registry = registry
+        self._catalog = combined(lambda asked: [registry.catalog()] * len(asked))
         self._loaded: dict[str, ServedModel] = {}  # by edition
         self._loading = Semaphore()
 
-    def find(self, name: str | None, task: Task = "generate") -> Listing:
-        return self._registry.catalog().find_for(task, name)
+    def find(self, name: str | None, task: Kind = "generate") -> Listing:
+        return self._catalog(None).find_for(task, name)
 
-    def choose(self, name: str | None, task: Task = "generate") -> ServedModel:
+    def choose(self, name: str | None, task: Kind = "generate") -> ServedModel:
         return self.load(self.find(name, task))
 
     def choose_any(self, name: str | None) -> ServedModel:
         """Choose a model of either task. With no name, one that generates comes first."""
-        catalog = self._registry.catalog()
+        catalog = self._catalog(None)
         generating = catalog.for_task("generate")
         return self.load((generating if generating.models and not name else catalog).find(name))
 

@@ -1,8 +1,8 @@
 """A call whose client waits for its jobs. When the client leaves, they are cancelled."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,9 +13,8 @@ from flask import Response, jsonify, request
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.job import Job, NewJob
-from tokenspool.tasks.jobs.store import Store
-from tokenspool.web.access.callers import caller, no_such_job
-from tokenspool.web.relay.cursor import Lost, Status, Update
+from tokenspool.web.access.callers import caller
+from tokenspool.web.relay.cursor import GONE, Lost, Status, Update
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
 from tokenspool.web.request.deferred import Deferred
 from tokenspool.web.request.errors import ApiError, as_api_error
@@ -46,7 +45,8 @@ class Call:
         self._retention = asked if len(jobs) > 1 and asked < usual else None
         if self._retention:
             jobs = [replace(job, retention=usual) for job in jobs]
-        self.ids = accept(queue, jobs, body).ids
+        self.ids, is_repeat = accept(queue, jobs, body)
+        self._is_new = not is_repeat
         self.headers = {"X-Job-Id": self.ids[0]}
         if len(self.ids) > 1:
             self.headers["X-Job-Ids"] = ",".join(self.ids[:MAX_IDS_IN_HEADER])
@@ -62,7 +62,7 @@ class Call:
         shortcut = shortcut_for(show_tokens) if show_tokens else None
 
         def chunks() -> Generator[str, None, None]:
-            with closing(self._updates(shortcut=shortcut)) as updates:
+            with closing(self._updates(shortcut)) as updates:
                 yield from show(updates)
 
         response = chunked(chunks(), SSE, self.headers)
@@ -76,11 +76,8 @@ class Call:
 
     def _answer(self, show: Show, any_end: bool) -> Response:
         try:
-            with closing(self._updates(ends_only=True)) as updates:
-                for _, update in updates:
-                    if isinstance(update, Lost) or (isinstance(update, End) and not any_end):
-                        check_completed(update)
-            response = jsonify(retry_through_outage(lambda: show(self._jobs())))
+            jobs = self._await_jobs(any_end)
+            response = jsonify(retry_through_outage(lambda: show(jobs)))
         except HungUpError:
             # nginx's status for it. No client reads it, but the metrics do.
             raise ApiError(499, "client_left", "The client hung up.") from None
@@ -94,21 +91,26 @@ class Call:
         response.headers.update(self.headers)
         return response
 
-    def _jobs(self) -> list[Job]:
-        found = list(read_jobs(self._services.store, self.ids))
-        if None in found:
-            raise no_such_job(self.ids[found.index(None)])
-        return [job for job in found if job]
+    def _await_jobs(self, any_end: bool) -> list[Job]:
+        ended: dict[str, Job] = {}
+        ends = self._services.relay.await_ends(self.ids, hangup=self._hangup, are_new=self._is_new)
+        with closing(ends):
+            while len(ended) < len(self.ids):
+                heard = [each for each in next(ends) if each not in ended]
+                with suppress(RedisAwayError):  # The relay looks again after the outage.
+                    for job in self._services.store.get_all(heard):
+                        if not job:
+                            raise ApiError(422, *GONE)
+                        if not job.is_open:
+                            self._to_cancel.discard(job.id)
+                            ended[job.id] = job if job.id == self.ids[0] else without_request(job)
+                        if job.status != "completed" and not (job.is_open or any_end):
+                            raise not_completed(job.error)
+        return [ended[job_id] for job_id in self.ids]
 
-    def _updates(self, ends_only: bool = False, shortcut: Shortcut | None = None) -> Updates:
-        relay = self._services.relay
-        updates = relay.follow(
-            self.ids,
-            hangup=self._hangup,
-            sees=self._sees,
-            resumable=False,
-            ends_only=ends_only,
-            shortcut=shortcut,
+    def _updates(self, shortcut: Shortcut | None) -> Updates:
+        updates = self._services.relay.follow(
+            self.ids, hangup=self._hangup, sees=self._sees, resumable=False, shortcut=shortcut
         )
         with closing(updates):
             for each in with_few_statuses(updates):
@@ -130,10 +132,9 @@ class Call:
             self._to_cancel.discard(job_id)
 
 
-def read_jobs(store: Store, job_ids: Sequence[str]) -> Iterator[Job | None]:
-    """Read one request's jobs. Each has a copy of the request, and only the first's is kept."""
-    for index, job in enumerate(map(store.get, job_ids)):
-        yield replace(job, request={}, metadata={}) if job and index else job
+def without_request(job: Job) -> Job:
+    """Each of a request's jobs has a copy of it, and only the first's is needed."""
+    return replace(job, request={}, metadata={})
 
 
 def with_few_statuses(updates: Updates) -> Updates:

@@ -12,7 +12,8 @@ from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.errors import KeyReusedError, OwnerFullError, QueueFullError, RedisAwayError
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
-from tokenspool.tasks.jobs.store import Admission, Submitted
+from tokenspool.tasks.jobs.store import Submitted
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.web.access.callers import caller
 from tokenspool.web.request.errors import ApiError, invalid
@@ -52,7 +53,6 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
         if not error.may_have_run:
             raise
         raise _perhaps_stored(error, jobs[0].id, can_retry=bool(admission.idempotency)) from error
-    services().dispatcher.send_all(submitted.messages)
     _add_headers(loosened_header(jobs[0].spec.grammar))
     return submitted
 

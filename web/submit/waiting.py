@@ -1,6 +1,9 @@
 """Reading a job once it has ended, for a client that would rather wait than poll."""
 
-from tokenspool.tasks.jobs.job import Job
+from contextlib import closing
+
+from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.jobs.job import OPEN, Job
 from tokenspool.web.access.callers import find_job
 from tokenspool.web.request import query
 from tokenspool.web.services import services
@@ -14,6 +17,16 @@ def await_job(job_id: str) -> Job:
     seconds = query.seconds("wait", MAX_WAIT_SECONDS)
     if seconds and find_job(job_id).is_open:
         relay, hangup = services().relay, admit_reader()
-        for _ in relay.follow([job_id], hangup=hangup, seconds=seconds, ends_only=True):
-            pass
+        with closing(
+            relay.await_ends([job_id], hangup=hangup, resumable=True, seconds=seconds)
+        ) as ends:
+            any(heard and not _is_open(job_id) for heard in ends)
     return find_job(job_id)
+
+
+def _is_open(job_id: str) -> bool:
+    try:
+        [progress] = services().store.progress([job_id])
+    except RedisAwayError:
+        return True  # The relay looks again after the outage.
+    return progress is not None and progress.status in OPEN

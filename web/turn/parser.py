@@ -13,7 +13,6 @@ from tokenspool.tasks.jobs.markup import Marks, search
 from tokenspool.tasks.jobs.view import ParserSettings
 from tokenspool.web.turn.calls import CallReader, JsonReader, ObjectReader, TagsReader, WholeReader
 from tokenspool.web.turn.pieces import Piece, match_start, may_grow
-from tokenspool.web.turn.syntax import spelled_out
 
 __all__ = ["OutputParser", "Piece"]
 
@@ -23,7 +22,7 @@ class OutputParser:
 
     def __init__(self, settings: ParserSettings):
         self._settings = settings
-        self._thinking, self._calls = spelled_out(settings)
+        self._thinking, self._calls = settings.get("thinking", {}), settings.get("calls", {})
         self._is_bare = self._calls.get("open") == ""
         self._marks = Marks(settings.get("marks", {}), isinstance(settings.get("thinking"), dict))
         self._trims = self._thinking.get("is_open", False)

@@ -20,7 +20,6 @@ from tokenspool.web.turn.history import Chat, shapes
 from tokenspool.web.turn.response_template import ResponseTemplate
 from tokenspool.web.turn.syntax import (
     call_syntax,
-    for_storing,
     markup_of,
     mentions,
     thinking_syntax,
@@ -183,4 +182,4 @@ def _reading(
             reading["types"] = argument_types(tools.offered)
     if marks := {n: tag for n, tag in capabilities.silent_tags.items() if mentions(reading, tag)}:
         reading["marks"] = marks
-    return for_storing(reading)
+    return reading

@@ -4,11 +4,10 @@ The patterns are stored with a job, so a later change to a format never renumber
 """
 
 import re
-from typing import Any
 
 from tokenspool.tasks.jobs.markup import Markup
 from tokenspool.tasks.jobs.view import ArgumentSyntax, CallSyntax, ParserSettings, ThinkingSyntax
-from tokenspool.web.turn.formats import HERMES, LLAMA, NAME, THINK, CallFormat, ReasoningFormat
+from tokenspool.web.turn.formats import NAME, CallFormat, ReasoningFormat
 
 PARTS = {"$name": NAME, "$key": r"(?P<key>[^<>\n]{1,256}?)", "$index": r"\d+"}
 JSON_OBJECT = re.compile(r'\{"name".*\$json\}')
@@ -65,51 +64,13 @@ def _pattern(layout: str) -> str:
     )
 
 
-# The names that the first release stored, in place of patterns. They must keep their meaning.
-NAMED_THINKING: dict[str, Any] = {
-    "open": thinking_syntax(THINK, True),
-    "may": thinking_syntax(THINK, False),
-}
-NAMED_CALLS: dict[str, Any] = {
-    "tagged": call_syntax(HERMES),
-    "bare": call_syntax(LLAMA) | {"close": call_syntax(HERMES)["close"]},
-}
-
-
-def spelled_out(settings: ParserSettings) -> tuple[ThinkingSyntax, CallSyntax]:
-    """Return the patterns for reasoning and for calls. Those that the job lacks are empty."""
-    thinking = settings.get("thinking", ThinkingSyntax())
-    calls = settings.get("calls", CallSyntax())
-    return (
-        NAMED_THINKING[thinking] if isinstance(thinking, str) else thinking,
-        NAMED_CALLS[calls] if isinstance(calls, str) else calls,
-    )
-
-
 def markup_of(settings: ParserSettings) -> Markup:
     """Return what a worker needs of the settings, to find the answer."""
     markup: Markup = {}
-    if thinking := spelled_out(settings)[0]:
+    if thinking := settings.get("thinking"):
         markup["thinking"] = thinking
     if "ignored" in settings:
         markup["ignored"] = settings["ignored"]
     if "marks" in settings:
         markup["marks"] = settings["marks"]
     return markup
-
-
-def for_storing(settings: ParserSettings) -> ParserSettings:
-    """Put the settings in a form that a process of the first release cannot misread.
-
-    It gets the names that it knows where they mean the same. Otherwise `thinking` is an object,
-    on which it fails, where it would show the markup as the answer.
-    """
-    thinking, calls = spelled_out(settings)
-    named: ParserSettings = {}
-    if thinking == thinking_syntax(THINK, thinking.get("is_open", False)):
-        named["thinking"] = "open" if thinking["is_open"] else "may"
-    if calls in (call_syntax(HERMES), call_syntax(LLAMA)):
-        named["calls"] = "tagged" if calls["open"] else "bare"
-    if settings.keys() - named.keys() - {"names", "checks_calls"}:
-        return settings | {"thinking": thinking}
-    return settings | named

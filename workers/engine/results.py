@@ -54,7 +54,7 @@ class Interruption(NamedTuple):
     """The engine cannot go on with a job, which goes back to the queue."""
 
     key: Hashable
-    is_suspect: bool = False  # The engine went down with it, before it had made a token.
+    is_crash: bool = False  # The engine went down or hung with the job aboard.
 
 
 Result = Output | Failure

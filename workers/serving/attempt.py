@@ -1,9 +1,7 @@
 """One attempt at a job: the tokens that it has made, and how many of them the log has."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, repeat
 
 from tokenspool.tasks.jobs.events import (
     TokenLogprob,
@@ -12,12 +10,12 @@ from tokenspool.tasks.jobs.events import (
     pack_tokens,
     store_token,
 )
-from tokenspool.tasks.jobs.leases import Append, Claim
+from tokenspool.tasks.jobs.leases import CLEARING_TOKENS, Append, Claim
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.results import Failure, Interruption, Logprobs, Output, Report
 from tokenspool.workers.serving.prompt_scores import PromptScores
 
-# After an outage, a backlog goes in pieces, so that no script holds Redis for long.
+# After an outage, a backlog goes in pieces, so that no call holds Redis for long.
 MAX_TOKENS_PER_APPEND = 128
 MAX_SCORED_TOKENS_PER_APPEND = 32
 # Logged tokens are kept to send again, should Redis come back without its last writes.
@@ -30,8 +28,9 @@ class Attempt:
     def __init__(self, claim: Claim, token_bytes: Callable[[int], bytes]):
         self.claim = claim
         self._token_bytes = token_bytes
-        self.over = threading.Event()
-        self.is_suspect = claim.is_suspect
+        self.is_over = False
+        self.is_cleared = False  # of the crashes that its job was aboard before
+        self.flushes_apart = 1
         self.interruption: Interruption | None = None
         self.scores: PromptScores | None = None
         self._token_ids: list[int] = []
@@ -81,7 +80,7 @@ class Attempt:
         pairs = [(token, logprobs.logprob), *logprobs.top]
         return [TokenLogprob(each, self._token_bytes(each), logprob) for each, logprob in pairs]
 
-    def unwritten(self, may_pack: bool = True) -> Append:
+    def unwritten(self) -> Append:
         """Return the next of what the log lacks."""
         start = self.logged - self._before
         most = MAX_SCORED_TOKENS_PER_APPEND if self._logprobs else MAX_TOKENS_PER_APPEND
@@ -90,12 +89,12 @@ class Attempt:
         rows = (
             list(map(self._with_bytes, token_ids, self._logprobs[some])) if self._logprobs else ()
         )
-        if is_packed := may_pack and len(token_ids) > 1:
-            entries = [(pack_tokens(self._check, token_ids, texts, rows), "".join(texts))]
+        if len(token_ids) == 1:
+            entry = store_token(
+                token_ids[0], texts[0], next_check(self._check, token_ids[0]), *rows
+            )
         else:
-            _, *checks = accumulate(token_ids, next_check, initial=self._check)
-            stored = map(store_token, token_ids, texts, checks, rows or repeat(()))
-            entries = list(zip(stored, texts, strict=True))
+            entry = pack_tokens(self._check, token_ids, texts, rows)
         last, is_all = self.last, start + len(token_ids) == len(self._token_ids)
         reason = "error" if self._error else last and last.finish_reason
         if reason == "length" and self._is_cut_short:
@@ -104,8 +103,9 @@ class Attempt:
             self.claim.job_id,
             self.claim.lease,
             self.logged,
-            entries,
-            len(token_ids) if is_packed else 1,
+            len(token_ids),
+            entry,
+            "".join(texts),
             last.held if last and is_all else "",
             last.cached_tokens if last else 0,
             self.scores.sent_bytes if self.scores else 0,
@@ -124,6 +124,7 @@ class Attempt:
             self.scores.start_again()  # Redis has lost them.
         new = self._token_ids[self.logged - self._before : logged - self._before]
         self.logged, self._check = logged, check_after(self._check, new)
+        self.is_cleared = logged - self.claim.tokens >= CLEARING_TOKENS
         if logged - self._before >= 2 * TOKENS_KEPT:
             self._check_before = check_after(self._check_before, self._token_ids[:TOKENS_KEPT])
             del self._token_ids[:TOKENS_KEPT], self._texts[:TOKENS_KEPT]

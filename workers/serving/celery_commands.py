@@ -11,7 +11,7 @@ from kombu import Exchange, Producer
 from kombu.pidbox import Mailbox, Node
 
 from tokenspool.tasks.redis.broker import TASK, queue_of
-from tokenspool.tasks.redis.client import PREFIX
+from tokenspool.tasks.redis.library import PREFIX
 from tokenspool.workers.serving.attempt import Attempt
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class WorkerState:
     name: str
     model: str
     slots: int
-    route: str
+    worker: str
     redis: str  # without the password
     started_at: float = field(default_factory=time.time)
     running: dict[Attempt, float] = field(default_factory=dict)  # with when each started
@@ -38,7 +38,7 @@ class WorkerState:
     @property
     def queue(self) -> str:
         """The list's whole key, by which Flower looks up its length."""
-        return PREFIX + queue_of(self.route).name
+        return PREFIX + queue_of(self.worker).name
 
     def active(self) -> list[dict[str, Any]]:
         return [

@@ -138,7 +138,7 @@ def start_celery_events(
 ) -> None:
     address = RedisAddress.parse(settings.redis_url)
     name = f"tokenspool@{leases.worker}"
-    state = WorkerState(name, source.model.name.id, source.slots, leases.route, address.shown)
+    state = WorkerState(name, source.model.name.id, source.slots, leases.worker, address.shown)
     events = CeleryEvents(create_celery(address), store, state)
     slots.on_start, slots.on_end = events.started, events.ended
     threading.Thread(target=events.run, name="celery events", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The heartbeat's thread: it renews the leases, and frees the slots of jobs that went elsewhere."""
+"""The heartbeat's thread: it renews the leases, and hears of jobs that have gone or that wait."""
 
 import logging
 import os
@@ -8,7 +8,6 @@ import time
 import psutil
 
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.format1.bridge import advertise
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.tasks.jobs.presence import Presence
 from tokenspool.tasks.models.registry import Registry
@@ -56,7 +55,6 @@ class Heartbeat:
     def publish(self) -> None:
         """Store the model and this worker's offer: at the start, and if Redis has lost them."""
         Registry(self._redis).publish(self._source.model, self._source.offer)
-        advertise(self._redis, self._source.model, self._source.offer)
 
     def run(self) -> None:
         self._presence.open()
@@ -78,15 +76,18 @@ class Heartbeat:
         capacity = self._slots.capacity if self._readiness.is_ready else 0
         memory = {"memory_bytes": self._process.memory_info().rss}
         report = self._constant | memory | self._source.report()
-        beat = self._leases.beat(capacity, report, attempts)
+        beat = self._leases.beat(
+            capacity, self._slots.free, report, attempts, self._slots.low_slots
+        )
         if self._outage:
             log.info("Redis is back")
             self._outage = ""
         if capacity and not beat.has_model:
             self.publish()
-        for lease in beat.lost:
-            attempts[lease].over.set()
+        self._slots.end([attempts[lease] for lease in beat.lost])
         self._slots.release_unknown(beat.unknown)
+        if beat.may_claim:
+            self._slots.look_for_jobs()
         if not beat.is_present:
             self._presence.open()
         self._prompts.report()

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.tasks.conversions.format2 import adopt_jobs
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.tasks.jobs.reaper import start_reaper
@@ -29,13 +30,11 @@ from tokenspool.tasks.redis.address import RedisAddress
 from tokenspool.tasks.redis.broker import Dispatcher, create_celery
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.workers.serving.celery_events import start_celery_events
-from tokenspool.workers.serving.consumer import Consumer
+from tokenspool.workers.serving.consumer import consume
 from tokenspool.workers.serving.heartbeat import Heartbeat
-from tokenspool.workers.serving.readiness import WorkerReadiness, WriteCheck
+from tokenspool.workers.serving.readiness import WorkerReadiness
 from tokenspool.workers.serving.runner import Runner
 from tokenspool.workers.serving.slots import Slots
-from tokenspool.workers.serving.vector_writer import VectorWriter
-from tokenspool.workers.serving.writer import Writer
 from tokenspool.workers.sources.interface import Sink, SteppedSource, StreamingSource
 
 log = logging.getLogger(__name__)
@@ -61,19 +60,14 @@ def serve(
     host = re.sub(r"[^\w.-]", "-", socket.gethostname())
     worker = f"{host}-{os.getpid()}-{secrets.token_hex(2)}"
     app = create_celery(RedisAddress.parse(settings.redis_url))
-    dispatcher = Dispatcher(redis)
-    leases = Leases(redis, source.model.queue, source.offer, worker)
-    writer: Writer | VectorWriter = Writer(leases, dispatcher)
-    if source.model.identity.dimensions:
-        writer = VectorWriter(Store(redis).vectors, dispatcher, leases.route)
+    dispatcher, store = Dispatcher(app), Store(redis)
+    leases = Leases(redis, source.model.queue, source.offer, worker, dispatcher.send)
     runner = source if isinstance(source, StreamingSource) else Runner(source)
-    slots = Slots(source, runner, writer, Store(redis), leases, dispatcher, settings.low_slots)
+    slots = Slots(source, runner, store, leases, settings.low_slots)
     # Why to stop: a fault, or None when asked to. A signal handler may use this kind of queue.
     endings: SimpleQueue[str | None] = SimpleQueue()
-    consumer = Consumer(app, leases.route, source.slots, slots.serve, partial(_fail, endings))
     reporter = TroubleReporter(redis, source.model.name.id)
-    checks = [consumer.look, WriteCheck(redis).look]
-    readiness = WorkerReadiness(checks, partial(_engine_trouble, runner), reporter)
+    readiness = WorkerReadiness(redis, partial(_engine_trouble, runner), reporter)
     heartbeat = Heartbeat(source, slots, leases, redis, readiness)
 
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -81,18 +75,20 @@ def serve(
     with suppress(RedisAwayError):  # The first beat then does it.
         _warn_of_rivals(Registry(redis), source.model)
         heartbeat.publish()
+        if adopted := adopt_jobs(redis, source.model, settings.model):
+            log.info("%d jobs that an earlier release accepted now wait for this model", adopted)
     if settings.celery_events:
-        start_celery_events(settings, source, slots, Store(redis), leases)
-    _start("engine", partial(runner.run, Sink(writer.deliver, slots.set_capacity)), endings)
-    _start("log writer", writer.run, endings)
-    _start("consumer", partial(consumer.run, worker), endings)
+        start_celery_events(settings, source, slots, store, leases)
+    _start("engine", partial(runner.run, Sink(slots.writer.deliver, slots.set_capacity)), endings)
+    _start("writer", slots.writer.run, endings)
+    _start("slots", slots.run, endings)
+    _start("consumer", partial(consume, app, worker, slots.fill), endings)
     _start("heartbeat", heartbeat.run, endings)
     start_reaper(redis, dispatcher, in_worker=True)
     log.info("Worker %s serves %s with %d slots", worker, source.model.name.id, source.slots)
 
     fault = _watch(runner, endings, settings.step_timeout)
     heartbeat.stopped = True
-    consumer.stop()
     if fault:
         log.error("Giving up: %s", fault)
     try:
@@ -123,14 +119,10 @@ def _start(name: str, work: Callable[[], None], endings: SimpleQueue[str | None]
         except StartError as error:
             endings.put(str(error))
         except BaseException as error:
-            _fail(endings, name, error)
+            log.error("The %s failed", name, exc_info=error)
+            endings.put(f"the {name} failed: {first_line(error)}")
 
     threading.Thread(target=run, name=name, daemon=True).start()
-
-
-def _fail(endings: SimpleQueue[str | None], name: str, error: BaseException) -> None:
-    log.error("The %s failed", name, exc_info=error)
-    endings.put(f"the {name} failed: {first_line(error)}")
 
 
 def _engine_trouble(runner: Runner | StreamingSource) -> Trouble | None:

@@ -1,30 +1,37 @@
-"""What a slot does with a Celery message: claim a job, and stay with that attempt to its end."""
+"""A worker's slots: claiming jobs for those that are free, and freeing them as attempts end."""
 
 import contextlib
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from typing import Literal, TypeVar
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Literal
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.jobs.events import check_after
-from tokenspool.tasks.jobs.leases import Claim, Leases
-from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.jobs.leases import Claim, Leases, Room
+from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec, Kind
 from tokenspool.tasks.jobs.store import Store
-from tokenspool.tasks.redis.broker import Dispatcher
 from tokenspool.workers.engine.results import Failure
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.runner import Runner
 from tokenspool.workers.serving.vector_writer import VectorWriter
-from tokenspool.workers.serving.writer import Writer
+from tokenspool.workers.serving.writer import TokenWriter
 from tokenspool.workers.sources.interface import StreamingSource, TokenSource
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+WRITERS: dict[Kind, type[TokenWriter | VectorWriter]] = {
+    "generate": TokenWriter,
+    "embed": VectorWriter,
+}
+LOW = PRIORITIES.index("low")
+# A job with a longer spec, a grammar or a past may take long to start, so it gets a thread.
+MAX_QUICK_SPEC_BYTES = 2**14
+RETRY_EVERY = 0.2
 
 
 class Slots:
@@ -32,83 +39,72 @@ class Slots:
         self,
         source: TokenSource,
         runner: Runner | StreamingSource,
-        writer: Writer | VectorWriter,
         store: Store,
         leases: Leases,
-        dispatcher: Dispatcher,
         low_slots: int | None,
     ):
-        self._source = source
-        self._store = store
-        self._leases = leases
-        self._dispatcher = dispatcher
-        self._low_slots = low_slots
-        self._runner = runner
-        self._writer = writer
+        self._source, self._runner, self._leases = source, runner, leases
+        self.writer = WRITERS[source.model.identity.task](store, leases, self.end)
+        self.capacity, self.low_slots = source.slots, low_slots
         self.attempts: dict[str, Attempt] = {}  # by lease
         self.on_start: Callable[[Attempt], None] = lambda attempt: None
         self.on_end: Callable[[Attempt], None] = lambda attempt: None
-        self._claiming: set[str] = set()
-        self._draining = threading.Event()
-        self.capacity = source.slots
-        self._taken = 0
-        self._room = threading.Condition()
+        self._starters = ThreadPoolExecutor(source.slots, "start")
+        # The attempts that are over, and None for each heartbeat that has heard of waiting jobs.
+        self._news: SimpleQueue[list[Attempt] | None] = SimpleQueue()
+        self._lock = threading.Lock()  # for changing `attempts`
+        self._claiming = ""  # what the leases of the claim that is under way begin with
+        self._suspect: Attempt | None = None
+        self._is_draining = False
+
+    @property
+    def free(self) -> int:
+        """Count the slots that can take a job now."""
+        return self.capacity - len(self.attempts) if self._is_open else 0
+
+    @property
+    def _is_open(self) -> bool:
+        """Tell whether any job may start. A suspect has the worker to itself."""
+        is_apart = (suspect := self._suspect) and not (suspect.is_over or suspect.is_cleared)
+        return not (is_apart or self._is_draining) and self.capacity >= max(1, len(self.attempts))
 
     def set_capacity(self, capacity: int) -> None:
-        with self._room:
-            self.capacity = capacity
-            self._room.notify_all()
+        self.capacity = capacity
 
-    def serve(self) -> None:
-        """Claim a job and wait for its attempt to end. This Celery task's thread is the slot."""
-        with self._within_capacity():
-            if not (attempt := self._claim()):
-                return
-            self._run(attempt)
-        # A job that made way, or that no slot could take before, has no message of its own.
-        self._send_lacking_message()
+    def fill(self, most: int | None = None, may_preempt: bool = False) -> None:
+        """Claim and start up to `most` jobs. Through an outage, the heartbeat asks again."""
+        with self._lock, contextlib.suppress(RedisAwayError):
+            left, has_more = self.capacity if most is None else most, True
+            while has_more and self._is_open and (self.free or may_preempt):
+                self._claiming = secrets.token_urlsafe(9)
+                try:
+                    claims, made_way, has_more = self._leases.claim(
+                        self._claiming, self._room(), left, may_preempt
+                    )
+                    self._free([self.attempts[each] for each in made_way if each in self.attempts])
+                    for claim in claims:
+                        self._take(claim)
+                finally:
+                    self._claiming = ""
+                left -= len(claims) - len(made_way)
 
-    @contextlib.contextmanager
-    def _within_capacity(self) -> Iterator[None]:
-        """Wait for room. A slot that waits takes no more messages from the other workers."""
-        if self._taken >= self.capacity:
-            self._send_lacking_message()
-        with self._room:
-            self._room.wait_for(lambda: self._taken < self.capacity)
-            self._taken += 1
-        try:
-            yield
-        finally:
-            with self._room:
-                self._taken -= 1
-                self._room.notify()
+    def end(self, attempts: list[Attempt]) -> None:
+        """Have these attempts' slots freed and filled again. Any thread may call it."""
+        for attempt in attempts:
+            attempt.is_over = True
+        if attempts:
+            self._news.put(attempts)
 
-    def _run(self, attempt: Attempt) -> None:
-        try:
-            self.on_start(attempt)
-            self._start(attempt)
-            attempt.over.wait()
-        finally:
-            attempt.over.set()
-            self._runner.remove(attempt)
-            self._hand_back_if_interrupted(attempt)
-            del self.attempts[attempt.claim.lease]
-            self.on_end(attempt)
-        log.debug("Attempt %d is over", attempt.claim.attempt, extra={"job": attempt.claim.job_id})
+    def look_for_jobs(self) -> None:
+        self._news.put(None)
 
-    def _hand_back_if_interrupted(self, attempt: Attempt) -> None:
-        # If Redis is away, the heartbeat finds that no slot has the lease, and releases it.
-        with contextlib.suppress(RedisAwayError):
-            if interruption := attempt.interruption:
-                lease = attempt.claim.lease
-                self._leases.release(
-                    [lease], "worker_failed" if interruption.is_suspect else "released"
-                )
-
-    def _send_lacking_message(self) -> None:
-        with contextlib.suppress(RedisAwayError):
-            if self._leases.lacks_messages():
-                self._dispatcher.send(self._leases.route)
+    def run(self) -> None:
+        """Refill the slots as they come free, for ever. Only an idle one waits for a message."""
+        while True:
+            news = [self._news.get(), *(self._news.get() for _ in range(self._news.qsize()))]
+            with self._lock:
+                self._free([attempt for over in news if over for attempt in over])
+            self.fill(may_preempt=None in news)
 
     def release_unknown(self, leases: Collection[str]) -> None:
         """Hand back those of the store's leases that no slot has, which is no fault of their jobs.
@@ -116,80 +112,76 @@ class Slots:
         They are left by a claim or a release that got no answer, or by an end that Redis forgot.
         """
         # In this order, since a lease is among the attempts before its claim is over.
-        strays = [each for each in leases if not (each in self._claiming or each in self.attempts)]
+        coming = self._claiming or "\0"
+        strays = [each for each in leases if not (each.startswith(coming) or each in self.attempts)]
         self._leases.release(strays, "released")
 
     def give_up(self, why: Literal["released", "worker_failed"]) -> int:
         """Hand every job back, for good. Returns how many there were."""
-        self._draining.set()
-        self._writer.flush(0.5)
-        patience = time.monotonic() + 0.5
-        while self._claiming and time.monotonic() < patience:
-            time.sleep(0.005)
-        released = self._leases.release([*self._claiming, *self.attempts], why)
+        self._is_draining = True
+        self.writer.drain(0.5)
+        self._lock.acquire(timeout=0.5)  # A claim may be under way.
+        released = self._leases.release(list(self.attempts), why)
         self._leases.leave()
-        # One more, since this worker may still be waiting on the queue for a last message.
-        self._dispatcher.send(self._leases.route, released + 1)
         return released
 
-    def _claim(self) -> Attempt | None:
-        lease = secrets.token_hex(12)
-        self._claiming.add(lease)
-        try:
-            if claim := self._ask(lease):
-                self.attempts[lease] = Attempt(claim, self._source.token_bytes)
-            return self.attempts.get(lease)
-        finally:
-            self._claiming.discard(lease)
+    def _room(self) -> Room:
+        aboard = self.attempts.values()
+        room = Room(self.free, has_uncleared=not all(each.is_cleared for each in aboard))
+        if self.low_slots is None:
+            return room
+        low = sum(each.claim.priority == LOW for each in aboard)
+        return room._replace(low_slots=self.low_slots - low)
 
-    def _ask(self, lease: str) -> Claim | None:
-        while not self._draining.is_set():
-            try:
-                return self._leases.claim(lease, self._low_slots)
-            except RedisAwayError:
-                time.sleep(0.2)
-        return None
+    def _take(self, claim: Claim) -> None:
+        self.attempts[claim.lease] = attempt = Attempt(claim, self._source.token_bytes)
+        if claim.is_suspect:
+            self._suspect = attempt
+        self.on_start(attempt)
+        is_quick = len(claim.spec) <= MAX_QUICK_SPEC_BYTES and '"grammar":null' in claim.spec
+        if is_quick and claim.attempt == 1:
+            self._start(attempt)
+        else:
+            self._starters.submit(self._start, attempt)
 
     def _start(self, attempt: Attempt) -> None:
-        resume = self._resume_vectors if self._source.model.identity.dimensions else self._resume
+        claim = attempt.claim
         try:
-            spec, tokens = resume(attempt, JobSpec.loads(attempt.claim.spec))
-            prepared = self._source.prepare(attempt, spec, tokens, attempt.claim.priority)
+            spec, logged = self._resume(attempt, JobSpec.loads(claim.spec))
+            prepared = self._source.prepare(attempt, spec, logged, claim.priority)
         except Exception as error:
-            self._writer.deliver([Failure(attempt, f"it could not start: {first_line(error)}")])
-        else:
-            self._runner.add(prepared)
+            self.writer.deliver([Failure(attempt, f"it could not start: {first_line(error)}")])
+            return
+        unit = "token" if spec.kind == "generate" else "vector"
+        level = logging.INFO if claim.attempt > 1 else logging.DEBUG
+        where = (claim.attempt, unit, attempt.logged)
+        log.log(level, "Attempt %d goes on from %s %d", *where, extra={"job": claim.job_id})
+        self._runner.add(prepared)
+        if attempt.is_over:  # It may have been removed before it was added.
+            self._runner.remove(attempt)
 
     def _resume(self, attempt: Attempt, spec: JobSpec) -> tuple[JobSpec, list[int]]:
-        """Return the spec for this worker's context, and the tokens of earlier attempts."""
-        logged = (_read(attempt, self._store.token_ids) if attempt.logged else None) or []
-        spec = attempt.fit(spec, self._source.offer.context_length)
-        attempt.continue_from(spec.prompt, len(logged), check_after(0, logged))
-        _log_start(attempt, "token")
-        return spec, logged
+        while True:
+            try:
+                return self.writer.resume(attempt, spec, self._source.offer.context_length)
+            except RedisAwayError:
+                if attempt.is_over:
+                    raise
+                time.sleep(RETRY_EVERY)
 
-    def _resume_vectors(self, attempt: Attempt, spec: JobSpec) -> tuple[JobSpec, list[int]]:
-        """Return the spec of the inputs that have no vector yet."""
-        if attempt.claim.attempt > 1:
-            attempt.logged = _read(attempt, self._store.vectors.count) or 0
-            spec = JobSpec.of_inputs(spec.inputs[attempt.logged :])
-        _log_start(attempt, "vector")
-        return spec, []
-
-
-def _read(attempt: Attempt, read: Callable[[str], T]) -> T | None:
-    """Read something of an attempt's job, through any outage. None if the attempt ends first."""
-    while not attempt.over.is_set():
-        try:
-            return read(attempt.claim.job_id)
-        except RedisAwayError:
-            time.sleep(0.2)
-    return None
-
-
-def _log_start(attempt: Attempt, unit: str) -> None:
-    claim = attempt.claim
-    where = f"Attempt {claim.attempt} goes on from {unit} {attempt.logged}"
-    log.log(
-        logging.INFO if claim.attempt > 1 else logging.DEBUG, where, extra={"job": claim.job_id}
-    )
+    def _free(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            claim, attempt.is_over = attempt.claim, True
+            if claim.lease not in self.attempts:
+                continue
+            self._runner.remove(attempt)
+            # If Redis is away, the heartbeat finds that no slot has the lease, and releases it.
+            if interruption := attempt.interruption:
+                with contextlib.suppress(RedisAwayError):
+                    lease = [claim.lease]
+                    self._leases.release(
+                        lease, "worker_failed" if interruption.is_crash else "released"
+                    )
+            del self.attempts[claim.lease]
+            self.on_end(attempt)
+            log.debug("Attempt %d is over", claim.attempt, extra={"job": claim.job_id})

@@ -1,20 +1,24 @@
-"""The writer's thread of an embedding model: it stores many jobs' vectors in one call."""
+"""The writer's thread for vectors: it stores many jobs' in one call."""
 
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import cast
 
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.jobs.vectors import NewVectors, VectorStore
-from tokenspool.tasks.redis.broker import Dispatcher
-from tokenspool.workers.engine.results import Failure, Interruption, Report, Vectors
+from tokenspool.tasks.jobs.leases import Leases
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.vectors import NewVectors
+from tokenspool.workers.engine.results import Failure, Interruption, Vectors
 from tokenspool.workers.serving.attempt import Attempt
-from tokenspool.workers.serving.writer import MAX_BYTES_PER_WRITE, MAX_ENTRIES_PER_WRITE
-
-Results = Sequence[Report]
+from tokenspool.workers.serving.writer import (
+    MAX_BYTES_PER_WRITE,
+    MAX_ENTRIES_PER_WRITE,
+    OnOver,
+    Results,
+)
 
 
 @dataclass
@@ -27,18 +31,25 @@ class Backlog:
 
 
 class VectorWriter:
-    def __init__(self, store: VectorStore, dispatcher: Dispatcher, route: str):
-        self._store = store
-        self._dispatcher = dispatcher
-        self._route = route
+    def __init__(self, store: Store, leases: Leases, on_over: OnOver):
+        self._store, self._on_over = store.vectors, on_over
         self._inbox: SimpleQueue[Results | threading.Event] = SimpleQueue()
         self._behind: dict[Attempt, Backlog] = {}  # the longest waiting first
-        self._flushes: list[threading.Event] = []
+        self._drains: list[threading.Event] = []
+
+    def resume(self, attempt: Attempt, spec: JobSpec, context: int) -> tuple[JobSpec, list[int]]:
+        """Return the spec of the inputs that have no vector yet."""
+        if attempt.claim.attempt > 1:
+            attempt.logged = self._store.count(attempt.claim.job_id)
+            lengths = spec.input_lengths[attempt.logged :]
+            rest = spec.prompt[len(spec.prompt) - sum(lengths) :]
+            spec = replace(spec, prompt=rest, input_lengths=lengths)
+        return spec, []
 
     def deliver(self, results: Results) -> None:
         self._inbox.put(results)
 
-    def flush(self, timeout: float) -> None:
+    def drain(self, timeout: float) -> None:
         """Wait until what was delivered so far has been offered to Redis."""
         self._inbox.put(done := threading.Event())
         done.wait(timeout)
@@ -53,14 +64,14 @@ class VectorWriter:
                 is_held_up = True
             if is_held_up:
                 time.sleep(0.1)  # The engine goes on meanwhile, and its vectors wait here.
-            while self._flushes and not self._behind:
-                self._flushes.pop().set()
+            while self._drains and not self._behind:
+                self._drains.pop().set()
 
     def write(self) -> bool:
         """Take in what was delivered, and make one write. Return False if none of it had room."""
         for _ in range(self._inbox.qsize()):
             self._take(self._inbox.get())
-        self._behind = {k: v for k, v in self._behind.items() if not k.over.is_set()}
+        self._behind = {k: v for k, v in self._behind.items() if not k.is_over}
         writes = self._fitting()
         outcomes = self._store.add(list(writes.values())) if writes else []
         for (attempt, written), outcome in zip(writes.items(), outcomes, strict=True):
@@ -72,7 +83,7 @@ class VectorWriter:
 
     def _take(self, item: Results | threading.Event) -> None:
         if isinstance(item, threading.Event):
-            self._flushes.append(item)
+            self._drains.append(item)
             return
         for result in item:
             attempt = cast(Attempt, result.key)
@@ -107,8 +118,5 @@ class VectorWriter:
         if goes_on and backlog.vectors:
             self._behind[attempt] = backlog
         elif attempt.interruption or not goes_on:
-            attempt.over.set()
-        if attempt.is_suspect:
-            # With a vector it is a suspect no more, so this worker may take the next one.
-            attempt.is_suspect = False
-            self._dispatcher.send(self._route)
+            self._on_over([attempt])
+        attempt.is_cleared |= bool(count)

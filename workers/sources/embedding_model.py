@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, normalizers
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.workers.embedding.batcher import Batcher
 from tokenspool.workers.embedding.encoder import (
@@ -83,7 +82,7 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
     step_tokens = settings.step_tokens or STEP_TOKENS[device.type]
     return EmbeddingSource(
         _describe(folder, settings, recipe, encoder),
-        Offer(context, abilities=EMBEDDING_ABILITIES),
+        Offer(context, abilities=()),
         settings.concurrency or USUAL_SLOTS,
         Batcher(encoder, step_tokens, MAX_PADDING[device.type]),
         facts,
@@ -145,6 +144,7 @@ def _describe(folder: Path, settings: WorkerSettings, recipe: Recipe, encoder: E
         identity,
         weights=digest_parts(parts),
         tokenizer=tokenizer.to_str(),
+        task="embed",
         dimensions=encoder.dimensions,
     )
     return Model(name.of_embedder(settings.matryoshka), identity)

@@ -7,7 +7,7 @@ from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.engine.loading.gguf.header import parts_of, read_metadata
 from tokenspool.workers.sources.checkpoint import digest_files
-from tokenspool.workers.sources.gguf_ends import end_ids, keyed_end_ids
+from tokenspool.workers.sources.gguf_ends import end_ids
 from tokenspool.workers.sources.gguf_tokenizer import UnknownTokenizerError, build_tokenizer
 
 SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -30,7 +30,7 @@ def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
         raise StartError(f"{file} has no tokenizer in it{hint}")
     try:
         tokenizer = build_tokenizer(fields, metadata.get("general.architecture", ""), embeds)
-        tokens, eos_ids, keyed = fields["tokens"], end_ids(fields), keyed_end_ids(fields)
+        tokens, eos_ids = fields["tokens"], end_ids(fields)
         specials = {
             f"{ours}_token": tokens[number]
             for ours, theirs in SPECIAL_TOKENS.items()
@@ -47,9 +47,7 @@ def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
         raise StartError(f"the tokenizer in {file} is damaged: {first_line(error)}") from error
     return Model(
         Name(name, _chat_template(metadata), specials, defaults),
-        Identity(
-            digest_files(parts), len(tokens), eos_ids, tokenizer.to_str(), keyed_eos_ids=keyed
-        ),
+        Identity(digest_files(parts), len(tokens), eos_ids, tokenizer.to_str()),
     )
 
 

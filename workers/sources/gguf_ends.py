@@ -3,11 +3,9 @@
 from typing import Any
 
 # A file names at most three ends, and often only one. llama.cpp knows the others by their text.
-KEYED_ENDS = {
+ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>", "<|im_end|>", "<|endoftext|>"),
     *("<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
-}
-ENDS = KEYED_ENDS | {
     *("</s>", "<|flush|>", "<|calls|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
     *("<end_of_utterance>", "<|ifm|im_end|>", "<\uff5cend▁of▁sentence\uff5c>"),
 }
@@ -42,15 +40,3 @@ def end_ids(fields: dict[str, Any]) -> list[int]:
     if found & {"<|tool_response>", "<|plamo:eos|>"} or '<rfl:parameter name="' in ids:
         ends.discard(ids.get("</s>", -1))
     return sorted(ends)
-
-
-def keyed_end_ids(fields: dict[str, Any]) -> list[int]:
-    """Return the ends that count in the model's key. Stored jobs depend on it, so it never changes.
-
-    The key has the file's digest too, so it loses nothing by leaving the others out.
-    """
-    ids = {token: number for number, token in enumerate(fields["tokens"]) if token in KEYED_ENDS}
-    if "<|return|>" in ids:
-        ids.pop("<|end|>", None)
-    named = [fields.get(f"{role}_token_id", -1) for role in ("eos", "eot", "eom")]
-    return sorted({n for n in (*ids.values(), *named) if 0 <= n < len(fields["tokens"])})

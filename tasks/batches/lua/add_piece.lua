@@ -4,5 +4,5 @@ if not batch then return nil end
 local id, index = batch[take()], tonumber(take())
 if index == 0 then drop_unsettled(id) end
 if count_unsettled(id) ~= index then return nil end
-redis.call('RPUSH', key('chunks', id), take())
+call('RPUSH', key('chunks', id), take())
 return 1

@@ -1,9 +1,10 @@
 -- (nothing) -> validating.
+-- flags: none
 local id, owner, input, idempotency, fingerprint = take(), take(), take(), take(), take()
 local window, max_open, sees_all = tonumber(take()), tonumber(take()), take() == '1'
 local name = key('batch', id)
 
-if redis.call('EXISTS', name) == 1 then return {'stored', id} end
+if call('EXISTS', name) == 1 then return {'stored', id} end
 if idempotency ~= '' then
   local earlier = hash(key('idempotency', idempotency), {'fingerprint', 'ids'})
   if earlier.ids then
@@ -13,26 +14,26 @@ end
 local file = hash(key('file', input), {'owner', 'purpose'})
 if not file.owner or not (sees_all or file.owner == owner) then return {'gone'} end
 if file.purpose ~= 'batch' then return {'not_input'} end
-if redis.call('SCARD', key('open_batches', owner)) >= max_open then return {'owner_full'} end
+if call('SCARD', key('open_batches', owner)) >= max_open then return {'owner_full'} end
 local bytes = RECORD_BYTES + #table.concat(ARGV)
 local refusal = refuse_storage(owner, bytes)
 if refusal then return refusal end
 
-redis.call('HSET', name, 'status', 'validating', 'owner', owner, 'input', input, 'created', now,
+call('HSET', name, 'status', 'validating', 'owner', owner, 'input', input, 'created', now,
   'deadline', now + window, 'line', 0, 'offset', 0, unpack(ARGV, taken + 1))
 if idempotency ~= '' then
-  redis.call('HSET', name, 'idempotency', idempotency)
-  redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint, 'ids', id)
+  call('HSET', name, 'idempotency', idempotency)
+  call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint, 'ids', id)
 end
 charge_storage(owner, name, bytes)
 use_file(input, id)
 -- The files that were made from a table last as long as their batch.
-local source = redis.call('HGET', name, 'table')
+local source = call('HGET', name, 'table')
 for _, made in ipairs(source and {source, input} or {}) do
   use_file(made, id)
-  redis.call('HDEL', key('file', made), 'expires')
+  call('HDEL', key('file', made), 'expires')
 end
 catalogue('ZADD', 'batch', id, owner)
-redis.call('SADD', key('open_batches', owner), id)
-redis.call('ZADD', feeding_of(id), now, id)
+call('SADD', key('open_batches', owner), id)
+call('ZADD', FEEDING, now, id)
 return {'stored', id}

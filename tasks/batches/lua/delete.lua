@@ -1,15 +1,14 @@
 -- Erase a batch with its jobs, its results and the files that were made for it. One that is open
 -- is cancelled first. Answers whether jobs are left, for another call.
-even_when_full()
 local batch = fetch_batch(take())
 if not batch then return 0 end
-if redis.call('SISMEMBER', key('open_batches', batch.owner), batch.id) == 1 then
+if call('SISMEMBER', key('open_batches', batch.owner), batch.id) == 1 then
   -- Its feeder stops. If the caller dies, another ends it as cancelled.
-  redis.call('HDEL', batch.key, 'lease')
-  redis.call('ZADD', feeding_of(batch.id), now + LEASE_MS, batch.id)
+  call('HDEL', batch.key, 'lease')
+  call('ZADD', FEEDING, now + LEASE_MS, batch.id)
   move_batch(batch, 'cancelling')
-  local left = MAX_JOBS_PER_SCRIPT
-  for _, entry in ipairs(redis.call('HVALS', key('flight', batch.id))) do
+  local left = MAX_JOBS_PER_CALL
+  for _, entry in ipairs(call('HVALS', key('flight', batch.id))) do
     for _, id in ipairs(cjson.decode(entry).jobs) do
       local job = fetch(id)
       if job and left == 0 then return 1 end
@@ -22,8 +21,8 @@ if redis.call('SISMEMBER', key('open_batches', batch.owner), batch.id) == 1 then
   close_batch(batch, 'cancelled')
 end
 for _, id in ipairs({batch.output, batch.error, batch.table, batch.table and batch.input}) do
-  if redis.call('EXISTS', key('users', id)) == 0 then erase_listed('file', id, batch.owner) end
+  if call('EXISTS', key('users', id)) == 0 then erase_listed('file', id, batch.owner) end
 end
-if batch.idempotency then redis.call('DEL', key('idempotency', batch.idempotency)) end
+if batch.idempotency then call('DEL', key('idempotency', batch.idempotency)) end
 erase_listed('batch', batch.id, batch.owner)
 return 0

@@ -1,7 +1,6 @@
 -- Erase a file, or an unfinished upload. If a batch is using it, answer that batch's id instead.
-even_when_full()
 local id, uploader = take(), take()
-local user = redis.call('SMEMBERS', key('users', id))[1]
+local user = call('SMEMBERS', key('users', id))[1]
 if user then return user end
-erase_listed('file', id, redis.call('HGET', key('file', id), 'owner') or uploader)
+erase_listed('file', id, call('HGET', key('file', id), 'owner') or uploader)
 return nil

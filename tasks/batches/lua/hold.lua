@@ -3,7 +3,7 @@ local batch = held_batch()
 if not batch then return nil end
 if batch.status == 'cancelling' then return 'cancel' end
 if batch.overdue or tonumber(batch.deadline) <= now then
-  redis.call('HSET', batch.key, 'overdue', 1)
+  call('HSET', batch.key, 'overdue', 1)
   return 'expire'
 end
 return batch.paused and 'pause' or 'run'

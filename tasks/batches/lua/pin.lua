@@ -1,5 +1,5 @@
 -- Fix the model of the lines that name none, unless that has been done. Answers which it is.
 local batch = held_batch()
 if not batch then return nil end
-redis.call('HSETNX', batch.key, 'default_model', take())
-return redis.call('HGET', batch.key, 'default_model')
+call('HSETNX', batch.key, 'default_model', take())
+return call('HGET', batch.key, 'default_model')

@@ -2,10 +2,10 @@
 local batch = held_batch()
 if not batch then return nil end
 local flight = key('flight', batch.id)
-while taken < #ARGV do
+while has_more() do
   local line, offset, entry = take(), take(), take()
-  if pass_line(batch, line, offset) or redis.call('HEXISTS', flight, line) == 1 then
-    redis.call('HSET', flight, line, entry)
+  if pass_line(batch, line, offset) or call('HEXISTS', flight, line) == 1 then
+    call('HSET', flight, line, entry)
   end
 end
 return 1

@@ -9,33 +9,33 @@ local function write(which, text, pieces, bytes)
   local id = batch[which]
   if pieces == 0 then
     drop_unsettled(id)
-    redis.call('RPUSH', key('chunks', id), text)
+    call('RPUSH', key('chunks', id), text)
   end
-  if redis.call('HINCRBY', batch.key, which .. '_lines', 1) == 1 then
+  if call('HINCRBY', batch.key, which .. '_lines', 1) == 1 then
     add_file(id, batch.owner, batch.id .. '_' .. which .. '.jsonl', 'batch_output', 0, 0)
     use_file(id, batch.id)
   end
-  redis.call('HINCRBY', key('file', id), 'bytes', bytes)
-  redis.call('HINCRBY', key('file', id), 'chunks', math.max(1, pieces))
+  call('HINCRBY', key('file', id), 'bytes', bytes)
+  call('HINCRBY', key('file', id), 'chunks', math.max(1, pieces))
   if charge_storage(batch.owner, key('chunks', id), tonumber(bytes)) then unreserve(batch, 1) end
 end
 
 local jobs = take()
-while taken < #ARGV do
+while has_more() do
   local line, offset, which, text = take(), take(), take(), take()
   local pieces, bytes, used = tonumber(take()), take(), {take(), take(), take()}
   -- Only a call's first result has pieces. A failover may have lost some.
   if pieces > 0 and count_unsettled(batch[which]) ~= pieces then return nil end
-  if redis.call('HDEL', key('flight', batch.id), line) == 1 or pass_line(batch, line, offset) then
+  if call('HDEL', key('flight', batch.id), line) == 1 or pass_line(batch, line, offset) then
     write(which, text, pieces, bytes)
-    for i, name in ipairs(USAGE) do redis.call('HINCRBY', batch.key, name, used[i]) end
+    for i, name in ipairs(USAGE) do call('HINCRBY', batch.key, name, used[i]) end
   end
 end
 for id in jobs:gmatch('%S+') do
   local job = fetch(id)
   if job then erase(job) end
 end
-redis.call('HDEL', batch.key, 'takeovers')
+call('HDEL', batch.key, 'takeovers')
 
 local written = hash(batch.key, {'output_lines', 'error_lines'})
 if (written.output_lines or 0) + (written.error_lines or 0) >= tonumber(batch.total) then

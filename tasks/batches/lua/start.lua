@@ -6,9 +6,9 @@ if batch.status == 'validating' then
   local refusal = beyond_quota(batch.owner, total * RESERVED_LINE_BYTES)
   if refusal then return refusal end
   if charge_storage(batch.owner, batch.key, total * RESERVED_LINE_BYTES) then
-    redis.call('HSET', batch.key, 'reserved', total)
+    call('HSET', batch.key, 'reserved', total)
   end
-  redis.call('HSET', batch.key, 'total', total, 'model', take())
+  call('HSET', batch.key, 'total', total, 'model', take())
   move_batch(batch, 'in_progress')
 end
 return {'started'}

@@ -2,6 +2,6 @@
 local batch = held_batch()
 if not batch then return nil end
 local line, processes = take(), take()
-if processes == '' then redis.call('HDEL', key('suspects', batch.id), line)
-else redis.call('HSET', key('suspects', batch.id), line, processes) end
+if processes == '' then call('HDEL', key('suspects', batch.id), line)
+else call('HSET', key('suspects', batch.id), line, processes) end
 return 1

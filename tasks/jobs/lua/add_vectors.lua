@@ -1,8 +1,6 @@
 -- Store embedding jobs' next vectors; running -> completed | failed with a job's last ones.
 -- They are fields of the job's own hash, so whatever deletes or expires a job takes them too.
 -- Answers, for each job: 'stored' if its attempt goes on, 'over', or 'no_room'.
-even_when_full()
-local is_roomy
 
 local function add()
   local id, lease, after, size = take(), take(), tonumber(take()), tonumber(take())
@@ -12,22 +10,19 @@ local function add()
 
   local job = fetch(id)
   if not job or job.lease ~= lease then return 'over' end
-  local stored = tonumber(redis.call('HGET', name, 'vectors')) or 0
+  local stored = tonumber(call('HGET', name, 'vectors')) or 0
   -- Redis has lost its last writes, so another attempt must make them again.
   if after > stored then
-    requeue(job, 'released', false)
+    requeue(job, 'released')
     return 'over'
   end
   -- Short inputs make long vectors, so the jobs that wait could fill Redis many times over.
-  if stored == 0 and size > 0 then
-    if is_roomy == nil then is_roomy = not lacks_room(0) end
-    if not is_roomy then return 'no_room' end
-  end
+  if stored == 0 and size > 0 and lacks_room(0) then return 'no_room' end
   if after + size > stored then
     for number = stored + 1, after + size do
-      redis.call('HSET', name, 'vector:' .. number, ARGV[base + number - after])
+      call('HSET', name, 'vector:' .. number, ARGV[base + number - after])
     end
-    redis.call('HSET', name, 'vectors', after + size, 'strikes', 0)
+    call('HSET', name, 'vectors', after + size, 'cleared_in', job.attempts)
     if stored == 0 then count('prompt_tokens', job.model, tonumber(job.prompt_tokens)) end
   end
 
@@ -39,5 +34,5 @@ local function add()
 end
 
 local answers = {}
-while taken < #ARGV do answers[#answers + 1] = add() end
+while has_more() do answers[#answers + 1] = add() end
 return answers

@@ -1,63 +1,19 @@
 -- Log and publish jobs' new tokens; running -> completed | failed with a job's last one.
 -- A job that has filled its worker's context goes back to the queue if another has a longer one.
--- Answers, for each job, how many tokens its log has, or -1 when the attempt is over; the places,
--- from 0, of the jobs that somebody reads; and whether an entry may hold several tokens.
-even_when_full()
-local JOB, LOG, TEXT, EVENTS = key('job', ''), key('log', ''), key('text', ''), key('events', '')
-local call, unpack, floor, NOW = redis.call, unpack, math.floor, string.format('%.0f', now)
+-- Answers, for each job, how many tokens its log has, or -1 when the attempt is over; and the
+-- places, from 0, of the jobs that somebody reads.
 local any_overdue = call('ZCOUNT', key('deadlines'), '-inf', NOW) > 0
--- Until the store is upgraded, a process may be running that knows only one token an entry.
-local may_pack = tonumber(call('HGET', key('store'), 'format')) == FORMAT
-local answers, read, gaps, served, made, model, queue = {}, {}, {}, {}, 0, nil, nil
+local answers, read, gaps, made, model = {}, {}, {}, 0, nil
 
--- Take over the prompt's logprobs from stage.lua. Answers false if Redis has lost some of them.
-local function take_staged(id, bytes)
-  if bytes == '0' then return true end
-  if call('STRLEN', key('scores', id)) ~= tonumber(bytes) then return false end
-  if may_pack then
-    call('PERSIST', key('scores', id))
-  else
-    -- Format 1 has them in the job's hash.
-    call('HSET', JOB .. id, 'prompt_logprobs', call('GET', key('scores', id)))
-    call('DEL', key('scores', id))
-  end
-  return true
-end
-
-local function first_token(id, cached)
-  local known = hash(JOB .. id, {'created', 'prompt_tokens'})
-  call('HSET', JOB .. id, 'cached', cached, 'first_token_at', NOW)
-  observe('first_token', model, now - known.created, 1)
-  count('prompt_tokens', model, tonumber(known.prompt_tokens))
-  count('cached_tokens', model, tonumber(cached))
-end
-
-local function outgrow(job)
-  if not any_meets(known_offers(job.card), job) then return finish(job, 'completed', 'length') end
-  call('SADD', key('outgrown'), job.id)
-  requeue(job, 'outgrown', false)
-end
-
--- Answers how many listen.
-local function log_entry(id, number, stored, text)
+local function log_entry(id, number, stored, text, tokens, token_at)
   call('XADD', LOG .. id, '0-' .. number, 'e', stored)
   if text ~= '' then call('APPEND', TEXT .. id, text) end
-  return call('PUBLISH', EVENTS .. id, number .. ' ' .. stored)
-end
-
-local function count_tokens(name, tokens, lane, token_at, readers)
-  if readers > 0 then read[#read + 1] = #answers end
-  if not model then model, queue = unpack(call('HMGET', name, 'model', 'card')) end
-  made, served[lane] = made + tokens, (served[lane] or 0) + tokens
-  if not token_at then return end
-  local gap = floor((now - token_at) / tokens)
-  gaps[gap] = (gaps[gap] or 0) + tokens
-end
-
-local function times_out(id)
-  if not is_overdue({deadline = call('HGET', JOB .. id, 'deadline')}) then return false end
-  time_out(fetch(id))
-  return true
+  if call('PUBLISH', EVENTS .. id, number .. ' ' .. stored) > 0 then read[#read + 1] = #answers end
+  made = made + tokens
+  if token_at then
+    local gap = math.floor((now - token_at) / tokens)
+    gaps[gap] = (gaps[gap] or 0) + tokens
+  end
 end
 
 -- A job with no max_tokens is charged as it grows. It ends when its key has no more room.
@@ -75,71 +31,79 @@ local function fills_quota(id, tokens, reserved)
   return false
 end
 
--- One entry in the middle of an attempt, as nearly all are. Each field and number costs here.
+local function times_out(id)
+  if not (any_overdue and is_overdue({deadline = call('HGET', JOB .. id, 'deadline')})) then
+    return false
+  end
+  time_out(fetch(id))
+  return true
+end
+
+-- An entry in the middle of an attempt, as nearly all are. Each field and number costs here.
 local function append_plain(id, lease, after, number, stored, text)
   local name = JOB .. id
-  local holder, logged, token_at, lane, reserved = unpack(call('HMGET', name,
-    'lease', 'tokens', 'token_at', 'lane', 'reserved'))
+  local holder, logged, token_at, reserved = unpack(call('HMGET', name,
+    'lease', 'tokens', 'token_at', 'reserved'))
   if holder ~= lease then return -1 end
   if logged ~= after then return tonumber(logged) end
   local last = number + 0
-  local tokens = last - after
-  if tokens > 1 and not may_pack then return tonumber(logged) end
-  count_tokens(name, tokens, lane, token_at, log_entry(id, number, stored, text))
+  model = model or call('HGET', name, 'model')
+  log_entry(id, number, stored, text, last - after, token_at)
   call('HSET', name, 'tokens', number, 'token_at', NOW)
-  return (fills_quota(id, last, reserved) or any_overdue and times_out(id)) and -1 or last
+  return (fills_quota(id, last, reserved) or times_out(id)) and -1 or last
 end
 
-local function append(id, lease, after)
-  local size, each, held = tonumber(take()), tonumber(take()), take()
-  local cached, staged, reason, problem = take(), take(), take(), take()
-  local base, name = taken, JOB .. id
-  taken = base + 2 * size
+-- The fields that an attempt's first token sets. Where keys outnumber slots, a job's turn is a
+-- second, or ten times what it took to take the job up again.
+local function first_fields(job, cached)
+  local MIN_TURN_MS, MAX_TURN_MS, TURN_PER_DELAY = 1000, 300000, 10
+  local delay = job.attempts == '1' and 0 or now - job.attempt_at
+  local turn = math.max(MIN_TURN_MS, math.min(MAX_TURN_MS, TURN_PER_DELAY * delay))
+  local turn_ends = string.format('%d', now + turn)
+  if job.tokens ~= '0' then return {'turn_ends', turn_ends} end
+  job.cached = cached
+  observe('first_token', job.model, now - job.created, 1)
+  count('prompt_tokens', job.model, job.prompt_tokens)
+  count('cached_tokens', job.model, cached)
+  return {'turn_ends', turn_ends, 'cached', cached, 'first_token_at', NOW}
+end
 
-  local holder, logged, token_at, strikes, lane, resumed, reserved = unpack(call('HMGET', name,
-    'lease', 'tokens', 'token_at', 'strikes', 'lane', 'resumed', 'reserved'))
-  if holder ~= lease then return -1 end
-  logged = tonumber(logged)
-  local last = after + size * each
+-- Take over the prompt's logprobs from stage.lua. Answers false if Redis has lost some of them.
+local function take_staged(id, bytes)
+  if bytes == '0' then return true end
+  return call('STRLEN', key('scores', id)) == tonumber(bytes) and call('PERSIST', key('scores', id))
+end
 
-  if last > logged or after > logged then
-    -- Redis itself would allow a gap in the ids. An entry cannot be written in part.
-    if after > logged or (logged - after) % each ~= 0 or (each > 1 and not may_pack) then
-      return logged
-    end
-    if logged == 0 and not take_staged(id, staged) then return 0 end
-    local number, readers
-    for entry = (logged - after) / each + 1, size do
-      number = string.format('%d', after + entry * each)
-      readers = log_entry(id, number, ARGV[base + 2 * entry - 1], ARGV[base + 2 * entry])
-    end
-    call('HSET', name, 'tokens', number, 'held', held, 'token_at', NOW)
-    if strikes ~= '0' then call('HSET', name, 'strikes', 0) end
-    if resumed ~= '' then note_resumed(id, resumed) end
-    count_tokens(name, last - logged, lane, logged > 0 and token_at, readers)
-    if logged == 0 then first_token(id, cached) end
+local function outgrow(job)
+  if not first_to_meet(known_offers(job.queue), job) then return finish(job, 'completed', 'length') end
+  call('SADD', key('outgrown'), job.id)
+  requeue(job, 'outgrown')
+end
+
+local function append(id, lease, after, number, stored, text)
+  local held, cached, staged, reason, problem = take(), take(), take(), take(), take()
+  local job = fetch(id)
+  if not job or job.lease ~= lease then return -1 end
+  if job.tokens ~= after then return tonumber(job.tokens) end
+  if number ~= after then
+    if after == '0' and not take_staged(id, staged) then return 0 end
+    local fields = job.tokens == job.tokens_before and first_fields(job, cached) or {}
+    model, job.tokens, job.held = job.model, number, held
+    log_entry(id, number, stored, text, number - after, job.token_at)
+    call('HSET', JOB .. id, 'tokens', number, 'held', held, 'token_at', NOW, unpack(fields))
   end
-
-  if reason == 'outgrown' then outgrow(fetch(id))
-  elseif reason == 'error' then finish(fetch(id), 'failed', reason, problem)
-  elseif reason ~= '' then finish(fetch(id), 'completed', reason)
-  elseif not (fills_quota(id, last, reserved) or any_overdue and times_out(id)) then
-    return math.max(last, logged)
-  end
+  if reason == 'outgrown' then outgrow(job)
+  elseif reason == 'error' then finish(job, 'failed', reason, problem)
+  elseif reason ~= '' then finish(job, 'completed', reason)
+  elseif not (fills_quota(id, number + 0, job.reserved) or times_out(id)) then return number + 0 end
   return -1
 end
 
-while taken < #ARGV do
-  local id, lease, after, number, stored, text = unpack(ARGV, taken + 1, taken + 6)
-  if number ~= '' then
-    taken = taken + 6
-    answers[#answers + 1] = append_plain(id, lease, after, number, stored, text)
-  else
-    taken = taken + 4
-    answers[#answers + 1] = append(id, lease, tonumber(after))
-  end
+while has_more() do
+  local how = ARGV[taken + 1] == 'plain' and append_plain or append
+  taken = taken + 7
+  answers[#answers + 1] = how(unpack(ARGV, taken - 5, taken))
 end
-count('tokens', model, made)
-if queue then count_served(queue, served) end
+if model then count('tokens', model, made) end
 for gap, times in pairs(gaps) do observe('token_gap', model, gap, times) end
-return {answers, read, may_pack and 1 or 0}
+return {answers, read}

@@ -1,4 +1,3 @@
 -- queued | running -> cancelled.
-even_when_full()
 local job = fetch(take())
 if job and is_open(job) then finish(job, 'cancelled', 'cancelled') end

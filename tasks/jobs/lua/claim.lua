@@ -1,56 +1,217 @@
--- queued -> running, for the job whose turn it is among those that this worker's offer meets.
-even_when_full()
-local MAX_PASSED = 500
-local queue, worker, offer = take(), take(), parse_offer(take())
-local lease, low_slots, running = take(), tonumber(take()), key('running', worker)
+-- queued -> running, for up to `most` of the jobs that this worker's offer meets.
+--
+-- The rule for sharing: of the most urgent lanes, the one that holds fewest slots goes next, and of
+-- those the one that has waited longest. A key that more urgent jobs keep out is lent their priority
+-- after a while. Where no slot is free, the lane that is furthest above its share gives one back.
+--
+-- Answers the jobs, the leases that made way for them, and whether to ask again at once.
 
-local FIELDS = {'status', 'model', 'owner', 'priority', 'order', 'created', 'started', 'deadline',
-  'attempts', 'history', 'strikes', 'tokens'}
+-- How long more urgent jobs of other keys may keep a key from every slot, by its priority.
+local PATIENCE_MS, LENT_MS = {10000, 60000}, 10000
+local MAX_BYTES, MAX_INDEXED, MAX_SUSPECTS_SEEN = 2^20, 500, 32
 
-local function answer(job)
-  local spec = redis.call('HGET', key('job', job.id), 'spec')
-  return {job.id, job.attempts, job.priority, job.tokens, job.strikes, spec}
+local queue, worker, offer, lease = take(), take(), parse_offer(take()), take()
+-- `room` are its free slots, and `low_room` how many of them low jobs may take.
+local room, most, low_room = tonumber(take()), tonumber(take()), tonumber(take())
+local has_uncleared, may_preempt = take() == '1', take() == '1'
+local RUNNING = key('running', worker)
+local started, made_way, bytes = {}, {}, 0
+
+local FIELDS = {'status', 'model', 'owner', 'priority', 'created', 'started', 'deadline',
+  'attempts', 'history', 'crashes', 'tokens', 'spec'}
+
+-- List the jobs that wait under an offer that is new, some at a time. Answers whether that is done.
+local function is_indexed()
+  local after = call('HGET', key('indexed', queue), offer.text)
+  if after == '+inf' then return true end
+  call('ZADD', key('offers', queue), 'NX', NOW, offer.text)
+  local found = call('ZRANGEBYSCORE', key('waiting', queue), '(' .. (after or '-1'), '+inf',
+    'WITHSCORES', 'LIMIT', 0, MAX_INDEXED)
+  for i = 1, #found, 2 do
+    local job = fetch(found[i], PLACE)
+    if job and meets(offer, job) and not is_suspect(job) then
+      call('ZADD', key('lane', queue, offer.text, lane_of(job)), found[i + 1], job.id)
+    end
+  end
+  local is_done = #found < 2 * MAX_INDEXED
+  call('HSET', key('indexed', queue), offer.text, is_done and '+inf' or found[#found])
+  return is_done
 end
 
-local mine = redis.call('HGET', running, lease)
-if mine then return answer(fetch(mine, FIELDS)) end
-
-local function start(job, leaf)
-  local history, attempt = job.history, job.attempts + 1
+local function start(job, is_lent)
+  local ATTEMPTS_LISTED = 100
+  local own, attempt, history = lease .. #started, job.attempts + 1, job.history
   if attempt > ATTEMPTS_LISTED then history = history:match('\n(.*)') end
-  job.card, job.leaf, job.worker, job.attempts = queue, leaf, worker, attempt
-  take_seat(job)
   remove_waiting(job)
-  move(job, 'running', 'lease', lease, 'worker', worker, 'attempts', attempt,
-    'started', job.started or now, 'tokens_before', job.tokens, 'lane', lane_of(job),
-    'resumed', attempt == 1 and '' or now,
-    'history', history .. table.concat({worker, now, job.tokens}, ' '))
+  move(job, 'running', 'lease', own, 'worker', worker, 'attempts', string.format('%d', attempt),
+    'started', job.started or NOW, 'attempt_at', NOW, 'tokens_before', job.tokens,
+    'turn_ends', '', 'lent_at', is_lent and NOW or '',
+    'history', history .. worker .. ' ' .. NOW .. ' ' .. job.tokens)
   if not job.started then observe('queue_wait', job.model, now - job.created, 1) end
-  redis.call('HSET', running, lease, job.id)
-  redis.call('ZADD', LEASES, now + LEASE_MS, worker)
-  announce(job.id, '0', '')
-  return answer(job)
+  call('HSET', RUNNING, own, job.id .. ' ' .. lane_of(job))
+  tally(queue, lane_of(job), 'lane_slots', 1)
+  announce(job.id)
+  started[#started + 1] = {job.id, own, attempt, job.priority, job.tokens, job.crashes, job.spec}
+  bytes = bytes + #job.spec
 end
 
-if low_slots >= 0 then redis.call('HSET', key('worker', worker), 'low_slots', low_slots) end
-
--- A worker runs one suspect at a time, so that the next crash points at one job.
-local takes_suspect, refuses_low = true, false
-for _ = 1, MAX_PASSED do
-  local id, leaf = first_met(queue, offer, takes_suspect, refuses_low)
-  if not id then return nil end
+-- A waiting job that may start. One that is overdue is ended instead.
+local function startable(id)
   local job = fetch(id, FIELDS)
-  if not job or job.status ~= 'queued' then
-    redis.call('ZREM', key('waiting', queue), id)
-    remove_from_leaf(leaf, id)
-  elseif is_overdue(job) then
-    time_out(fetch(id))
-  elseif low_slots >= 0 and tonumber(job.priority) == LOW and holds(worker, 'low') >= low_slots then
-    refuses_low = true
-  elseif job.strikes ~= '0' and holds(worker, 'suspects') > 0 then
-    takes_suspect = false
-  else
-    return start(job, leaf)
+  if job and is_overdue(job) then return time_out(fetch(id)) end
+  if job then job.queue = queue end
+  return job and job.status == 'queued' and job or nil
+end
+
+-- A suspect goes first, but only once every other job aboard is cleared. Answers whether one waits.
+local function serve_suspect()
+  for _, id in ipairs(call('ZRANGE', key('suspected', queue), 0, MAX_SUSPECTS_SEEN - 1)) do
+    local place = fetch(id, PLACE)
+    if not place then call('ZREM', key('suspected', queue), id) end
+    if place and meets(offer, place) and (low_room > 0 or tonumber(place.priority) < LOW) then
+      local job = not has_uncleared and startable(id)
+      if job then start(job) end
+      return true
+    end
   end
 end
-return nil
+
+local lanes, named, most_urgent = nil, nil, LOW
+
+local function is_kept_out(lane)
+  if lane.priority == most_urgent then return false end
+  if lane.since > now + 1 then call('ZADD', key('lanes', queue), NOW, lane.name) end
+  if now - lane.since < PATIENCE_MS[lane.priority] then return false end
+  for priority = 0, LOW do
+    local own = named[priority .. lane.name:sub(2)]
+    if own and (own.slots > 0 or (priority < lane.priority and own.size > 0)) then return false end
+  end
+  return true
+end
+
+local function urgency_of(lane)
+  return lane.is_kept_out and most_urgent or lane.priority
+end
+
+-- The lane whose turn it is, among those that this worker can serve, and the id of its first job.
+local function next_lane(takes_low)
+  while true do
+    local best
+    for _, lane in ipairs(lanes) do
+      if lane.since and not lane.is_spent and (takes_low or lane.priority < LOW) then
+        local ahead = best and urgency_of(best) - urgency_of(lane)
+        if not best or ahead > 0 or (ahead == 0 and lane.slots < best.slots) then best = lane end
+      end
+    end
+    if not best then return end
+    local id = call('ZRANGE', key('lane', queue, offer.text, best.name), 0, 0)[1]
+    if id then return best, id end
+    best.is_spent = true
+  end
+end
+
+-- Answers whether the job has started.
+local function serve(lane, id)
+  local job = startable(id)
+  if not job then
+    call('ZREM', key('lane', queue, offer.text, lane.name), id)
+    return false
+  end
+  start(job, lane.is_kept_out)
+  lane.slots, lane.is_kept_out = lane.slots + 1, false
+  if lane.priority == LOW then low_room = low_room - 1 end
+  return true
+end
+
+local function has_room_elsewhere(job)
+  for _, other in ipairs(workers_with_room(queue, 8)) do
+    local may_refuse = other.low_slots and tonumber(job.priority) == LOW
+    if other.id ~= worker and not may_refuse and meets(other.offer, job) then return true end
+  end
+end
+
+-- The ids of this worker's jobs in a lane, the youngest last.
+local function running_in(lane)
+  if not memo.running then
+    memo.running = {}
+    for _, entry in ipairs(call('HVALS', RUNNING)) do
+      local id, name = entry:match('^(%S+) (.*)$')
+      table.insert(within(memo.running, name), id)
+    end
+    for _, ids in pairs(memo.running) do table.sort(ids) end
+  end
+  return memo.running[lane.name] or {}
+end
+
+-- The youngest job here that a lane owes to `asker`. Where they differ by only one slot, they take
+-- turns: the asker must hold none, and the job must have had its turn.
+local function owed_job(giver, asker)
+  local MAX_TURN_MS = 600000
+  local lead = giver.priority - urgency_of(asker)
+  local is_owed = lead > 0 or (lead == 0 and giver.slots > asker.slots + 1)
+  if not is_owed and (lead < 0 or asker.slots > 0 or giver == asker) then return end
+  local ids = running_in(giver)
+  for place = #ids, 1, -1 do
+    local times = hash(JOB .. ids[place], {'turn_ends', 'lent_at'})
+    local left = (tonumber(times.turn_ends) or now + 1) - now
+    local is_lent = math.abs(now - (tonumber(times.lent_at) or 0)) < LENT_MS
+    if not is_lent and (is_owed or left <= 0 or left > MAX_TURN_MS) then
+      return fetch(table.remove(ids, place))
+    end
+  end
+end
+
+-- Have one of this worker's jobs give its slot to `asker`. Answers whether one did.
+local function make_way(asker)
+  local givers = {}
+  for _, lane in ipairs(lanes) do
+    local frees_room = asker.priority < LOW or low_room > 0 or lane.priority == LOW
+    if lane.slots > 0 and frees_room then givers[#givers + 1] = lane end
+  end
+  table.sort(givers, function(a, b)
+    return a.priority > b.priority or (a.priority == b.priority and a.slots > b.slots)
+  end)
+  for _, giver in ipairs(givers) do
+    local job = owed_job(giver, asker)
+    if job then
+      made_way[#made_way + 1] = job.lease
+      requeue(job, 'preempted')
+      giver.slots, giver.is_spent = giver.slots - 1, true
+      if giver.priority == LOW then low_room = low_room + 1 end
+      return true
+    end
+  end
+end
+
+local function fill_free_slots()
+  local passed = 0
+  while #started < math.min(room, most) do
+    local lane, id = next_lane(low_room > 0)
+    if not lane then return false end
+    passed = passed + (serve(lane, id) and 0 or 1)
+    if bytes > MAX_BYTES or passed == MAX_JOBS_PER_CALL then return true end
+  end
+end
+
+local function take_back_slots()
+  while #made_way < MAX_JOBS_PER_CALL and bytes <= MAX_BYTES do
+    local lane, id = next_lane(true)
+    local job = lane and fetch(id, PLACE)
+    local can_start_here = #started < room + #made_way and (low_room > 0 or lane and lane.priority < LOW)
+    if not job or can_start_here or has_room_elsewhere(job) or not make_way(lane) then return false end
+    serve(lane, id)
+  end
+  return true
+end
+
+local again, is_held_up = not is_indexed(), false
+if not again then is_held_up = room > 0 and serve_suspect() end
+if not (again or is_held_up) then
+  lanes, named = read_lanes(queue)
+  for _, lane in ipairs(lanes) do most_urgent = math.min(most_urgent, lane.priority) end
+  for _, lane in ipairs(lanes) do lane.is_kept_out = lane.since and is_kept_out(lane) end
+  again = fill_free_slots() or (may_preempt and #lanes > 1 and take_back_slots())
+end
+if #started > 0 then call('ZADD', LEASES, now + LEASE_MS, worker) end
+call('ZADD', key('free', queue), 'XX', is_held_up and 0 or room - #started + #made_way, worker)
+return {started, made_way, again and 1 or 0}

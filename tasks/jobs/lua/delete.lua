@@ -1,5 +1,4 @@
 -- Cancel a job and erase everything of it. Answers whether there was one.
-even_when_full()
 local job = fetch(take())
 if not job then return 0 end
 erase(job)

@@ -1,21 +1,29 @@
--- A job as one consistent picture: its place in the queue, what it needs that no live worker
--- offers, its text, and the fields asked for.
-local job = fetch(take(), NEEDS)
-if not job then return nil end
-local unmet, offers = {}, job.status == 'queued' and job.leaf and live_offers(job.card)
-if offers and not any_meets(offers, job) then
-  unmet = {context_needed(job), job.needs}
+-- Jobs, each as one consistent picture: the fields asked for, its text, its place in the queue, and
+-- what it needs that no live worker offers. It may answer fewer jobs than it was asked for.
+-- flags: no-writes
+local MAX_BYTES = 2^20
+local fields, found, bytes = {}, {}, 0
+for i = 1, tonumber(take()) do fields[i] = take() end
+local STATUS, IS_LARGE = 1, 2
+
+local function unmet_by(offers, job)
+  if first_to_meet(offers, job) then return {} end
+  local unmet = {context_needed(job), job.needs}
   for _, offer in ipairs(offers) do unmet[#unmet + 1] = offer.text end
+  return unmet
 end
--- These never change, and a large one is read far sooner by a plain command.
-local fields, MOST_BYTES = {unpack(ARGV, 2)}, 256 * 1024
-for i, field in ipairs(fields) do
-  local may_be_large = field == 'request' or field == 'view'
-  if may_be_large and redis.call('HSTRLEN', key('job', job.id), field) > MOST_BYTES then
-    fields[i] = ''
-  end
+
+local function get(id)
+  local values = call('HMGET', JOB .. id, 'status', 'is_large', unpack(fields))
+  if not values[STATUS] then return {} end
+  -- These never change, and a large one is read far sooner by a plain command.
+  local large = values[IS_LARGE] and {} or call('HMGET', JOB .. id, 'request', 'view')
+  local text = call('GET', TEXT .. id) or ''
+  bytes = bytes + #text + #(large[1] or '') + #(large[2] or '')
+  if values[STATUS] ~= 'queued' then return {values, large, text, 0, {}} end
+  local job = fetch(id, PLACE)
+  return {values, large, text, position_of(job), unmet_by(live_offers(job.queue), job)}
 end
-return {
-  position_of(job), unmet, redis.call('GET', key('text', job.id)) or '',
-  redis.call('HMGET', key('job', job.id), unpack(fields)),
-}
+
+while has_more() and bytes < MAX_BYTES do found[#found + 1] = get(take()) end
+return found

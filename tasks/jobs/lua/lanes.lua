@@ -1,17 +1,14 @@
--- Shared: whose turn it is. A lane holds one key's jobs of one priority in one queue.
+-- Shared: the jobs that wait in a queue. A lane is one key's jobs of one priority.
 --
--- A lane's weight is its priority, then the slots that it holds plus its lead: the tokens that it
--- has had beyond the other lanes. `turns:QUEUE` has the lanes that wait and `holders:QUEUE` those
--- that hold slots, both by weight. The lightest gets the next slot, and the heaviest gives one up.
+-- `waiting:QUEUE` has them all, by priority and age. Each offer has the jobs that it meets again,
+-- in `lane:QUEUE:OFFER:LANE`, so a claim never passes over one. Suspects wait in `suspected:QUEUE`
+-- instead. `lanes:QUEUE` says since when each lane has waited for a slot.
 
 local LOW = 2
--- A slot weighs as much as a lead of this many tokens.
-local SLOT = 128
-local PRIORITY_WEIGHT = 2^25
--- The low bits of a score in `turns` put lanes of one weight in the order in which they came.
-local TICKETS = 2^26
--- How often shares.lua turns tokens into leads.
-local SETTLE_MS = 500
+-- A waiting job's score is its priority times this, plus its place in the order of submits.
+local BAND = 1e13
+-- After so many crashes in a row a job is a suspect, and runs apart from others.
+local CRASHES_OF_A_SUSPECT = 2
 
 local function lane_of(job)
   return job.priority .. '-' .. job.owner
@@ -21,103 +18,141 @@ local function priority_of(lane)
   return tonumber(lane:sub(1, 1))
 end
 
--- By how much a lane must outweigh one that waits, to owe it a slot. A margin keeps the slot from
--- going straight back. A key that has just come does not wait for that.
-local function tolerance(is_new, held)
-  return is_new and SLOT or SLOT * (1.5 + held / 16)
+local function is_suspect(job)
+  return tonumber(job.crashes) >= CRASHES_OF_A_SUSPECT
 end
 
-local function delete_shares(queue)
-  redis.call('DEL', key('leads', queue), key('served', queue), key('carried', queue),
-    key('shares', queue))
+local function score_of(job)
+  return string.format('%d', job.priority * BAND + job.order)
 end
 
--- Give a lane its place in `turns` and `holders`, after its jobs or its lead have changed.
--- A caller that has just set the lead gives it.
-local function weigh_lane(queue, lane, order, lead)
-  local turns, holders = key('turns', queue), key('holders', queue)
-  local held = redis.call('ZCARD', key('seats', queue, lane))
-  local waits = redis.call('EXISTS', key('lane', queue, lane)) == 1
-  local weight = priority_of(lane) * PRIORITY_WEIGHT + held * SLOT
-    + (lead or redis.call('HGET', key('leads', queue), lane) or 0)
-  if waits then
-    local ticket = (redis.call('ZSCORE', turns, lane) or order or 0) % TICKETS
-    redis.call('ZADD', turns, weight * TICKETS + ticket, lane)
-  else
-    redis.call('ZREM', turns, lane)
+-- Count more or fewer jobs of a lane, in `lane_sizes` if they wait or in `lane_slots` if they run.
+local function tally(queue, lane, which, change)
+  local changes = within(within(within(memo, 'tallies'), queue), lane)
+  changes[which] = (changes[which] or 0) + change
+end
+
+local function write_tally(name, lane, change)
+  local count = call('HINCRBY', name, lane, change)
+  if count <= 0 then call('HDEL', name, lane) end
+  return count
+end
+
+local function write_tallies()
+  for queue, lanes in pairs(memo.tallies or {}) do
+    local since = key('lanes', queue)
+    for lane, changes in pairs(lanes) do
+      if changes.lane_sizes then
+        if write_tally(key('lane_sizes', queue), lane, changes.lane_sizes) > 0
+        then call('ZADD', since, 'NX', NOW, lane)
+        else call('ZREM', since, lane) end
+      end
+      if changes.lane_slots then
+        write_tally(key('lane_slots', queue), lane, changes.lane_slots)
+        -- It has just had a slot, so it goes behind a lane that came in this very millisecond too.
+        call('ZADD', since, 'XX', NOW .. '.5', lane)
+      end
+    end
   end
-  if held > 0 then redis.call('ZADD', holders, weight, lane)
-  else redis.call('ZREM', holders, lane) end
-  if held == 1 or not waits then redis.call('ZREM', key('starving', queue), lane) end
-  if held == 0 and not waits and redis.call('EXISTS', turns, holders) == 0 then
-    delete_shares(queue)
+  memo.tallies = nil
+end
+table.insert(at_end, write_tallies)
+
+local function add_waiting(job)
+  local queue, lane, score = job.queue, lane_of(job), score_of(job)
+  call('ZADD', key('waiting', queue), score, job.id)
+  table.insert(within(within(memo, 'arrived'), queue), job)
+  if is_suspect(job) then return call('ZADD', key('suspected', queue), score, job.id) end
+  for _, offer in ipairs(known_offers(queue)) do
+    if meets(offer, job) then call('ZADD', key('lane', queue, offer.text, lane), score, job.id) end
   end
+  tally(queue, lane, 'lane_sizes', 1)
 end
 
--- A lane's running jobs sort by worker and then by age, so a worker's youngest is found at once.
-local function seat_of(job)
-  return job.worker .. string.format(' %015.0f ', job.order) .. job.id
-end
-
--- Count a job among its lane's slots. A start costs a token, so lanes alternate before any is made.
-local function take_seat(job)
-  local lane, leads = lane_of(job), key('leads', job.card)
-  local lead = redis.call('ZCARD', key('turns', job.card)) > 1
-    and redis.call('HINCRBY', leads, lane, 1)
-  if not lead then redis.call('HSETNX', leads, lane, 1) end
-  redis.call('ZADD', key('seats', job.card, lane), 0, seat_of(job))
-  weigh_lane(job.card, lane, nil, lead)
-end
-
-local function leave_seat(job)
-  local lane = lane_of(job)
-  if redis.call('ZREM', key('seats', job.card, lane), seat_of(job)) == 1 then
-    weigh_lane(job.card, lane)
+local function remove_waiting(job)
+  local queue, lane = job.queue, lane_of(job)
+  if call('ZREM', key('waiting', queue), job.id) == 0 then return end
+  if is_suspect(job) then return call('ZREM', key('suspected', queue), job.id) end
+  for _, offer in ipairs(known_offers(queue)) do
+    call('ZREM', key('lane', queue, offer.text, lane), job.id)
   end
+  tally(queue, lane, 'lane_sizes', -1)
 end
 
--- Note the tokens that each lane has had, unless one is alone. shares.lua turns them into leads.
-local function count_served(queue, tokens)
-  if redis.call('HLEN', key('leads', queue)) < 2 then return end
-  for lane, made in pairs(tokens) do redis.call('HINCRBY', key('served', queue), lane, made) end
-end
-
--- A job that was taken up again has made a token. What that took is the price of a change of
--- turns, so its worker changes none for long enough to keep that price small.
-local function note_resumed(id, since)
-  local PAUSE_PER_DELAY, MAX_PAUSE_MS = 15, 300000
-  local worker = key('worker', redis.call('HGET', key('job', id), 'worker'))
-  local calm_until = now + math.min(MAX_PAUSE_MS, PAUSE_PER_DELAY * (now - since))
-  local known = hash(worker, {'slots', 'calm_until'})
-  if known.slots and calm_until > tonumber(known.calm_until or 0) then
-    redis.call('HSET', worker, 'calm_until', calm_until)
+-- The lanes that wait or hold slots: each has its `size`, its `slots` and `since` when it waits.
+-- Answers them as a list, those that have waited longest first, and by name.
+local function read_lanes(queue)
+  write_tallies()
+  local lanes, named = {}, {}
+  local function fill(field, found)
+    for i = 1, #found, 2 do
+      local name = found[i]
+      if not named[name] then
+        named[name] = {name = name, priority = priority_of(name), size = 0, slots = 0}
+        lanes[#lanes + 1] = named[name]
+      end
+      named[name][field] = tonumber(found[i + 1])
+    end
   end
-  redis.call('HSET', key('job', id), 'resumed', '')
+  fill('since', call('ZRANGE', key('lanes', queue), 0, -1, 'WITHSCORES'))
+  fill('size', call('HGETALL', key('lane_sizes', queue)))
+  fill('slots', call('HGETALL', key('lane_slots', queue)))
+  return lanes, named
 end
 
--- The lane that is lent a slot, since more urgent jobs of another key have kept it from all.
--- Answers its name, and how many slots it holds.
-local function guest_lane(queue)
-  local guest = redis.call('HGET', key('shares', queue), 'guest')
-  return guest, guest and redis.call('ZCARD', key('seats', queue, guest))
-end
-
--- A job's place among the waiting, if slots came free one by one and no running job ended.
-local lanes_read = {}
-local function place_in_turns(job)
-  local queue, own = job.card, lane_of(job)
-  local rank = redis.call('ZRANK', key('lane', queue, own), job.id)
-  local lanes = lanes_read[queue] or redis.call('ZRANGE', key('turns', queue), 0, -1, 'WITHSCORES')
-  lanes_read[queue] = lanes
-  local step, priority, place = (SLOT + 1) * TICKETS, priority_of(own), rank + 1
-  local score = redis.call('ZSCORE', key('turns', queue), own) + rank * step
-  for i = 1, #lanes, 2 do
-    local lane, ahead = lanes[i], math.ceil((score - lanes[i + 1]) / step)
-    if ahead <= 0 or priority_of(lane) > priority then break end
-    if lane ~= own then
-      lanes[lane] = lanes[lane] or redis.call('ZCARD', key('lane', queue, lane))
-      place = place + (priority_of(lane) < priority and lanes[lane] or math.min(lanes[lane], ahead))
+-- A waiting job's place, if slots came free one by one and no running job ended.
+local function position_of(job)
+  if job.status ~= 'queued' then return 0 end
+  local queue, known = job.queue, within(memo, 'lanes')
+  known[queue] = known[queue] or {read_lanes(queue)}
+  local lanes, own = known[queue][1], known[queue][2][lane_of(job)]
+  local offer = #lanes > 1 and first_to_meet(known_offers(queue), job)
+  local rank = offer and call('ZRANK', key('lane', queue, offer.text, lane_of(job)), job.id)
+  if not rank then return (call('ZRANK', key('waiting', queue), job.id) or 0) + 1 end
+  local place, wins_ties = rank + 1, 1
+  for _, lane in ipairs(lanes) do
+    if lane == own then
+      wins_ties = 0
+    elseif lane.priority < own.priority then
+      place = place + lane.size
+    elseif lane.priority == own.priority then
+      place = place + math.max(0, math.min(lane.size, own.slots + rank - lane.slots + wins_ties))
     end
   end
   return place
+end
+
+-- Up to `most` of the workers that have free slots, those with most first.
+local function workers_with_room(queue, most)
+  local found = call('ZREVRANGEBYSCORE', key('free', queue), '+inf', 1, 'WITHSCORES', 'LIMIT', 0, most)
+  local workers = {}
+  for i = 1, #found, 2 do
+    local worker = hash(key('worker', found[i]), {'offer', 'low_slots'})
+    worker.id, worker.free, worker.promised = found[i], tonumber(found[i + 1]), 0
+    if worker.offer then workers[#workers + 1], worker.offer = worker, parse_offer(worker.offer) end
+  end
+  return workers
+end
+
+-- Share out the jobs that have come to wait in this call among the workers' free slots. Answers
+-- each worker that is to get a Celery message, with how many jobs it is to claim.
+local function messages_to_send()
+  local MAX_WORKERS, messages = 32, {}
+  for queue, jobs in pairs(memo.arrived or {}) do
+    local workers = workers_with_room(queue, math.min(MAX_WORKERS, #jobs + 3))
+    for _, job in ipairs(#workers > 0 and jobs or {}) do
+      local best
+      for _, worker in ipairs(workers) do
+        if worker.free > (best and best.free or 0) and meets(worker.offer, job) then best = worker end
+      end
+      if best then best.free, best.promised = best.free - 1, best.promised + 1 end
+    end
+    for _, worker in ipairs(workers) do
+      if worker.promised > 0 then
+        call('ZADD', key('free', queue), worker.free, worker.id)
+        messages[#messages + 1] = {worker.id, worker.promised}
+      end
+    end
+  end
+  return messages
 end

@@ -1,12 +1,15 @@
--- running -> queued, for attempts that a worker gives up. Answers how many it still held.
-even_when_full()
-local worker, why, released = take(), take(), 0
-while taken < #ARGV do
-  local id = redis.call('HGET', key('running', worker), take())
-  local job = id and fetch(id)
+-- running -> queued, for attempts that a worker gives up.
+-- Answers how many it still held, and the Celery messages to send.
+local queue, worker, why, released = take(), take(), take(), 0
+-- Others are to take them.
+call('ZREM', key('free', queue), worker)
+while has_more() do
+  local lease = take()
+  local entry = call('HGET', key('running', worker), lease)
+  local job = entry and running_job(worker, lease, entry)
   if job then
-    requeue(job, why, why == 'worker_failed')
+    requeue(job, why)
     released = released + 1
   end
 end
-return released
+return {released, messages_to_send()}

@@ -1,17 +1,19 @@
 -- The request, metadata and text of as many of these jobs as fit in one answer. A part that is too
 -- long to search comes as ''.
+-- flags: no-writes
 local MAX_PART_BYTES, MAX_ANSWER_BYTES = 2 ^ 20, 2 ^ 19
 local found, bytes = {}, 0
 
 local function part(length, read, ...)
-  local size = redis.call(length, ...)
+  local size = call(length, ...)
   if size == 0 or size > MAX_PART_BYTES then return '' end
   bytes = bytes + size
-  return redis.call(read, ...)
+  return call(read, ...)
 end
 
-for i, id in ipairs(ARGV) do
-  found[i] = {
+while has_more() do
+  local id = take()
+  found[#found + 1] = {
     part('HSTRLEN', 'HGET', key('job', id), 'request'),
     part('HSTRLEN', 'HGET', key('job', id), 'metadata'),
     part('STRLEN', 'GET', key('text', id)),

@@ -1,94 +1,124 @@
--- (nothing) -> queued, for all of a request's jobs or none.
--- Answers the outcome, the ids, and how many Celery messages each offer is to get.
--- The jobs come 'whole', or their fields are 'staged'. Before staging, 'check' only refuses.
-local mode, queue, owner, idempotency, fingerprint = take(), take(), take(), take(), take()
-local max_queued, max_open, bytes = tonumber(take()), tonumber(take()), 0
+-- (nothing) -> queued, for the jobs of several requests: of each request, all or none.
+-- Answers each request's outcome, and the Celery messages to send.
+-- A request's jobs come 'whole', or their fields are 'staged'. Before staging, 'check' only refuses.
+-- flags: none
 
-local jobs, ids = {}, {}
-while taken < #ARGV do
-  local job = {id = take(), priority = take(), timeout = tonumber(take()), fields = {}}
-  job.needs, job.context, job.prompt_tokens = take(), take(), take()
-  job.bytes, job.token_bytes, job.reserved, job.size = take(), take(), take(), tonumber(take())
-  bytes = bytes + job.bytes
-  for j = 1, mode == 'whole' and 2 * job.size or 0 do job.fields[j] = take() end
-  jobs[#jobs + 1], ids[#ids + 1] = job, job.id
-end
-ids = table.concat(ids, ' ')
-
-if redis.call('EXISTS', key('job', jobs[1].id)) == 1 then return {'repeat', ids, {}} end
-if idempotency ~= '' then
-  local earlier = hash(key('idempotency', idempotency), {'fingerprint', 'ids'})
-  if earlier.ids then
-    return earlier.fingerprint == fingerprint and {'repeat', earlier.ids, {}} or {'key_reused'}
+local function take_request()
+  local request = {mode = take(), queue = take(), owner = take(), idempotency = take(),
+    fingerprint = take(), max_queued = tonumber(take()), max_open = tonumber(take()),
+    bytes = 0, reserved = 0}
+  local ids = {}
+  for i = 1, tonumber(take()) do
+    local job = {id = take(), kind = take(), priority = take(), timeout = tonumber(take()),
+      needs = take(), context = take(), prompt_tokens = take(), has_link = take() == '1',
+      bytes = take(), token_bytes = take(), reserved = take(), fields = tonumber(take()),
+      queue = request.queue, owner = request.owner, tokens = 0, crashes = 0}
+    job.first_field = taken + 1
+    if request.mode == 'whole' then taken = taken + 2 * job.fields end
+    job.last_field = taken
+    request.bytes = request.bytes + job.bytes
+    request.reserved = request.reserved + job.token_bytes * job.reserved
+    request[i], ids[i] = job, job.id
   end
+  request.ids = table.concat(ids, ' ')
+  return request
 end
-
-local asked = #jobs
 
 -- Others cannot fill a key's own part of the queue: the limit, divided among the keys that wait.
-local function is_within_share()
-  local seen, keys, own = {[owner] = true}, 1, asked
-  for _, lane in ipairs(redis.call('ZRANGE', key('turns', queue), 0, -1)) do
-    local whose = lane:sub(3)
-    if whose == owner then own = own + redis.call('ZCARD', key('lane', queue, lane)) end
-    if not seen[whose] then seen[whose], keys = true, keys + 1 end
+local function is_within_share(request)
+  local seen, keys, own = {[request.owner] = true}, 1, #request
+  for _, lane in ipairs((read_lanes(request.queue))) do
+    local whose = lane.name:sub(3)
+    if whose == request.owner then own = own + lane.size end
+    if lane.size > 0 and not seen[whose] then seen[whose], keys = true, keys + 1 end
   end
-  return keys > 1 and own <= math.max(1, max_queued / keys)
+  return keys > 1 and own <= math.max(1, request.max_queued / keys)
 end
 
-local model = is_served(queue)
-if not model then return {'model_gone'} end
-if max_queued >= 0 and count_waiting(queue) + asked > max_queued
-    and not is_within_share() then
-  return {'queue_full'}
-end
-if max_open >= 0 and asked + redis.call('ZCARD', key('index', owner, 'queued'))
-    + redis.call('ZCARD', key('index', owner, 'running')) > max_open then
-  return {'owner_full'}
-end
-local reserved = 0
-for _, job in ipairs(jobs) do reserved = reserved + job.token_bytes * job.reserved end
-local no_room = lacks_room(mode == 'staged' and 0 or bytes)
-local refusal = beyond_quota(owner, bytes + reserved) or (no_room and {no_room})
-if refusal or mode == 'check' then return refusal or {'admitted'} end
-for _, job in ipairs(mode == 'staged' and jobs or {}) do
-  if redis.call('HLEN', key('unsubmitted', job.id)) ~= job.size then
-    return {'staged_lost', 'Redis lost part of a job while it was being stored'}
+local function refusal_of(request)
+  local queue, owner = request.queue, request.owner
+  if request.idempotency ~= '' then
+    local earlier = hash(key('idempotency', request.idempotency), {'fingerprint', 'ids'})
+    if earlier.ids then
+      return earlier.fingerprint == request.fingerprint and {'repeat', earlier.ids} or {'key_reused'}
+    end
+  end
+  if call('EXISTS', JOB .. request[1].id) == 1 then return {'repeat', request.ids} end
+  local known = within(memo, 'queues')
+  known[queue] = known[queue] or {model = is_served(queue), size = call('ZCARD', key('waiting', queue))}
+  if not known[queue].model then return {'model_gone'} end
+  if request.max_queued >= 0 and known[queue].size + #request > request.max_queued
+      and not is_within_share(request) then
+    return {'queue_full'}
+  end
+  if request.max_open >= 0 and #request + call('ZCARD', key('index', owner, 'queued'))
+      + call('ZCARD', key('index', owner, 'running')) > request.max_open then
+    return {'owner_full'}
+  end
+  local refusal = beyond_quota(owner, request.bytes + request.reserved)
+  local no_room = not refusal and lacks_room(request.mode == 'staged' and 0 or request.bytes)
+  if refusal or no_room then return refusal or {no_room} end
+  for _, job in ipairs(request.mode == 'staged' and request or {}) do
+    if call('HLEN', key('unsubmitted', job.id)) ~= job.fields then
+      return {'staged_lost', 'Redis lost part of a job while it was being stored'}
+    end
   end
 end
 
-for i, job in ipairs(jobs) do
-  local name = key('job', job.id)
-  if mode == 'staged' then
-    redis.call('RENAME', key('unsubmitted', job.id), name)
-    redis.call('PERSIST', name)
+-- A job's part of a conversation gets a key of its own, since later jobs may need it for longer.
+local function add_link(job)
+  local name, link = key('link', job.id), hash(JOB .. job.id, {'follows', 'items'})
+  call('HDEL', JOB .. job.id, 'items')
+  call('HSET', name, 'follows', link.follows, 'items', link.items, 'has_job', 1, 'followers', 0,
+    'owner', job.owner)
+  charge_storage(job.owner, JOB .. job.id, -#link.items)
+  charge_storage(job.owner, name, #link.items)
+  if call('EXISTS', key('link', link.follows)) == 1 then
+    call('HINCRBY', key('link', link.follows), 'followers', 1)
   end
-  job.card, job.owner, job.order = queue, owner, redis.call('HINCRBY', key('store'), 'order', 1)
-  job.tokens, job.strikes = 0, 0
-  redis.call('HSET', name, 'card', queue, 'model', model, 'owner', owner, 'order', job.order,
-    'priority', job.priority, 'created', now, 'attempts', 0, 'history', '', 'strikes', 0,
-    'tokens', 0, 'cached', 0, 'held', '""', 'needs', job.needs, 'context', job.context,
-    unpack(job.fields))
-  if charge_storage(owner, name, job.bytes + job.token_bytes * job.reserved) then
-    redis.call('HSET', name, 'token_bytes', job.token_bytes, 'reserved', job.reserved)
+end
+
+local function store(job, model, is_staged)
+  local name = JOB .. job.id
+  if is_staged then
+    call('RENAME', key('unsubmitted', job.id), name)
+    call('PERSIST', name)
+    call('HSET', name, 'is_large', 1)
+  end
+  memo.order = (memo.order or call('HGET', key('store'), 'sequence') or 0) + 1
+  job.order = string.format('%d', memo.order)
+  move(job, 'queued', 'kind', job.kind, 'queue', job.queue, 'model', model, 'owner', job.owner,
+    'order', job.order, 'priority', job.priority, 'created', NOW, 'attempts', '0', 'history', '',
+    'crashes', '0', 'tokens', '0', 'cached', '0', 'held', '""', 'needs', job.needs,
+    'context', job.context, 'prompt_tokens', job.prompt_tokens,
+    unpack(ARGV, job.first_field, job.last_field))
+  if charge_storage(job.owner, name, job.bytes + job.token_bytes * job.reserved) then
+    call('HSET', name, 'token_bytes', job.token_bytes, 'reserved', job.reserved)
   end
   if job.timeout > 0 then
-    redis.call('HSET', name, 'deadline', now + job.timeout)
-    redis.call('ZADD', key('deadlines'), now + job.timeout, job.id)
+    call('HSET', name, 'deadline', now + job.timeout)
+    call('ZADD', key('deadlines'), now + job.timeout, job.id)
   end
-  if i == 1 and idempotency ~= '' then
-    redis.call('HSET', name, 'idempotency', idempotency)
-    redis.call('HSET', key('idempotency', idempotency), 'fingerprint', fingerprint, 'ids', ids)
-  end
-  add_link(job)
-  enqueue(job)
+  if job.has_link then add_link(job) end
+  add_waiting(job)
 end
-count('jobs_submitted', model, #jobs)
 
-local messages = {}
-for _, offer in ipairs(known_offers(queue)) do
-  local met = 0
-  for _, job in ipairs(jobs) do met = met + (meets(offer, job) and 1 or 0) end
-  if met > 0 then messages[#messages + 1] = {route_of(queue, offer), met} end
+local function submit(request)
+  local refusal = refusal_of(request)
+  if refusal or request.mode == 'check' then return refusal or {'admitted'} end
+  local queue = memo.queues[request.queue]
+  for _, job in ipairs(request) do store(job, queue.model, request.mode == 'staged') end
+  if request.idempotency ~= '' then
+    call('HSET', JOB .. request[1].id, 'idempotency', request.idempotency)
+    call('HSET', key('idempotency', request.idempotency), 'fingerprint', request.fingerprint,
+      'ids', request.ids)
+  end
+  queue.size = queue.size + #request
+  count('jobs_submitted', queue.model, #request)
+  return {'stored', request.ids}
 end
-return {'stored', ids, messages}
+
+local outcomes = {}
+while has_more() do outcomes[#outcomes + 1] = submit(take_request()) end
+if memo.order then call('HSET', key('store'), 'sequence', string.format('%d', memo.order)) end
+return {outcomes, messages_to_send()}

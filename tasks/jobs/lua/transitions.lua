@@ -1,20 +1,28 @@
--- Shared: the steps that a job's changes of state are made of. Its field `card` names its queue.
+-- Shared: the steps that a job's changes of state are made of.
 
-local STRIKES = 3
-local ATTEMPTS_LISTED = 100
+-- An attempt that makes so many tokens, or any vector, clears its job of the crashes before it.
+local CLEARING_TOKENS = 8
+local MAX_CRASHES = 4
 -- Each worker, by when all its leases lapse.
 local LEASES = key('leaseholders')
--- Redis serves nobody else during a script, so none changes the state of more jobs than this.
-local MAX_JOBS_PER_SCRIPT = 25
+-- Redis serves nobody else during a call, so none ends or requeues more jobs than this unasked.
+local MAX_JOBS_PER_CALL = 25
+local JOB, LOG, TEXT, EVENTS = key('job', ''), key('log', ''), key('text', ''), key('events', '')
 
 local STATE = {
-  'status', 'card', 'model', 'owner', 'priority', 'order', 'created', 'deadline', 'retention',
-  'lease', 'worker', 'attempts', 'history', 'strikes', 'tokens', 'tokens_before', 'prompt_tokens',
-  'cached', 'held', 'idempotency', 'needs', 'context', 'leaf', 'follows', 'token_bytes', 'reserved',
+  'status', 'kind', 'queue', 'model', 'owner', 'priority', 'order', 'created', 'deadline',
+  'retention', 'lease', 'worker', 'attempts', 'history', 'crashes', 'cleared_in', 'tokens',
+  'tokens_before', 'token_at', 'attempt_at', 'prompt_tokens', 'cached', 'held', 'idempotency',
+  'needs', 'context', 'follows', 'token_bytes', 'reserved', 'webhook',
+}
+-- What `meets` and `position_of` read of a job.
+local PLACE = {
+  'status', 'kind', 'queue', 'owner', 'priority', 'order', 'crashes', 'needs', 'context',
+  'prompt_tokens', 'tokens',
 }
 
 local function fetch(id, fields)
-  local job = hash(key('job', id), fields or STATE)
+  local job = hash(JOB .. id, fields or STATE)
   job.id = id
   return job.status and job or nil
 end
@@ -26,42 +34,30 @@ end
 -- Ids sort by time, so an index needs no score.
 local function index(verb, id, owner, status)
   local name = key('index', owner == '' and '*' or owner, status)
-  if verb == 'ZADD' then redis.call(verb, name, 0, id) else redis.call(verb, name, id) end
+  if verb == 'ZADD' then call(verb, name, '0', id) else call(verb, name, id) end
   if owner ~= '' then index(verb, id, '', status) end
 end
 
-local function announce(id, number, event)
-  redis.call('PUBLISH', key('events', id), number .. ' ' .. event)
-end
-
--- Those who wait only for the end have a channel of their own, so tokens cost them nothing.
-local function log_end(id, number, event)
-  redis.call('XADD', key('log', id), '0-' .. number, 'e', event)
-  announce(id, number, event)
-  redis.call('PUBLISH', key('end', id), number .. ' ' .. event)
+-- Tell a job's readers to look at it again.
+local function announce(id)
+  call('PUBLISH', EVENTS .. id, '0 ')
 end
 
 -- The arguments after `status` are more fields to set, and their values.
 local function move(job, status, ...)
   if job.status then index('ZREM', job.id, job.owner, job.status) end
   index('ZADD', job.id, job.owner, status)
-  redis.call('HSET', key('job', job.id), 'status', status, ...)
+  call('HSET', JOB .. job.id, 'status', status, ...)
   job.status = status
 end
 
-local function enqueue(job)
-  move(job, 'queued')
-  add_waiting(job)
-end
-
-local function close_attempt(job, why)
-  redis.call('ZREM', key('leases'), job.id) -- where a worker of format 1 has its own
-  redis.call('HDEL', key('running', job.worker), job.lease)
-  redis.call('HDEL', key('job', job.id), 'lease', 'lane', 'resumed', 'prompt_progress')
-  leave_seat(job)
-  local ending = table.concat({'', now, job.tokens, why}, ' ')
-  redis.call('HSET', key('job', job.id), 'history', job.history .. ending .. '\n')
-  job.lease = nil
+-- Take a job from its worker, or out of its queue. The caller then stores its lease and history.
+local function let_go(job, why)
+  if job.status == 'queued' then return remove_waiting(job) end
+  if call('HDEL', key('running', job.worker), job.lease) == 1 then
+    tally(job.queue, lane_of(job), 'lane_slots', -1)
+  end
+  job.history = job.history .. ' ' .. NOW .. ' ' .. job.tokens .. ' ' .. why .. '\n'
 end
 
 local function failure(code, message)
@@ -70,110 +66,107 @@ end
 
 local MODEL_REMOVED = failure('model_removed', 'The model was removed before this job could end.')
 
--- A job's part of a conversation gets a key of its own, since later jobs may need it for longer.
-local function add_link(job)
-  local id = job.id
-  local link = hash(key('job', id), {'follows', 'items'})
-  if not link.items then return end
-  redis.call('HDEL', key('job', id), 'items')
-  redis.call('HSET', key('link', id), 'follows', link.follows, 'items', link.items,
-    'has_job', 1, 'followers', 0, 'owner', job.owner)
-  charge_storage(job.owner, key('job', id), -#link.items)
-  charge_storage(job.owner, key('link', id), #link.items)
-  if redis.call('EXISTS', key('link', link.follows)) == 1 then
-    redis.call('HINCRBY', key('link', link.follows), 'followers', 1)
-  end
-  -- Until the store is upgraded, a process that knows no links may delete or expire the job.
-  if tonumber(redis.call('HGET', key('store'), 'format')) ~= FORMAT then
-    redis.call('SADD', key('unchecked_links'), id)
-  end
-end
-
--- Delete a link and those before it that nothing else holds. The reaper ends a long chain.
-local links_left = 200
+-- Delete a link of a conversation, and those before it that nothing else holds. The reaper ends a
+-- long chain.
 local function drop_links(id)
-  local link = hash(key('link', id), {'follows', 'followers', 'has_job'})
+  local MAX_LINKS_PER_CALL, FIELDS = 200, {'follows', 'followers', 'has_job', 'owner'}
+  local link = hash(key('link', id), FIELDS)
   while link.followers == '0' and not link.has_job do
-    if links_left == 0 then return redis.call('SADD', key('loose_links'), id) end
-    links_left = links_left - 1
-    free_storage(redis.call('HGET', key('link', id), 'owner') or '', key('link', id))
-    redis.call('DEL', key('link', id))
+    memo.links = (memo.links or 0) + 1
+    if memo.links > MAX_LINKS_PER_CALL then return call('SADD', key('loose_links'), id) end
+    free_storage(link.owner or '', key('link', id))
+    call('DEL', key('link', id))
     id = link.follows
-    if redis.call('EXISTS', key('link', id)) == 0 then return end
-    redis.call('HINCRBY', key('link', id), 'followers', -1)
-    link = hash(key('link', id), {'follows', 'followers', 'has_job'})
+    if call('EXISTS', key('link', id)) == 0 then return end
+    call('HINCRBY', key('link', id), 'followers', -1)
+    link = hash(key('link', id), FIELDS)
   end
 end
 
 local function release_link(id)
-  if redis.call('HDEL', key('link', id), 'has_job') == 1 then drop_links(id) end
+  if call('HDEL', key('link', id), 'has_job') == 1 then drop_links(id) end
 end
 
-local function keys_of(job)
-  local names = {key('job', job.id), key('log', job.id), key('text', job.id),
-    key('scores', job.id)}
-  if job.idempotency then names[#names + 1] = key('idempotency', job.idempotency) end
-  return names
+local function expiry_entry_of(job)
+  return job.id .. ' ' .. job.status .. ' ' .. job.owner
 end
 
+-- Nothing of a job can be read without its hash. The reaper deletes the rest.
 local function expire_at(job, expires)
-  for _, name in ipairs(keys_of(job)) do redis.call('PEXPIREAT', name, expires) end
-  if job.reserved then look_again(job.owner, key('job', job.id), expires) end
-  redis.call('ZADD', key('expiry'), expires, table.concat({job.id, job.status, job.owner}, ' '))
+  call('PEXPIREAT', JOB .. job.id, expires)
+  if job.idempotency then call('PEXPIREAT', key('idempotency', job.idempotency), expires) end
+  if job.reserved then look_again(job.owner, JOB .. job.id, expires) end
+  call('ZADD', key('expiry'), expires, expiry_entry_of(job))
+end
+
+local function delete_keys(id)
+  call('UNLINK', JOB .. id, LOG .. id, TEXT .. id, key('scores', id))
+  note_erasure()
 end
 
 -- A delivery holds all that its event needs, since it may outlive its job or batch.
 local function notify(subject, id, status, reason)
   local found = hash(subject, {'webhook', 'metadata', 'owner'})
   if not found.webhook then return end
-  redis.call('HSET', key('delivery', id), 'subject', subject, 'webhook', found.webhook,
-    'created', now, 'status', status, 'reason', reason, 'metadata', found.metadata,
-    'owner', found.owner)
+  call('HSET', key('delivery', id), 'subject', subject, 'webhook', found.webhook, 'created', NOW,
+    'status', status, 'reason', reason, 'metadata', found.metadata, 'owner', found.owner)
   charge_storage(found.owner, key('delivery', id), RECORD_BYTES + #found.webhook + #found.metadata)
-  redis.call('ZADD', key('deliveries'), now, id)
+  call('ZADD', key('deliveries'), NOW, id)
 end
 
-local function finish(job, status, reason, problem)
-  if job.lease then close_attempt(job, reason == 'timeout' and reason or status) end
-  remove_waiting(job)
-  redis.call('ZREM', key('deadlines'), job.id)
-  move(job, status)
-  local expires = now + job.retention
-  redis.call('HSET', key('job', job.id), 'finished', now, 'expires', expires,
-    'finish_reason', reason, 'error', problem or 'null')
-  log_end(job.id, job.tokens + 1, table.concat({
-    '{"status":"', status, '","finish_reason":"', reason, '","text":', job.held,
-    ',"usage":{"prompt_tokens":', job.prompt_tokens, ',"completion_tokens":', job.tokens,
-    ',"cached_tokens":', job.cached, '},"error":', problem or 'null', '}',
-  }))
-  notify(key('job', job.id), job.id, status, reason)
+local function count_end(job)
+  count('jobs_' .. job.status, job.model, 1)
+  within(memo, 'used')[job.queue] = true
+  table.insert(within(memo, 'ended'), job.id)
+  if job.owner == '' then return end
+  local usage = key('usage', job.owner)
+  add_to(usage, 'jobs', 1)
+  add_to(usage, 'prompt_tokens', job.attempts ~= '0' and job.prompt_tokens or 0)
+  add_to(usage, 'completion_tokens', job.tokens)
+end
+
+-- Those who wait only for an end share one channel, so tokens cost them nothing.
+table.insert(at_end, function()
+  if not memo.ended then return end
+  call('PUBLISH', key('ends'), table.concat(memo.ended, ' '))
+  for queue in pairs(memo.used) do call('ZADD', key('models'), 'XX', 'GT', NOW, queue) end
+end)
+
+-- The arguments after `problem` are more fields to set, and their values.
+local function finish(job, status, reason, problem, ...)
+  local id, expires = job.id, string.format('%d', now + job.retention)
+  let_go(job, reason == 'timeout' and reason or status)
+  if job.deadline then call('ZREM', key('deadlines'), id) end
+  move(job, status, 'lease', '', 'history', job.history, 'finished', NOW, 'expires', expires,
+    'finish_reason', reason, 'error', problem or 'null', ...)
+  local number = string.format('%d', job.tokens + 1)
+  local event = '{"status":"' .. status .. '","finish_reason":"' .. reason .. '","text":' .. job.held
+    .. ',"usage":{"prompt_tokens":' .. job.prompt_tokens .. ',"completion_tokens":' .. job.tokens
+    .. ',"cached_tokens":' .. job.cached .. '},"error":' .. (problem or 'null') .. '}'
+  call('XADD', LOG .. id, '0-' .. number, 'e', event)
+  call('PUBLISH', EVENTS .. id, number .. ' ' .. event)
+  if job.webhook then notify(JOB .. id, id, status, reason) end
   -- Only a worker needs the prompt, which repeats the whole conversation.
-  if job.follows then redis.call('HDEL', key('job', job.id), 'spec') end
+  if job.follows then call('HDEL', JOB .. id, 'spec') end
   expire_at(job, expires)
-  redis.call('ZADD', key('models'), 'XX', 'GT', now, job.card)
   if job.reserved then
-    charge_storage(job.owner, key('job', job.id), (job.tokens - job.reserved) * job.token_bytes)
+    charge_storage(job.owner, JOB .. id, (job.tokens - job.reserved) * job.token_bytes)
   end
-  count('jobs_' .. status, job.model, 1)
-  if job.owner ~= '' then
-    local usage, started = key('usage', job.owner), job.attempts ~= '0'
-    redis.call('HINCRBY', usage, 'jobs', 1)
-    redis.call('HINCRBY', usage, 'prompt_tokens', started and job.prompt_tokens or 0)
-    redis.call('HINCRBY', usage, 'completion_tokens', job.tokens)
-  end
+  count_end(job)
 end
 
 -- Leave nothing of a job. One that is still open gets no end, so nothing is counted or sent.
 local function discard(job)
-  if job.lease then close_attempt(job, 'released') end
-  remove_waiting(job)
-  redis.call('ZREM', key('deadlines'), job.id)
+  if is_open(job) then
+    let_go(job, 'released')
+    call('ZREM', key('deadlines'), job.id)
+  end
   index('ZREM', job.id, job.owner, job.status)
-  redis.call('ZREM', key('expiry'), table.concat({job.id, job.status, job.owner}, ' '))
-  free_storage(job.owner, key('job', job.id))
-  redis.call('UNLINK', unpack(keys_of(job)))
-  release_link(job.id)
-  note_erasure()
+  call('ZREM', key('expiry'), expiry_entry_of(job))
+  if job.reserved then free_storage(job.owner, JOB .. job.id) end
+  if job.idempotency then call('DEL', key('idempotency', job.idempotency)) end
+  if job.follows then release_link(job.id) end
+  delete_keys(job.id)
 end
 
 local function erase(job)
@@ -191,29 +184,43 @@ local function time_out(job)
     failure('timeout', 'The job did not end within its timeout of ' .. seconds .. ' s.'))
 end
 
--- An attempt that went down with its worker before making a token is a strike against its job.
-local function requeue(job, why, blamed)
-  close_attempt(job, why)
+-- A crash counts against each job aboard whose attempt had not cleared it. Those that come to run
+-- apart have then had their last crashes to themselves.
+local function requeue(job, why)
+  local is_cleared = job.tokens - job.tokens_before >= CLEARING_TOKENS
+    or job.cleared_in == job.attempts
+  local is_crash = why == 'worker_lost' or why == 'worker_failed'
+  job.crashes = is_cleared and 0 or job.crashes + (is_crash and 1 or 0)
   count('attempts_' .. why, job.model, 1)
-  if blamed and job.tokens == job.tokens_before then
-    job.strikes = redis.call('HINCRBY', key('job', job.id), 'strikes', 1)
+  let_go(job, why)
+  move(job, 'queued', 'lease', '', 'history', job.history, 'crashes', job.crashes,
+    'prompt_progress', '')
+  if job.crashes >= MAX_CRASHES then
+    return finish(job, 'failed', 'error', failure('too_many_attempts', 'Its worker or engine died'
+      .. ' or hung in ' .. MAX_CRASHES .. ' attempts in a row, so the job itself is the likely cause.'))
   end
-  if tonumber(job.strikes) >= STRIKES then
-    return finish(job, 'failed', 'error', failure('too_many_attempts', 'Its worker died or hung in '
-      .. STRIKES .. ' attempts that made no token, so the job itself is the likely cause.'))
-  end
-  if not is_served(job.card) then return finish(job, 'failed', 'error', MODEL_REMOVED) end
-  enqueue(job)
-  announce(job.id, 0, '')
+  if not is_served(job.queue) then return finish(job, 'failed', 'error', MODEL_REMOVED) end
+  add_waiting(job)
+  announce(job.id)
 end
 
 -- Fail up to `most` of a queue's waiting jobs, and answer how many.
 local function fail_waiting(queue, most, problem)
-  local ids = redis.call('ZRANGE', key('waiting', queue), 0, most - 1)
+  local ids = call('ZRANGE', key('waiting', queue), 0, most - 1)
   for _, id in ipairs(ids) do
     local job = fetch(id)
     if job then finish(job, 'failed', 'error', problem) end
-    redis.call('ZREM', key('waiting', queue), id)
+    call('ZREM', key('waiting', queue), id)
   end
   return #ids
+end
+
+-- An entry of `running:WORKER` is a job's id and its lane. Answers the job, unless that is gone.
+local function running_job(worker, lease, entry)
+  local id, lane = entry:match('^(%S+) (.*)$')
+  local job = fetch(id)
+  if job and job.lease == lease then return job end
+  call('HDEL', key('running', worker), lease)
+  local queue = call('HGET', key('worker', worker), 'queue')
+  if queue then tally(queue, lane, 'lane_slots', -1) end
 end

@@ -6,46 +6,46 @@
 local RECORD_BYTES = 1024
 
 local function quota_of(owner)
-  return owner ~= '' and tonumber(redis.call('HGET', key('usage', owner), 'max_storage'))
-end
-
-local function set_quota(record)
-  local id, most = record:match('^{"id":"([%w_]+)"'), record:match('"max_storage":(%d+)}$')
-  if most then redis.call('HSET', key('usage', id), 'max_storage', most) end
+  if owner == '' then return false end
+  local known = within(memo, 'quotas')
+  if known[owner] == nil then
+    known[owner] = tonumber(call('HGET', key('usage', owner), 'max_storage')) or false
+  end
+  return known[owner]
 end
 
 local function look_again(owner, name, at)
-  if quota_of(owner) then redis.call('ZADD', key('stored', owner), 'XX', at, name) end
+  if quota_of(owner) then call('ZADD', key('stored', owner), 'XX', at, name) end
 end
 
 -- Count `bytes` more, or fewer, for something that the key keeps. Answers whether it has a quota.
 local function charge_storage(owner, name, bytes)
   if not quota_of(owner) then return false end
   bytes = string.format('%d', bytes)
-  redis.call('HINCRBY', key('sizes', owner), name, bytes)
-  redis.call('HINCRBY', key('usage', owner), 'stored_bytes', bytes)
-  redis.call('ZADD', key('stored', owner), 'NX', now + 600000, name)
+  call('HINCRBY', key('sizes', owner), name, bytes)
+  call('HINCRBY', key('usage', owner), 'stored_bytes', bytes)
+  call('ZADD', key('stored', owner), 'NX', now + 600000, name)
   return true
 end
 
 local function free_storage(owner, name)
-  local bytes = owner ~= '' and redis.call('HGET', key('sizes', owner), name)
+  local bytes = owner ~= '' and call('HGET', key('sizes', owner), name)
   if not bytes then return end
-  redis.call('HINCRBY', key('usage', owner), 'stored_bytes', string.format('%d', 0 - bytes))
-  redis.call('HDEL', key('sizes', owner), name)
-  redis.call('ZREM', key('stored', owner), name)
+  call('HINCRBY', key('usage', owner), 'stored_bytes', string.format('%d', 0 - bytes))
+  call('HDEL', key('sizes', owner), name)
+  call('ZREM', key('stored', owner), name)
 end
 
 -- Answers the key's bytes, after taking off some of what has expired.
 local function storage_used(owner)
   local stored = key('stored', owner)
-  for _, name in ipairs(redis.call('ZRANGEBYSCORE', stored, '-inf', now, 'LIMIT', 0, 500)) do
-    local expires = redis.call('PEXPIRETIME', name)
+  for _, name in ipairs(call('ZRANGEBYSCORE', stored, '-inf', now, 'LIMIT', 0, 500)) do
+    local expires = call('PEXPIRETIME', name)
     if expires == -1 then expires = now + 600000 end
-    if expires > now then redis.call('ZADD', stored, expires, name)
+    if expires > now then call('ZADD', stored, expires, name)
     else free_storage(owner, name) end
   end
-  return tonumber(redis.call('HGET', key('usage', owner), 'stored_bytes') or 0)
+  return tonumber(call('HGET', key('usage', owner), 'stored_bytes') or 0)
 end
 
 -- Answers the refusal if the key may not keep `bytes` more, or false.

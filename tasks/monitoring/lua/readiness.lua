@@ -1,3 +1,3 @@
 -- Answers why new work would be refused, if it would, and the workers' troubles.
-even_when_full() -- As a write, it fails wherever a submit would.
-return {lacks_room(0), redis.call('ZRANGEBYSCORE', key('troubles'), now, '+inf')}
+-- It counts as a write, so it fails wherever a submit would.
+return {lacks_room(0), call('ZRANGEBYSCORE', key('troubles'), now, '+inf')}

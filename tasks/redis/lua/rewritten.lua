@@ -1,3 +1,2 @@
 -- The append-only file has been rewritten without the text of so many erasures.
-even_when_full()
-redis.call('HINCRBY', key('store'), 'erasures', 0 - take())
+call('HINCRBY', key('store'), 'erasures', 0 - take())

@@ -1,5 +1,4 @@
 -- pending -> delivered | failed, or pending until the next try. Answers which.
-even_when_full()
 local DAY_MS = 24 * 3600 * 1000
 local id, try, status, pause_ms, problem = take(), take(), take(), tonumber(take()), take()
 local delivery = hash(key('delivery', id), {'subject', 'created', 'tries', 'receiver', 'owner'})
@@ -7,21 +6,21 @@ local delivery = hash(key('delivery', id), {'subject', 'created', 'tries', 'rece
 if not delivery.subject or (delivery.tries ~= try and status ~= 'delivered') then return nil end
 
 for _, tries in ipairs(delivery.receiver and tries_of(delivery.receiver) or {}) do
-  redis.call('ZREM', tries, id)
+  call('ZREM', tries, id)
 end
 local last_chance, next_try = delivery.created + DAY_MS, 'null'
 if status == 'pending' and now >= last_chance then status = 'failed' end
 if status == 'pending' then
   local due = math.min(now + pause_ms, last_chance)
-  redis.call('ZADD', key('deliveries'), due, id)
+  call('ZADD', key('deliveries'), due, id)
   next_try = string.format('%.3f', due / 1000)
 else
-  redis.call('ZREM', key('deliveries'), id)
-  redis.call('DEL', key('delivery', id))
+  call('ZREM', key('deliveries'), id)
+  call('DEL', key('delivery', id))
   free_storage(delivery.owner or '', key('delivery', id))
 end
-if redis.call('EXISTS', delivery.subject) == 1 then
-  redis.call('HSET', delivery.subject, 'delivery', table.concat({
+if call('EXISTS', delivery.subject) == 1 then
+  call('HSET', delivery.subject, 'delivery', table.concat({
     '{"status":"', status, '","attempts":', delivery.tries, ',"last_error":', problem,
     ',"last_attempt_at":', string.format('%.3f', now / 1000), ',"next_attempt_at":', next_try, '}',
   }))

@@ -1,19 +1,18 @@
 -- Take deliveries that are due, from each receiver in turn. One whose try is never reported comes
 -- due again.
-even_when_full()
 local AT_A_TIME = 500
 local most, try_ms, room, deliveries = tonumber(take()), tonumber(take()), tonumber(take()), {}
 local receivers = key('delivery_receivers')
 
-for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('deliveries'), '-inf', now, 'LIMIT', 0,
+for _, id in ipairs(call('ZRANGEBYSCORE', key('deliveries'), '-inf', now, 'LIMIT', 0,
     AT_A_TIME)) do
   local found = hash(key('delivery', id), {'webhook', 'owner'})
-  redis.call('ZREM', key('deliveries'), id)
+  call('ZREM', key('deliveries'), id)
   if found.webhook then
     local host = (found.webhook:match('://([^/?#"]*)') or ''):reverse():match('^[^@]*'):reverse()
     local receiver = (found.owner or '') .. ' ' .. host:lower()
-    redis.call('ZADD', key('deliveries_due', receiver), 'NX', now, id)
-    redis.call('ZADD', receivers, 'NX', now, receiver)
+    call('ZADD', key('deliveries_due', receiver), 'NX', now, id)
+    call('ZADD', receivers, 'NX', now, receiver)
   end
 end
 
@@ -22,8 +21,8 @@ end
 local function has_share(receiver)
   local under_way = 0
   for _, tries in ipairs(tries_of(receiver)) do
-    redis.call('ZREMRANGEBYSCORE', tries, '-inf', now)
-    under_way = under_way + redis.call('ZCARD', tries)
+    call('ZREMRANGEBYSCORE', tries, '-inf', now)
+    under_way = under_way + call('ZCARD', tries)
   end
   return under_way < room - #deliveries
 end
@@ -32,26 +31,26 @@ local function start_try(receiver, id)
   local name = key('delivery', id)
   local found = hash(name, {'webhook', 'status', 'reason', 'metadata', 'created'})
   if not found.webhook then return end
-  redis.call('HSET', name, 'receiver', receiver)
-  redis.call('ZADD', key('deliveries'), now + try_ms, id)
+  call('HSET', name, 'receiver', receiver)
+  call('ZADD', key('deliveries'), now + try_ms, id)
   for _, tries in ipairs(tries_of(receiver)) do
-    redis.call('ZADD', tries, now + try_ms, id)
-    redis.call('PEXPIREAT', tries, now + try_ms)
+    call('ZADD', tries, now + try_ms, id)
+    call('PEXPIREAT', tries, now + try_ms)
   end
-  deliveries[#deliveries + 1] = {id, redis.call('HINCRBY', name, 'tries', 1), found.webhook,
+  deliveries[#deliveries + 1] = {id, call('HINCRBY', name, 'tries', 1), found.webhook,
     found.status, found.reason, found.metadata, found.created}
 end
 
-local turns, place = redis.call('ZRANGE', receivers, 0, AT_A_TIME - 1), 1
+local turns, place = call('ZRANGE', receivers, 0, AT_A_TIME - 1), 1
 while turns[place] and #deliveries < most and place <= AT_A_TIME do
   local receiver = turns[place]
   local due = key('deliveries_due', receiver)
-  redis.call('ZADD', receivers, 'XX', now + 1, receiver)
+  call('ZADD', receivers, 'XX', now + 1, receiver)
   if has_share(receiver) then
-    local id = redis.call('ZPOPMIN', due)[1]
+    local id = call('ZPOPMIN', due)[1]
     if id then start_try(receiver, id) end
-    if redis.call('EXISTS', due) == 1 then turns[#turns + 1] = receiver
-    else redis.call('ZREM', receivers, receiver) end
+    if call('EXISTS', due) == 1 then turns[#turns + 1] = receiver
+    else call('ZREM', receivers, receiver) end
   end
   place = place + 1
 end

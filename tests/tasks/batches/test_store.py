@@ -6,7 +6,8 @@ from tokenspool.tasks.batches.lease import BatchLease, Entry, LeaseLostError, Re
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.batches.store import Batches, NewBatch
 from tokenspool.tasks.errors import FileGoneError, OwnerFullError, RedisFullError
-from tokenspool.tasks.jobs.store import JOBS_PER_CALL, Admission
+from tokenspool.tasks.jobs.store import JOBS_PER_CALL
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.redis.client import RedisClient
 
 

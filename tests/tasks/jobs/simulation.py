@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tests.store_bench import Bench, stored_tokens
 from tokenspool.tasks.jobs.leases import Append, Claim
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Offer
 
 STEP = 0.25

@@ -9,7 +9,7 @@ from tests.store_bench import Bench
 from tests.tasks.jobs.simulation import STEP, TOKENS_PER_STEP, Simulation
 from tokenspool.tasks.errors import QueueFullError
 from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.redis.client import key
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.store_bench import Bench
 from tokenspool.tasks.jobs.spec import ABILITIES, BASIC_FIELDS, PRIORITIES, JobSpec
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Offer
 
 

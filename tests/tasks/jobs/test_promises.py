@@ -18,7 +18,7 @@ from tests.store_bench import Bench
 from tokenspool.tasks.errors import QueueFullError
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.spec import PRIORITIES
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.redis.client import key
 
 MAX_QUEUED = 4

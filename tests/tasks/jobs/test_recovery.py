@@ -5,7 +5,8 @@ import pytest
 from tests.store_bench import Bench, SteppedClient, reap
 from tokenspool.tasks.jobs.leases import BEATS_PER_COMPARISON
 from tokenspool.tasks.jobs.reaper import Reaper
-from tokenspool.tasks.jobs.store import JOBS_PER_CALL, Admission
+from tokenspool.tasks.jobs.store import JOBS_PER_CALL
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.monitoring.overview import read_overview
 from tokenspool.tasks.redis.client import key
 from tokenspool.tasks.webhooks.webhook import Webhook

@@ -9,7 +9,8 @@ from tokenspool.tasks.errors import KeyReusedError, ModelGoneError, OwnerFullErr
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.leases import Append
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import EVENTS_PER_PAGE, JOBS_PER_SCAN, Admission
+from tokenspool.tasks.jobs.store import EVENTS_PER_PAGE, JOBS_PER_SCAN
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.redis.client import key
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError, RedisAwayError
-from tokenspool.tasks.jobs.store import Admission
-from tokenspool.tasks.jobs.submits import MAX_SCRIPTED_BYTES, Submission
+from tokenspool.tasks.jobs.submits import MAX_SCRIPTED_BYTES, Admission, Submission
 from tokenspool.tasks.redis.client import key
 
 LARGE = {"prompt": "é" * (MAX_SCRIPTED_BYTES + 1)}

@@ -7,7 +7,7 @@ from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES, JobSpec
 from tokenspool.tasks.jobs.vectors import NewVectors
 from tokenspool.tasks.models.catalog import ModelLoadingError, WrongTaskError
 from tokenspool.tasks.models.model import Offer
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 EMBEDDER = model_of("embedder", dimensions=2)
 # No text encoding could hold these.

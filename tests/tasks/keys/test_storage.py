@@ -6,7 +6,7 @@ from tokenspool.tasks.batches.store import Batches, NewBatch
 from tokenspool.tasks.errors import StorageFullError
 from tokenspool.tasks.jobs.job import Link
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.keys.store import ApiKey
 from tokenspool.tasks.redis.records import compact
 from tokenspool.tasks.webhooks.deliveries import Deliveries

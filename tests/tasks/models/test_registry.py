@@ -6,7 +6,7 @@ import pytest
 
 from tests.store_bench import MODEL, OFFER, Bench, model_of
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
     ModelLoadingError,

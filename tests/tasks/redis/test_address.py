@@ -5,7 +5,7 @@ from benchmarks.rig import free_port
 from tests.scripted_worker import undisturbed
 from tokenspool.errors import StartError
 from tokenspool.tasks.redis.address import RedisAddress
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from tests.store_bench import Bench
 from tokenspool.errors import StartError
 from tokenspool.tasks.errors import DiskFullError, RedisAwayError, RedisFullError
 from tokenspool.tasks.jobs.store import Store
-from tokenspool.tasks.redis.client import ACL, connect, key
+from tokenspool.tasks.redis.client import ACL, key
+from tokenspool.tasks.start import connect
 
 
 def test_a_full_redis_refuses_new_jobs_and_lets_the_others_end(real_bench, server):

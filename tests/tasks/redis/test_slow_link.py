@@ -7,7 +7,7 @@ from benchmarks.rig import wait_for
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 @pytest.mark.slow

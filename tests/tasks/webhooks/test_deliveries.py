@@ -1,4 +1,4 @@
-from tokenspool.tasks.jobs.store import Admission
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.webhooks.deliveries import Deliveries
 from tokenspool.tasks.webhooks.webhook import Webhook
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.deployment import Deployment
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 NAMES = count()
 

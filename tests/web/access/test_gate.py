@@ -13,7 +13,7 @@ from tests.deployment import logged, text_of
 from tests.scripted_worker import say, undisturbed
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 PUBLIC = {"/health", "/ready", "/", "/client.js", "/page/<name>"}
 PUBLIC |= {"/v2/health/live", "/v2/health/ready", "/openapi.json"}

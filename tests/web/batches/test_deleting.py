@@ -3,7 +3,7 @@
 from benchmarks.rig import wait_for
 from tests.batching import create, ended, lines_of, open_jobs
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 def start_table(http, content, **fields):

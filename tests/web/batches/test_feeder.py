@@ -17,7 +17,7 @@ from tests.batching import (
 from tests.deployment import SHORT_LEASE
 from tests.scripted_worker import undisturbed
 from tokenspool.tasks.jobs.store import Store
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ from tests.batching import ENDS, lines_of
 from tests.deployment import SHORT_LEASE, Deployment
 from tokenspool.tasks.batches.files import Files, Upload
 from tokenspool.tasks.batches.store import Batches, NewBatch
-from tokenspool.tasks.jobs.store import Admission
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.start import connect
 from tokenspool.web.batches.processor import HEAVY_TOKENS
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from tests.scripted_worker import TOKENIZER, undisturbed
 from tests.tiny_models import BOS_ID
 from tokenspool.tasks.jobs.store import Store
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.web.jobs.request import JobRequest
 from tokenspool.web.request.body import MAX_BODY_BYTES
 

@@ -10,7 +10,7 @@ from tests.deployment import SHORT_LEASE, Deployment
 from tests.scripted_embedder import CONTEXT, DIMENSIONS, TOKENIZER, numbers_for
 from tokenspool import AsyncClient, Client, JobFailedError
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 TEXTS = ["a cat", "once upon a time there lived a dog", "", "hello world", "a cat"]
 TOKENS = sum(len(TOKENIZER.encode(text)) for text in TEXTS)

@@ -12,7 +12,7 @@ from tests.deployment import SHORT_LEASE, take_tokens, text_of
 from tests.scripted_worker import TOKENIZER, undisturbed
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 ADMIN = {"Authorization": "Bearer admin"}
 

@@ -13,7 +13,8 @@ from tests.web.openai.clients import (
     response_events,
     user,
 )
-from tokenspool.tasks.redis.client import connect, key
+from tokenspool.tasks.redis.client import key
+from tokenspool.tasks.start import connect
 
 PATH = "/v1/responses"
 

@@ -19,7 +19,7 @@ from tests.deployment import Deployment
 from tests.scripted_worker import scripted_model
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.web.app import create_app
 from tokenspool.web.openapi.operations import OPERATIONS
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.scripted_worker import say
 from tests.web.page.using import answer, button, send, use_key
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from tests.web.page.using import (
     until_more_text,
 )
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 MARKUP = '<img src=x onerror="document.title=1"><b>é 😀</b>\n\n  </div><script>1</script>'
 

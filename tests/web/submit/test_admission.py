@@ -9,7 +9,7 @@ from tests.scripted_worker import scripted_model, undisturbed
 from tokenspool.tasks.models.catalog import CHOOSE_DEFAULT
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.redis.broker import Dispatcher
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 ONE_SLOT = ("--concurrency", "1")
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.rig import wait_for
 from tests.deployment import Deployment
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 pytestmark = pytest.mark.slow
 

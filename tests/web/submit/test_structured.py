@@ -5,7 +5,7 @@ import pytest
 from tests import batching
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.keys.store import Keys
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 from tokenspool.web.submit.structured import (
     MAX_HEADER_CHARACTERS,
     ResponseFormat,

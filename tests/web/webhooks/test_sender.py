@@ -12,8 +12,9 @@ from tests.receiver import SECRET, Receiver
 from tests.scripted_worker import scripted_model
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.store import Admission, Store
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.start import connect
 from tokenspool.tasks.webhooks.webhook import Webhook
 
 AUTHORITY = trustme.CA()

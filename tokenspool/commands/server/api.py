@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     monkey.patch_all()
     from tokenspool.commands.server.keyless import check_keys, with_kept_key
-    from tokenspool.tasks.redis.durability import connect_to_serve
+    from tokenspool.tasks.start import connect_to_serve
     from tokenspool.web.server import Server, allow_open_files
 
     configure_logging("api", settings.log_level, settings.log_format)

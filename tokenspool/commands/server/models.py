@@ -11,7 +11,6 @@ from tokenspool.commands.client.console import local_time, tell, write, write_js
 from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.server.store_access import add_store_options, open_store
 from tokenspool.errors import StartError
-from tokenspool.tasks.format1.bridge import bridge
 from tokenspool.tasks.models.catalog import ModelChoiceError
 from tokenspool.tasks.models.registry import ModelInUseError, Registry
 
@@ -92,7 +91,6 @@ def run(arguments: argparse.Namespace) -> int:
             act(ApiAdmin(client), arguments)
         return 0
     with open_store(arguments) as redis:
-        bridge(redis)
         try:
             act(RedisAdmin(Registry(redis)), arguments)
         except (ModelChoiceError, ModelInUseError) as error:
@@ -133,10 +131,9 @@ def _default(admin: Admin, arguments: argparse.Namespace) -> None:
 
 
 def _row(model: dict[str, Any]) -> list[str]:
-    """Make a table's row. A server of an earlier release sends fewer fields."""
     return [
         model["id"],
-        "yes" if model.get("default") else "",
-        *(f"{model.get(name, 0):,}" for name in ("workers", "max_model_len", "queued")),
-        "now" if model["workers"] else local_time(model.get("served_at")),
+        "yes" if model["default"] else "",
+        *(f"{model[name]:,}" for name in ("workers", "max_model_len", "queued")),
+        "now" if model["workers"] else local_time(model["served_at"]),
     ]

@@ -11,7 +11,8 @@ from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.settings import ProcessSettings
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.redis.client import RedisClient, connect
+from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.tasks.start import connect
 
 
 def add_store_options(parser: argparse.ArgumentParser) -> None:

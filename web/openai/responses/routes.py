@@ -114,7 +114,7 @@ def _events_of(
 
 def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Response:
     hangup = admit_reader() if body.get("stream") else None
-    [job_id], is_repeat, _ = accept(queue, [job], body)
+    [job_id], is_repeat = accept(queue, [job], body)
     if hangup:
         return _stream(job_id, job.view, -1, hangup)
     # It was stored, so it is accepted, whatever happens to Redis now.

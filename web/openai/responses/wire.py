@@ -32,12 +32,6 @@ CONTENT_OF = {
     "reasoning": "reasoning_text",
     "function_call": "function_call_arguments",
 }
-# For the responses that were stored without these.
-UNLESS_SHOWN = {
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0.0),
-    **dict.fromkeys(("max_tool_calls", "safety_identifier", "prompt_cache_key")),
-    "service_tier": "default",
-}
 
 
 @dataclass
@@ -152,7 +146,6 @@ class Replay:
             "model": self._model,
             "output": [item.shown() for item in self._items],
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-            **UNLESS_SHOWN,
             **load_large(self._shown),
         }
 

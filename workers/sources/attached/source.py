@@ -55,7 +55,7 @@ class AttachedSource:
         self._sink: Sink
 
     def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Job:
-        if spec.embed:
+        if spec.kind == "embed":
             return AttachedEmbedding(key, spec, self.model.identity.dimensions)
         return AttachedJob(key, spec, self._vocabulary, self.model.identity.eos_ids, logged)
 
@@ -117,7 +117,7 @@ class AttachedSource:
                 is_suspect = self._blame.note_setback(job)
             else:
                 is_suspect = isinstance(error, BrokenStreamError) and not job.has_advanced
-            self._emit(Interruption(job.key, is_suspect))
+            self._emit(Interruption(job.key, is_crash=is_suspect))
         except RefusedError as error:
             self._emit(Failure(job.key, f"{self.offer.engine} refused it: {error}"))
         except EngineError as error:

@@ -13,7 +13,6 @@ from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
-from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.monitoring.readiness import Trouble
@@ -106,7 +105,7 @@ async def _attach(
     offer = Offer(
         settings.context or longest,
         engine.name,
-        EMBEDDING_ABILITIES if embeds else engine.abilities,
+        () if embeds else engine.abilities,
     )
     model = as_served(model, served, settings)
     vocabulary = Vocabulary(tokenizer, model.identity.vocabulary_size)
@@ -136,7 +135,7 @@ async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSett
         cure = f"start it with {HOW_TO_EMBED[engine.name]}, or give --task generate"
         raise StartError(f"{engine.name} makes no embeddings ({error}); {cure}") from error
     weights = f"{model.identity.weights}:{engine.name}"
-    identity = replace(model.identity, weights=weights, dimensions=len(vector) // 4)
+    identity = replace(model.identity, weights=weights, task="embed", dimensions=len(vector) // 4)
     return Model(model.name.of_embedder(settings.matryoshka), identity)
 
 

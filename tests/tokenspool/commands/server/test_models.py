@@ -7,7 +7,7 @@ import pytest
 from tests.store_bench import Bench, model_of
 from tokenspool.cli import main
 from tokenspool.commands.server.up.storage import own_redis
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 
 @pytest.fixture

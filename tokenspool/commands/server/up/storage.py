@@ -16,7 +16,8 @@ from tokenspool.commands.server.up.child import Child, stop
 from tokenspool.commands.server.up.erasure import Eraser
 from tokenspool.commands.server.up.redis_program import RECORD, server_for
 from tokenspool.errors import StartError
-from tokenspool.tasks.redis.client import connect, is_full
+from tokenspool.tasks.redis.client import is_full
+from tokenspool.tasks.start import connect
 from tokenspool.workers.engine.memory.host import memory_limit
 
 log = logging.getLogger(__name__)

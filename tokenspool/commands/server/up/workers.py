@@ -20,7 +20,7 @@ from tokenspool.tasks.config.settings import ProcessSettings, ServingSettings, W
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import RedisClient
-from tokenspool.tasks.redis.durability import connect_to_serve
+from tokenspool.tasks.start import connect_to_serve
 from tokenspool.workers.sources.adapters import one_for_each_name
 
 POLL_INTERVAL = 0.1

@@ -10,7 +10,7 @@ from tokenspool.commands.server.up import erasure
 from tokenspool.commands.server.up.aof import snapshot_name
 from tokenspool.commands.server.up.storage import own_redis
 from tokenspool.tasks.batches.files import Files, Upload
-from tokenspool.tasks.redis.client import connect
+from tokenspool.tasks.start import connect
 
 pytestmark = pytest.mark.usefixtures("redis_program")
 

@@ -1,16 +1,45 @@
-"""Refusing to serve from a Redis that would lose jobs."""
+"""Connecting a process that is starting, to a store that it can use."""
 
 import logging
+import time
 from contextlib import suppress
 
-from redis import ResponseError
+from redis import BusyLoadingError, ResponseError
 
-from tokenspool.errors import StartError
+from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.config.settings import ServingSettings
-from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.redis.client import RedisClient, connect
+from tokenspool.tasks.conversions.convert import convert_store
+from tokenspool.tasks.errors import RedisAwayError, RedisDeniedError, RedisFullError
+from tokenspool.tasks.redis.address import RedisAddress
+from tokenspool.tasks.redis.client import DEFAULT_LEASE, RedisClient
 
 log = logging.getLogger(__name__)
+
+
+def connect(url: str, patience: float = 2.0, lease: float = DEFAULT_LEASE) -> RedisClient:
+    """Connect, wait while Redis loads its data, and convert a store of an older format."""
+    redis = RedisClient.to(RedisAddress.parse(url), lease)
+    give_up_at = time.monotonic() + patience
+    while True:
+        try:
+            redis.check_server()
+            convert_store(redis)
+            redis.check_acl()
+            redis.prepare()
+            redis.drop_other_libraries()
+        except ResponseError as error:
+            raise StartError(f"Redis at {redis.shown} refuses: {first_line(error)}") from error
+        except RedisFullError as error:
+            raise StartError(
+                f"Redis at {redis.shown} is beyond its maxmemory; raise that"
+            ) from error
+        except RedisAwayError as error:
+            is_final = isinstance(error, RedisDeniedError) or time.monotonic() > give_up_at
+            if is_final and not isinstance(error.__cause__, BusyLoadingError):
+                raise StartError(str(error)) from error
+            time.sleep(0.1)
+        else:
+            return redis
 
 
 def connect_to_serve(settings: ServingSettings) -> RedisClient:

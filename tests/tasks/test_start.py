@@ -3,7 +3,7 @@ import pytest
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import ServingSettings
 from tokenspool.tasks.redis.client import ACL
-from tokenspool.tasks.redis.durability import connect_to_serve
+from tokenspool.tasks.start import connect_to_serve
 
 
 @pytest.mark.parametrize(

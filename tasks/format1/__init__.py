@@ -1,1 +1,0 @@
-"""All that reads or writes store format 1."""
