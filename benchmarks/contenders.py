@@ -98,8 +98,8 @@ def with_generate(name: str) -> Contender:
 def with_engine(name: str, kernels: str, speculate: str = "lookup") -> Contender:
     """Run workloads on a worker's engine, with no Redis, Celery or HTTP around it."""
     from benchmarks.prompt_tokens import prompt_encoder
-    from tokenspool.workers.sources.builtin import BuiltinSource
-    from tokenspool.workers.sources.checkpoint import find_model
+    from tokenspool.workers.checkpoints.files import find_model
+    from tokenspool.workers.engine.source import BuiltinSource
 
     files = find_model(name)
     encode = prompt_encoder(files)

@@ -18,11 +18,11 @@ import torch
 
 from benchmarks.prompt_tokens import prompt_encoder
 from benchmarks.workloads import WORKLOADS, Workload
+from tokenspool.workers.checkpoints.files import find_model
 from tokenspool.workers.engine.kernels.cpu.build import FLAGS, SOURCES, runnable_sets
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
 from tokenspool.workers.engine.loading.loader import open_checkpoint
 from tokenspool.workers.hardware import count_cores
-from tokenspool.workers.sources.checkpoint import find_model
 
 # A virtual machine can run at half its speed for seconds.
 PROBE_SECONDS = 4

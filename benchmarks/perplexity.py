@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 from tokenspool.options import whole
 from tokenspool.tasks.config.settings import QUANTIZATIONS, WorkerSettings
+from tokenspool.workers.checkpoints.files import fetch_weights, find_model
 from tokenspool.workers.engine.batch import Batch, Chunk
 from tokenspool.workers.engine.loading.checkpoint import Checkpoint
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint, prepare
@@ -25,7 +26,6 @@ from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.models.meta import weights_bytes
 from tokenspool.workers.engine.pages import pages_for
 from tokenspool.workers.hardware import count_cores
-from tokenspool.workers.sources.checkpoint import fetch_weights, find_model
 
 PASSAGE_TOKENS = 256
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tokenspool.workers.sources.gguf import describe_gguf
+from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 
 
 def prompt_encoder(files: Path) -> Callable[[str], list[int]]:

@@ -19,14 +19,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.jobs.view import ParserSettings
 from tokenspool.tasks.models.model import Identity, Model, Name
-from tokenspool.web.request.errors import ApiError
-from tokenspool.web.services.models import ServedModel
-from tokenspool.web.turn.capabilities import capabilities_of
-from tokenspool.web.turn.formats import GENERIC
-from tokenspool.web.turn.history import shapes
-from tokenspool.web.turn.parser import OutputParser
-from tokenspool.web.turn.plan import plan_turn
-from tokenspool.web.turn.tools import Function, ToolSet, past_call
+from tokenspool.web.chat.turn.capabilities import capabilities_of
+from tokenspool.web.chat.turn.formats import GENERIC
+from tokenspool.web.chat.turn.history import shapes
+from tokenspool.web.chat.turn.parser import OutputParser
+from tokenspool.web.chat.turn.plan import plan_turn
+from tokenspool.web.chat.turn.tools import Function, ToolSet, past_call
+from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.services.models import ServedModel
 from tokenspool.workers.engine.text import Detokenizer, Vocabulary
 
 TAG = re.compile(

@@ -11,8 +11,8 @@ import numpy as np
 
 from tests.tiny_embedders import wordpiece_tokenizer
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
-from tokenspool.workers.embedding.batcher import Batcher
-from tokenspool.workers.sources.embedding import EmbeddingSource
+from tokenspool.workers.pooling.batcher import Batcher
+from tokenspool.workers.pooling.source import EmbeddingSource
 
 TOKENIZER = wordpiece_tokenizer()
 DIMENSIONS, CONTEXT = 8, 16

@@ -6,26 +6,26 @@ from flask import Flask, Response, request
 from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
 
-from tokenspool.web.access import gate, origins
-from tokenspool.web.anthropic import routes as anthropic
+from tokenspool.web.admin.monitoring import health
+from tokenspool.web.admin.monitoring import routes as monitoring
 from tokenspool.web.batches import file_routes as files
 from tokenspool.web.batches import routes as batches
-from tokenspool.web.jobs import routes as jobs
-from tokenspool.web.monitoring import health
-from tokenspool.web.monitoring import routes as monitoring
-from tokenspool.web.openai import routes as openai
-from tokenspool.web.openai import tokens
-from tokenspool.web.openai.embeddings import routes as embeddings
-from tokenspool.web.openai.responses import routes as responses
-from tokenspool.web.openapi import routes as openapi
+from tokenspool.web.batches.tables import routes as tables
+from tokenspool.web.dialects.anthropic import routes as anthropic
+from tokenspool.web.dialects.jobs import routes as jobs
+from tokenspool.web.dialects.openai import routes as openai
+from tokenspool.web.dialects.openai import tokens
+from tokenspool.web.dialects.openai.embeddings import routes as embeddings
+from tokenspool.web.dialects.openai.responses import routes as responses
+from tokenspool.web.dialects.triton import routes as triton
+from tokenspool.web.http.access import gate, origins
+from tokenspool.web.http.openapi import routes as openapi
+from tokenspool.web.http.request import large_bodies
+from tokenspool.web.http.request.answers import json_response
+from tokenspool.web.http.request.deferred import Deferred
+from tokenspool.web.http.request.errors import answer_error
+from tokenspool.web.http.services import Services
 from tokenspool.web.page import routes as page
-from tokenspool.web.request import large_bodies
-from tokenspool.web.request.answers import json_response
-from tokenspool.web.request.deferred import Deferred
-from tokenspool.web.request.errors import answer_error
-from tokenspool.web.services import Services
-from tokenspool.web.tables import routes as tables
-from tokenspool.web.triton import routes as triton
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
 MAX_SILENCE_SECONDS = 300

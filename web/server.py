@@ -113,8 +113,8 @@ class Server(BaseApplication):  # type: ignore[misc]
         from tokenspool.tasks.periodic import repeat
         from tokenspool.web.app import create_app
         from tokenspool.web.batches.feeder import Feeder
-        from tokenspool.web.services import Services
-        from tokenspool.web.webhooks.sender import WebhookSender
+        from tokenspool.web.http.services import Services
+        from tokenspool.web.relay.webhooks.sender import WebhookSender
 
         services = Services(self._settings)
         services.start()

@@ -14,9 +14,9 @@ from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.monitoring.readiness import Trouble, TroubleReporter
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.start import connect_to_serve
+from tokenspool.workers.checkpoints.task import embeds
 from tokenspool.workers.hardware import has_gpu_driver, parse_device
-from tokenspool.workers.sources.interface import SteppedSource, StreamingSource
-from tokenspool.workers.sources.task import embeds
+from tokenspool.workers.serving.source import SteppedSource, StreamingSource
 
 # Importing torch can keep the other threads from running for seconds.
 LOADING_SECONDS = 15
@@ -49,7 +49,7 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
 
 
 def _load(settings: WorkerSettings) -> SteppedSource:
-    from tokenspool.workers.sources.checkpoint import find_model
+    from tokenspool.workers.checkpoints.files import find_model
 
     folder = find_model(settings.model, settings.revision)
     on_gpu = has_gpu_driver() if settings.device == "auto" else parse_device(settings.device)
@@ -58,11 +58,11 @@ def _load(settings: WorkerSettings) -> SteppedSource:
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
     if embeds(settings, folder):
-        from tokenspool.workers.sources.embedding_model import load_embedding_model
+        from tokenspool.workers.pooling.loading import load_embedding_model
 
         return load_embedding_model(folder, settings)
 
-    from tokenspool.workers.sources.builtin import BuiltinSource
+    from tokenspool.workers.engine.source import BuiltinSource
 
     return BuiltinSource(folder, settings)
 
@@ -70,9 +70,9 @@ def _load(settings: WorkerSettings) -> SteppedSource:
 def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
     # transformers imports torch wherever it is installed, for seconds and 200 MB.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    from tokenspool.workers.sources.adapters import apply_adapter
-    from tokenspool.workers.sources.attached.description import describe_without_weights, with_task
-    from tokenspool.workers.sources.attached.start import attach
+    from tokenspool.workers.checkpoints.adapters import apply_adapter
+    from tokenspool.workers.outside.description import describe_without_weights, with_task
+    from tokenspool.workers.outside.start import attach
 
     settings = with_task(settings)
     model = describe_without_weights(settings)

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from tokenspool.workers.serving.runner import Runner
-from tokenspool.workers.sources.interface import Sink
+from tokenspool.workers.serving.source import Sink
 
 _is_told = threading.Event()
 _run = Runner.run

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from tokenspool.web.request.body import MAX_BODY_BYTES
-from tokenspool.web.request.parsing import MAX_COSTLY_VALUES, MAX_VALUES
+from tokenspool.web.http.request.body import MAX_BODY_BYTES
+from tokenspool.web.http.request.parsing import MAX_COSTLY_VALUES, MAX_VALUES
 
 Schema = dict[str, Any]
 Grow = Callable[[float], Any]

@@ -16,7 +16,7 @@ from benchmarks.rig import Rig, wait_for
 from benchmarks.serving.chat_worker import MODEL
 from benchmarks.serving.extremes import URL, Request, extremes, upload
 from benchmarks.serving.stage import report
-from tokenspool.web.request.body import MAX_BODY_BYTES
+from tokenspool.web.http.request.body import MAX_BODY_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "hi"}

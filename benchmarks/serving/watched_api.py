@@ -12,7 +12,7 @@ import time
 import gevent
 
 from tokenspool.cli import main
-from tokenspool.web.services import Services
+from tokenspool.web.http.services import Services
 
 MAX_MEMORY_BYTES = 2**30
 MIN_STALL_SECONDS = 0.02

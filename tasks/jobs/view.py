@@ -25,7 +25,7 @@ class ArgumentSyntax(TypedDict):
 
 class CallSyntax(TypedDict, total=False):
     open: str  # it may capture the `name`. If empty, an answer that is only JSON is a call.
-    body: Literal["object", "json", "tags", "whole"]  # each has a reader in web/turn/calls.py
+    body: Literal["object", "json", "tags", "whole"]  # each has a reader in web/chat/turn/calls.py
     arguments: list[ArgumentSyntax]  # for tags
     decoder: dict[str, Any]  # for a whole body
     next: str  # from one call's body to the next one's

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.rig import free_port, wait_for
 from tests.programs import needed
 from tests.tiny_gguf import save_as_gguf
-from tests.web.openai.templates import HERMES
+from tests.web.dialects.openai.templates import HERMES
 
 KEY = "engine-key"
 CONTEXT = 2048

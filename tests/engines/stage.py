@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from benchmarks.rig import wait_for
 from tests.engines.servers import CONTEXT, KEY
 from tests.tiny_models import byte_level_tokenizer, save_tiny_model
-from tests.web.openai import templates
+from tests.web.dialects.openai import templates
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.models.token_bytes import TokenBytes

@@ -14,7 +14,7 @@ from tests.deployment import text_of
 from tests.engines.servers import CONTEXT
 from tests.engines.stage import BYTES, GREEDY, ID_OF, favouring, tokens_of
 from tests.tiny_models import EOS_ID
-from tests.web.openai.clients import client_of, refusal, user
+from tests.web.dialects.openai.clients import client_of, refusal, user
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.store import Store

@@ -18,11 +18,11 @@ from tests.tiny_embedders import (
     wordpiece_tokenizer,
 )
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.sources.attached.embedding import AttachedEmbedding
-from tokenspool.workers.sources.attached.http import HttpClient
-from tokenspool.workers.sources.attached.llama_server import LlamaServer
-from tokenspool.workers.sources.attached.split_characters import SplitCharacters
-from tokenspool.workers.sources.attached.vllm import Vllm
+from tokenspool.workers.outside.embedding import AttachedEmbedding
+from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.llama_server import LlamaServer
+from tokenspool.workers.outside.split_characters import SplitCharacters
+from tokenspool.workers.outside.vllm import Vllm
 
 # They take several requests to an outside engine, and the last fills the context.
 TEXTS = [

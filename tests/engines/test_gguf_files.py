@@ -10,9 +10,9 @@ from tests.programs import needed
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import byte_level_tokenizer, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, random_prompt
+from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 from tokenspool.workers.engine.batch import Batch, Chunk
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
-from tokenspool.workers.sources.gguf import describe_gguf
 
 pytestmark = pytest.mark.slow
 

@@ -4,15 +4,15 @@ import json
 import shutil
 
 import pytest
+from tokenspool.workers.sources import format1
+from tokenspool.workers.sources.format1 import keep_former_identity
 
 from tests.store_bench import Bench
 from tests.tiny_models import EOS_ID, save_tiny_model
 from tests.upgrade.installations import ADMIN_KEY, SLOTS, WholeUp, client_with, token_ids
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.sources import format1
-from tokenspool.workers.sources.checkpoint import digest_files
-from tokenspool.workers.sources.description import describe_model
-from tokenspool.workers.sources.format1 import keep_former_identity
+from tokenspool.workers.checkpoints.description import describe_model
+from tokenspool.workers.checkpoints.files import digest_files
 
 
 def add_copy(folder):

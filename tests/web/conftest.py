@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.rig import wait_for
 from tests.deployment import Deployment
-from tests.web.openai import templates
+from tests.web.dialects.openai import templates
 
 
 @pytest.fixture(scope="session")

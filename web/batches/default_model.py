@@ -6,7 +6,7 @@ from tokenspool.tasks.batches.lease import BatchLease
 from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.models.catalog import AmbiguousModelError, ModelLoadingError
 from tokenspool.web.batches.endpoints import ENDPOINTS
-from tokenspool.web.services.models import Models
+from tokenspool.web.http.services.models import Models
 
 # A killed worker looks live for one lease, beside the model that has taken its place.
 LEASES_OF_PATIENCE = 3

@@ -5,13 +5,13 @@ from typing import Any
 
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.jobs.job import Job, NewJob
-from tokenspool.web.access.callers import Caller
-from tokenspool.web.jobs.request import JobRequest, make_job
-from tokenspool.web.jobs.wire import show_message, show_outcome, show_stream
-from tokenspool.web.openai import endpoints as openai
-from tokenspool.web.request.answers import JsonArray
-from tokenspool.web.request.body import validate
-from tokenspool.web.services import Services
+from tokenspool.web.dialects.jobs.request import JobRequest, make_job
+from tokenspool.web.dialects.jobs.wire import show_message, show_outcome, show_stream
+from tokenspool.web.dialects.openai import endpoints as openai
+from tokenspool.web.http.access.callers import Caller
+from tokenspool.web.http.request.answers import JsonArray
+from tokenspool.web.http.request.body import validate
+from tokenspool.web.http.services import Services
 from tokenspool.web.submit.retention import retention_of
 
 # The input file has these, and the results would be twice the size with them.

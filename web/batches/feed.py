@@ -14,7 +14,7 @@ from tokenspool.tasks.jobs.job import OPEN
 from tokenspool.tasks.jobs.store import Progress
 from tokenspool.web.batches.lines import Request, read_request, split_lines
 from tokenspool.web.batches.processor import STOPPED, LineProcessor, Prepared, RetryLaterError
-from tokenspool.web.services import Services
+from tokenspool.web.http.services import Services
 
 # Of lines that make no job, so that a step ends and the next can hear of a pause.
 MAX_LINES_PER_STEP = 500

@@ -15,8 +15,8 @@ from tokenspool.tasks.errors import FileGoneError, RedisAwayError, StorageFullEr
 from tokenspool.tasks.periodic import repeat
 from tokenspool.web.batches.feed import Feed
 from tokenspool.web.batches.lines import fault, split_lines, validate_lines
-from tokenspool.web.request.errors import as_api_error, invalid
-from tokenspool.web.services import Services
+from tokenspool.web.http.request.errors import as_api_error, invalid
+from tokenspool.web.http.services import Services
 
 log = logging.getLogger(__name__)
 

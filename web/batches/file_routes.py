@@ -9,13 +9,13 @@ from flask import Blueprint, Response, jsonify, request
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
-from tokenspool.web.access.callers import caller
 from tokenspool.web.batches.upload import receive_file
 from tokenspool.web.batches.wire import show_file, show_page
-from tokenspool.web.request import query
-from tokenspool.web.request.errors import ApiError, invalid, quoted
-from tokenspool.web.request.hangup import HungUpError
-from tokenspool.web.services import services
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request import query
+from tokenspool.web.http.request.errors import ApiError, invalid, quoted
+from tokenspool.web.http.request.hangup import HungUpError
+from tokenspool.web.http.services import services
 
 routes = Blueprint("files", __name__, url_prefix="/v1/files")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokenspool.tasks.pacing import pace
-from tokenspool.web.request.body import MAX_BODY_BYTES
-from tokenspool.web.request.errors import ApiError, invalid, quoted
-from tokenspool.web.request.parsing import check_values, parse_json
+from tokenspool.web.http.request.body import MAX_BODY_BYTES
+from tokenspool.web.http.request.errors import ApiError, invalid, quoted
+from tokenspool.web.http.request.parsing import check_values, parse_json
 
 MAX_REQUESTS = 50_000
 MAX_LINES = 10 * MAX_REQUESTS  # blank ones too

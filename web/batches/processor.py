@@ -19,15 +19,15 @@ from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
 from tokenspool.tasks.redis.records import load_record
-from tokenspool.web.access.callers import Caller
 from tokenspool.web.batches import wire
 from tokenspool.web.batches.default_model import DefaultModel
 from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.lines import Request
 from tokenspool.web.batches.suspects import KILLER, MAX_DEATHS, Suspects
-from tokenspool.web.request.errors import ApiError, as_api_error, invalid
-from tokenspool.web.request.parsing import check_values
-from tokenspool.web.services import Services
+from tokenspool.web.http.access.callers import Caller
+from tokenspool.web.http.request.errors import ApiError, as_api_error, invalid
+from tokenspool.web.http.request.parsing import check_values
+from tokenspool.web.http.services import Services
 from tokenspool.web.submit.foreground import not_completed, without_request
 from tokenspool.web.submit.intake import ready_to_store
 from tokenspool.web.submit.structured import loosened_header

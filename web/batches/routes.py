@@ -18,18 +18,18 @@ from tokenspool.tasks.errors import (
 )
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.units import parse_seconds
-from tokenspool.web.access.callers import caller
 from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.file_routes import ID, no_such_file, own_ids
 from tokenspool.web.batches.lines import with_version
 from tokenspool.web.batches.wire import show_batch, show_page
-from tokenspool.web.request import query
-from tokenspool.web.request.body import read_body, validate
-from tokenspool.web.request.errors import ApiError, invalid, quoted
-from tokenspool.web.request.fields import WHOLE, Metadata, Strict
-from tokenspool.web.services import services
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request import query
+from tokenspool.web.http.request.body import read_body, validate
+from tokenspool.web.http.request.errors import ApiError, invalid, quoted
+from tokenspool.web.http.request.fields import WHOLE, Metadata, Strict
+from tokenspool.web.http.services import services
+from tokenspool.web.relay.webhooks.guard import webhook_for
 from tokenspool.web.submit.intake import idempotency, key_reused
-from tokenspool.web.webhooks.guard import webhook_for
 
 routes = Blueprint("batches", __name__, url_prefix="/v1/batches")
 

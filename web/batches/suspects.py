@@ -9,7 +9,7 @@ from typing import TypeVar
 from gevent.lock import Semaphore
 
 from tokenspool.tasks.batches.lease import BatchLease
-from tokenspool.web.request.errors import ApiError
+from tokenspool.web.http.request.errors import ApiError
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from tokenspool.tasks.batches.files import Files, Upload
 from tokenspool.tasks.config.settings import YEAR
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.tasks.pacing import pace
-from tokenspool.web.access.callers import caller
-from tokenspool.web.request import query
-from tokenspool.web.request.errors import ApiError, invalid
-from tokenspool.web.services import services
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request import query
+from tokenspool.web.http.request.errors import ApiError, invalid
+from tokenspool.web.http.services import services
 
 MAX_FILE_BYTES = 200 * 2**20
 # For the form around the file.

@@ -10,8 +10,8 @@ from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.jobs.job import Job
 from tokenspool.tasks.jobs.view import LineView
 from tokenspool.web.batches.lines import fault
-from tokenspool.web.request.answers import Spool, json_line
-from tokenspool.web.request.errors import ApiError
+from tokenspool.web.http.request.answers import Spool, json_line
+from tokenspool.web.http.request.errors import ApiError
 
 
 def show_file(file: File) -> dict[str, Any]:

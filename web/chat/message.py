@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.view import ParserSettings
-from tokenspool.web.turn.parser import OutputParser, Piece
+from tokenspool.web.chat.turn.parser import OutputParser, Piece
 
 # Clients know the reasoning under one of these names: DeepSeek's, or vLLM's and OpenRouter's.
 REASONING = ("reasoning_content", "reasoning")

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from tokenspool.tasks.jobs.view import TurnView
-from tokenspool.web.request.errors import ApiError
-from tokenspool.web.services.models import ServedModel
-from tokenspool.web.turn.plan import Turn, TurnRequest, plan_turn
-from tokenspool.web.turn.tools import ToolSet
+from tokenspool.web.chat.turn.plan import Turn, TurnRequest, plan_turn
+from tokenspool.web.chat.turn.tools import ToolSet
+from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.services.models import ServedModel
 
 MAX_USUAL_ROOM = 4096
 

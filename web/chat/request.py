@@ -7,9 +7,9 @@ from pydantic import Field
 
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.plan import ConversationRequest, Plan, plan_chat
-from tokenspool.web.request.fields import Message, Strict
-from tokenspool.web.services.models import ServedModel
-from tokenspool.web.turn.tools import MAX_TOOLS, Function, Mode, ToolSet, past_call
+from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet, past_call
+from tokenspool.web.http.request.fields import Message, Strict
+from tokenspool.web.http.services.models import ServedModel
 
 
 class CalledFunction(Strict):

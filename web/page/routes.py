@@ -4,7 +4,7 @@ from pathlib import Path
 
 from flask import Blueprint, Response, send_from_directory
 
-from tokenspool.web.access.gate import public
+from tokenspool.web.http.access.gate import public
 
 routes = Blueprint("page", __name__)
 

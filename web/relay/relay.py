@@ -14,11 +14,11 @@ from tokenspool.tasks.jobs.job import OPEN
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.periodic import repeat
 from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.web.http.request.hangup import Hangup, HungUpError
 from tokenspool.web.relay.cursor import Cursor, Update
 from tokenspool.web.relay.ends import Ends, Waiter
 from tokenspool.web.relay.shortcut import Shortcut
 from tokenspool.web.relay.subscriptions import Subscriptions
-from tokenspool.web.request.hangup import Hangup, HungUpError
 
 KEEP_ALIVE = 10.0
 POLL_EVERY = 0.5

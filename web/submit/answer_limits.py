@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.web.request.errors import ApiError, invalid
+from tokenspool.web.http.request.errors import ApiError, invalid
 
 MAX_ANSWER_TOKENS = 20_000_000
 MAX_ANSWER_LOGPROBS = 5_000_000

@@ -13,13 +13,13 @@ from flask import Response, jsonify, request
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.job import Job, NewJob
-from tokenspool.web.access.callers import caller
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request.deferred import Deferred
+from tokenspool.web.http.request.errors import ApiError, as_api_error
+from tokenspool.web.http.request.hangup import HungUpError
+from tokenspool.web.http.services import services
 from tokenspool.web.relay.cursor import GONE, Lost, Status, Update
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
-from tokenspool.web.request.deferred import Deferred
-from tokenspool.web.request.errors import ApiError, as_api_error
-from tokenspool.web.request.hangup import HungUpError
-from tokenspool.web.services import services
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.streams import SSE, admit_reader, chunked, shortcut_for
 

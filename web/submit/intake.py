@@ -15,12 +15,12 @@ from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.store import Submitted
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.pacing import encode_paced
-from tokenspool.web.access.callers import caller
-from tokenspool.web.request.errors import ApiError, invalid
-from tokenspool.web.services import services
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request.errors import ApiError, invalid
+from tokenspool.web.http.services import services
+from tokenspool.web.relay.webhooks.guard import with_webhook
 from tokenspool.web.submit.answer_limits import within_answer_limits
 from tokenspool.web.submit.structured import loosened_header
-from tokenspool.web.webhooks.guard import with_webhook
 
 MAX_KEY_CHARACTERS = 1024
 

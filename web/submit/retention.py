@@ -2,7 +2,7 @@
 
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.units import show_seconds
-from tokenspool.web.request.errors import invalid
+from tokenspool.web.http.request.errors import invalid
 
 
 def retention_of(asked: float | None, settings: ApiSettings) -> float:

@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.models.catalog import ModelLoadingError
-from tokenspool.web.request.errors import beyond_context, invalid
-from tokenspool.web.request.fields import Sampling
-from tokenspool.web.services.models import ServedModel
+from tokenspool.web.http.request.errors import beyond_context, invalid
+from tokenspool.web.http.request.fields import Sampling
+from tokenspool.web.http.services.models import ServedModel
 
 DEFAULT_SAMPLING = {
     "temperature": 1.0,

@@ -5,11 +5,11 @@ from contextlib import closing
 
 from flask import Response, request
 
-from tokenspool.web.access.callers import caller
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.request.hangup import Hangup
+from tokenspool.web.http.services import services
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
-from tokenspool.web.request.errors import ApiError
-from tokenspool.web.request.hangup import Hangup
-from tokenspool.web.services import services
 
 SSE = "text/event-stream; charset=utf-8"
 # nginx buffers a response unless told not to.

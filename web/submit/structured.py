@@ -10,8 +10,8 @@ from pydantic import Field
 from tokenspool.tasks.grammars import confined
 from tokenspool.tasks.grammars.notes import GrammarNotes, UnquotedString
 from tokenspool.tasks.pacing import encode_paced
-from tokenspool.web.request.errors import invalid
-from tokenspool.web.request.fields import Strict, within_bytes
+from tokenspool.web.http.request.errors import invalid
+from tokenspool.web.http.request.fields import Strict, within_bytes
 
 MAX_SCHEMA_BYTES = 2**20
 ANY_OBJECT: dict[str, Any] = {"type": "object"}

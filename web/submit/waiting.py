@@ -4,9 +4,9 @@ from contextlib import closing
 
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.job import OPEN, Job
-from tokenspool.web.access.callers import find_job
-from tokenspool.web.request import query
-from tokenspool.web.services import services
+from tokenspool.web.http.access.callers import find_job
+from tokenspool.web.http.request import query
+from tokenspool.web.http.services import services
 from tokenspool.web.submit.streams import admit_reader
 
 MAX_WAIT_SECONDS = 3600

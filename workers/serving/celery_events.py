@@ -25,7 +25,7 @@ from tokenspool.tasks.redis.broker import TASK, celery_url, create_celery
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.celery_commands import ReadOnlyNode, WorkerState
 from tokenspool.workers.serving.slots import Slots
-from tokenspool.workers.sources.interface import TokenSource
+from tokenspool.workers.serving.source import TokenSource
 
 log = logging.getLogger(__name__)
 

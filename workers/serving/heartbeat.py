@@ -15,7 +15,7 @@ from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.workers.serving.prompts import PromptReporter
 from tokenspool.workers.serving.readiness import WorkerReadiness
 from tokenspool.workers.serving.slots import Slots
-from tokenspool.workers.sources.interface import TokenSource
+from tokenspool.workers.serving.source import TokenSource
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from itertools import islice
 
 from tokenspool.tasks.jobs.leases import Leases
 from tokenspool.workers.serving.attempt import Attempt
-from tokenspool.workers.sources.interface import ReportsPrompts
+from tokenspool.workers.serving.source import ReportsPrompts
 
 # A shorter prompt is done in a step or two.
 MIN_PROMPT_TOKENS = 128

@@ -5,7 +5,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from tokenspool.workers.sources.interface import Sink, SteppedSource
+from tokenspool.workers.serving.source import Sink, SteppedSource
 
 
 class Runner:

@@ -35,7 +35,7 @@ from tokenspool.workers.serving.heartbeat import Heartbeat
 from tokenspool.workers.serving.readiness import WorkerReadiness
 from tokenspool.workers.serving.runner import Runner
 from tokenspool.workers.serving.slots import Slots
-from tokenspool.workers.sources.interface import Sink, SteppedSource, StreamingSource
+from tokenspool.workers.serving.source import Sink, SteppedSource, StreamingSource
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.workers.engine.results import Failure
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.runner import Runner
+from tokenspool.workers.serving.source import StreamingSource, TokenSource
 from tokenspool.workers.serving.vector_writer import VectorWriter
 from tokenspool.workers.serving.writer import TokenWriter
-from tokenspool.workers.sources.interface import StreamingSource, TokenSource
 
 log = logging.getLogger(__name__)
 

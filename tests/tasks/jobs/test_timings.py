@@ -4,7 +4,7 @@ from gevent.event import Event as Signal
 
 from tokenspool.commands.client.timings import describe_timings
 from tokenspool.tasks.jobs.timings import Timings
-from tokenspool.web.jobs.wire import show_update
+from tokenspool.web.dialects.jobs.wire import show_update
 from tokenspool.web.relay.cursor import Cursor
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.prompts import PromptReporter

@@ -20,7 +20,7 @@ from tokenspool import (
 )
 from tokenspool.client import calls
 from tokenspool.client.data import JobFields
-from tokenspool.web.jobs.request import JobRequest
+from tokenspool.web.dialects.jobs.request import JobRequest
 
 
 class Blocking:

@@ -3,7 +3,7 @@ import pytest
 from tests.scripted_worker import scripted_model
 from tokenspool.web.chat.plan import droppable_turns
 from tokenspool.web.chat.request import ChatFields, ChatMessage
-from tokenspool.web.services.models import ServedModel
+from tokenspool.web.http.services.models import ServedModel
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 

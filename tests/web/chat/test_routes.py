@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.rig import wait_for
-from tests.web.openai.clients import refusal, saying, user
+from tests.web.dialects.openai.clients import refusal, saying, user
 
 ROUTES = {
     "/v1/jobs": ("messages", "max_tokens"),

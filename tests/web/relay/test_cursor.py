@@ -7,8 +7,8 @@ from gevent.event import Event as Signal
 from tests.store_bench import Bench, SteppedClient
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.redis.client import key
-from tokenspool.web.access.callers import Caller
-from tokenspool.web.access.gate import Unchecked
+from tokenspool.web.http.access.callers import Caller
+from tokenspool.web.http.access.gate import Unchecked
 from tokenspool.web.relay.cursor import GONE, MAX_INBOX_EVENTS, REWRITTEN, Cursor, EndCursor, Status
 
 

@@ -4,7 +4,7 @@ from tests.batching import create, each_once, ended, lines_of
 from tokenspool.tasks.batches.files import CHUNK_BYTES
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.web.request.errors import ApiError
+from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.submit.answer_limits import within_answer_limits
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 20}

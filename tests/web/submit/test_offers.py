@@ -7,9 +7,9 @@ from tests.scripted_worker import scripted_model
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import RedisClient
-from tokenspool.web.request.errors import ApiError, as_api_error
-from tokenspool.web.request.fields import Sampling
-from tokenspool.web.services.models import Models, ServedModel
+from tokenspool.web.http.request.errors import ApiError, as_api_error
+from tokenspool.web.http.request.fields import Sampling
+from tokenspool.web.http.services.models import Models, ServedModel
 from tokenspool.web.submit.specs import make_spec
 
 PLAIN, ABLE = Offer(1000, "plain", ("logprobs",)), Offer(100)

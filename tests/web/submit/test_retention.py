@@ -3,7 +3,7 @@ import pytest
 from tests.deployment import Deployment
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import ApiSettings
-from tokenspool.web.request.errors import ApiError
+from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.submit.retention import retention_of
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}

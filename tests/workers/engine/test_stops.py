@@ -3,14 +3,14 @@
 import pytest
 
 from scripts.round_trip import FUNCTIONS, QUESTION, model_with
-from tests.web.turn.families import TEMPLATES
+from tests.web.chat.turn.families import TEMPLATES
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.web.request.fields import Sampling
+from tokenspool.web.chat.turn.parser import OutputParser
+from tokenspool.web.chat.turn.plan import plan_turn
+from tokenspool.web.chat.turn.tools import ToolSet
+from tokenspool.web.http.request.fields import Sampling
 from tokenspool.web.submit.specs import make_spec
-from tokenspool.web.turn.parser import OutputParser
-from tokenspool.web.turn.plan import plan_turn
-from tokenspool.web.turn.tools import ToolSet
 from tokenspool.workers.engine.completion import Completion
 from tokenspool.workers.engine.text import Vocabulary
 

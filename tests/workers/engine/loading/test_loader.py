@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.tiny_models import EOS_ID, SIZES, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Reference, Rig, random_prompt, tokens_of
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.checkpoints.description import describe_model
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading import weights
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
-from tokenspool.workers.sources.description import describe_model
 
 OPTIONS = LoadOptions(CPU, KERNEL_DIR)
 HYBRID = {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}

@@ -5,9 +5,9 @@ from llguidance import LLMatcher
 
 from tests.tiny_models import byte_level_tokenizer
 from tokenspool.tasks.grammars.notes import GrammarNotes
-from tokenspool.web.turn.formats import CallFormat
-from tokenspool.web.turn.grammar import TurnFormat, turn_grammar
-from tokenspool.web.turn.tools import Function, ToolSet
+from tokenspool.web.chat.turn.formats import CallFormat
+from tokenspool.web.chat.turn.grammar import TurnFormat, turn_grammar
+from tokenspool.web.chat.turn.tools import Function, ToolSet
 from tokenspool.workers.engine.sampling.schema_checks import SchemaChecks
 from tokenspool.workers.engine.text import Vocabulary
 

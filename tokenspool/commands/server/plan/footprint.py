@@ -6,6 +6,7 @@ import torch
 
 from tokenspool.commands.server.plan.arrangements import Footprint
 from tokenspool.errors import StartError, first_line
+from tokenspool.workers.checkpoints.files import base_of, find_model, outside_command
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices
@@ -24,7 +25,6 @@ from tokenspool.workers.engine.models.meta import (
     weights_bytes,
 )
 from tokenspool.workers.engine.scheduler import MAX_SCORED_ROWS
-from tokenspool.workers.sources.checkpoint import base_of, find_model, outside_command
 
 
 def of_model(

@@ -20,8 +20,8 @@ from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
 from tokenspool.errors import StartError, first_line
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.workers.checkpoints.files import fetch_weights, find_model
 from tokenspool.workers.hardware import count_gpus, parse_device
-from tokenspool.workers.sources.checkpoint import fetch_weights, find_model
 
 WORKER_OPTIONS = ("model", "revision", "dtype", "quantize", "context", "memory_fraction")
 # Jobs that run on past their end repeat themselves, so drafts would flatter every arrangement.

@@ -11,7 +11,7 @@ from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.engine_address import parse_adapter
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.sources.adapters import one_for_each_name, own_adapter
+from tokenspool.workers.checkpoints.adapters import one_for_each_name, own_adapter
 
 MAX_CONFIG_BYTES = 2**20
 MAX_MODELS = 64

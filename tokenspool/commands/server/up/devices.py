@@ -9,7 +9,7 @@ from tokenspool.commands.server.up.memory import Estimator, divide_memory, estim
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
 from tokenspool.workers.hardware import check_gpus, count_cores, count_gpus, parse_device
-from tokenspool.workers.launching.gpus import check_device, gpu_sizes
+from tokenspool.workers.outside.launching.gpus import check_device, gpu_sizes
 
 
 class ModelPlan(NamedTuple):

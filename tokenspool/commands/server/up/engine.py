@@ -15,8 +15,8 @@ from tokenspool.commands.server.up.child import Backoff, describe_ending
 from tokenspool.commands.server.up.memory import devices_of
 from tokenspool.errors import StartError, escape_controls
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.launching.run import LAUNCHERS, EngineRun
-from tokenspool.workers.sources.adapters import check_adapters
+from tokenspool.workers.checkpoints.adapters import check_adapters
+from tokenspool.workers.outside.launching.run import LAUNCHERS, EngineRun
 
 # A socket's path has about a hundred bytes, and vLLM puts names of 36 into the folder.
 MAX_TEMPORARY_PATH_BYTES = 40

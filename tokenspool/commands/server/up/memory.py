@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.engine.memory.budget import in_units
-from tokenspool.workers.launching.gpus import memory_of, numbers_of
+from tokenspool.workers.outside.launching.gpus import memory_of, numbers_of
 
 CPU = -1
 
@@ -89,15 +89,15 @@ def _load_of(worker: WorkerSettings) -> tuple[object, ...]:
 
 def _estimate(worker: WorkerSettings) -> Need:
     if worker.starts_engine:
-        from tokenspool.workers.launching.run import LAUNCHERS
+        from tokenspool.workers.outside.launching.run import LAUNCHERS
 
         totals = dict(zip(devices_of(worker), memory_of(worker.device), strict=True))
         return Need(LAUNCHERS[worker.engine](worker).least_bytes() // len(totals), totals)
 
     from tokenspool.commands.server.plan import arrangements, footprint
-    from tokenspool.workers.sources.checkpoint import find_model
-    from tokenspool.workers.sources.embedding_model import least_bytes
-    from tokenspool.workers.sources.task import embeds
+    from tokenspool.workers.checkpoints.files import find_model
+    from tokenspool.workers.checkpoints.task import embeds
+    from tokenspool.workers.pooling.loading import least_bytes
 
     folder, devices = find_model(worker.model, worker.revision), devices_of(worker)
     on_gpu = devices != [CPU]

@@ -21,7 +21,7 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.start import connect_to_serve
-from tokenspool.workers.sources.adapters import one_for_each_name
+from tokenspool.workers.checkpoints.adapters import one_for_each_name
 
 POLL_INTERVAL = 0.1
 MAX_FAILURES_BEFORE_READY = 4

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenspool.errors import first_line
+from tokenspool.workers.checkpoints.gguf.header import damaged, parts_of, read_header
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.config import build_config, read_architecture
-from tokenspool.workers.engine.loading.gguf.header import damaged, parts_of, read_header
 from tokenspool.workers.engine.loading.gguf.tensors import open_tensors
 from tokenspool.workers.engine.models.meta import meta_model, restore_buffers
 from tokenspool.workers.engine.quantization.modules import QuantizedLinear, stand_in

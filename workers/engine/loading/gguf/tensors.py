@@ -11,9 +11,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from tokenspool.workers.checkpoints.gguf.header import Header, damaged
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError
 from tokenspool.workers.engine.loading.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, TYPE_NAMES
-from tokenspool.workers.engine.loading.gguf.header import Header, damaged
 from tokenspool.workers.engine.quantization.weight import QuantizedRows, QuantizedWeight
 
 

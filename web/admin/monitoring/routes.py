@@ -1,0 +1,76 @@
+"""The /metrics and /v1/status routes, and the count of refusals."""
+
+from typing import Any
+
+from flask import Blueprint, Response, jsonify, request
+from prometheus_client import generate_latest
+
+from tokenspool.tasks.jobs.spec import PRIORITIES
+from tokenspool.tasks.monitoring.overview import Overview, read_overview
+from tokenspool.web.admin.monitoring.metrics import Metrics
+from tokenspool.web.http.services import services
+
+routes = Blueprint("monitoring", __name__)
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@routes.get("/metrics")
+def metrics() -> Response:
+    return Response(generate_latest(Metrics(_fresh_overview())), content_type=PROMETHEUS_TEXT)
+
+
+@routes.get("/v1/status")
+def status() -> Response:
+    seen = _fresh_overview()
+    models = [_show_model(seen, model) for model in seen.models]
+    is_stuck = any(each["queued"] and not each["workers"] for each in models)
+    return jsonify(
+        status="no_worker" if not seen.workers else "degraded" if is_stuck else "ok",
+        time=seen.time,
+        queued=sum(each["queued"] for each in models),
+        running=sum(each["running"] for each in models),
+        models=models,
+        missing_workers=[
+            {"id": each.id, "model": each.report.get("model"), "seen_at": each.seen_at}
+            for each in seen.missing_workers
+        ],
+        api_processes=len(seen.readers),
+        open_streams=sum(seen.readers),
+        redis={"memory_bytes": seen.redis_memory, "memory_limit_bytes": seen.redis_memory_limit},
+    )
+
+
+@routes.after_app_request
+def count_refusal(response: Response) -> Response:
+    # A probe that hears "not ready" was not refused anything.
+    if response.status_code >= 400 and not request.path.endswith("/ready"):
+        error = (response.get_json(silent=True) or {}).get("error")
+        code = error.get("code") if isinstance(error, dict) else None
+        services().heartbeat.refused(response.status_code, code or "other")
+    return response
+
+
+def _fresh_overview() -> Overview:
+    services().heartbeat.report()
+    return read_overview(services().redis)
+
+
+def _show_model(seen: Overview, model: str) -> dict[str, Any]:
+    workers = seen.workers_of(model)
+    queues = {priority: seen.queues[model, priority] for priority in PRIORITIES}
+    task = listing.task if (listing := seen.catalog.models.get(model)) else "generate"
+    return {
+        "model": model,
+        "task": task,
+        "default": model == seen.catalog.default_for(task),
+        "workers": len(workers),
+        "slots": sum(each.report["concurrency"] for each in workers),
+        "running": sum(each.running for each in workers),
+        "queued": sum(queue.depth for queue in queues.values()),
+        "queues": {
+            priority: {"depth": queue.depth, "oldest_wait_seconds": queue.oldest_wait}
+            for priority, queue in queues.items()
+        },
+        "completion_tokens": seen.count("tokens", model),
+    }

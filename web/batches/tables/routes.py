@@ -1,0 +1,146 @@
+"""The /v1/tables routes."""
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from typing import Annotated, Any
+
+from flask import Blueprint, Response, jsonify
+from pydantic import Field
+from werkzeug.wsgi import FileWrapper
+
+from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
+from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Files, Upload
+from tokenspool.tasks.errors import FileGoneError
+from tokenspool.web.batches.file_routes import find_file, no_such_file
+from tokenspool.web.batches.routes import create_batch, find_batch
+from tokenspool.web.batches.tables.conversion import converted
+from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.request.body import read_body, validate
+from tokenspool.web.http.request.errors import answer_error, invalid
+from tokenspool.web.http.request.fields import MAX_TOKENS, WHOLE, Strict
+from tokenspool.web.http.services import services
+
+routes = Blueprint("tables", __name__, url_prefix="/v1/tables")
+
+MAX_TABLE_BYTES = 50 * 2**20
+WINDOW_SECONDS = 30 * 86400
+BLANK: dict[str, Any] = {
+    "problem": None,
+    "columns": [],
+    "wordiest_column": None,
+    "prompts": 0,
+    "first_prompts": [],
+    "notes": [],
+    "sheet": None,
+    "sheets": [],
+    "separator": None,
+    "header_row": None,
+    "first_rows": [],
+}
+Name = Annotated[str, Field(min_length=1, max_length=500)]
+
+
+class TableRequest(Strict):
+    file_id: str = Field(description="A file that was uploaded with the purpose `table`.")
+    column: Name | None = None
+    template: str | None = Field(None, max_length=6000, description="With columns in {braces}.")
+    system: str | None = Field(None, max_length=6000)
+    raw: bool = False
+    sheet: Name | None = None
+    separator: Name | None = Field(None, description="One sign such as `;`, or `tab` or `none`.")
+    header_row: Annotated[int, Field(ge=NO_HEADER, le=MAX_HEADER_ROW), WHOLE] | None = Field(
+        None, description="The row that names the columns. 0 is none."
+    )
+    encoding: Name | None = None
+    model: Name | None = None
+    max_tokens: Annotated[int, Field(ge=1, le=MAX_TOKENS), WHOLE] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"file_id"}, exclude_none=True)
+
+
+@routes.post("/preview")
+def preview() -> Response:
+    asked = validate(TableRequest, read_body())
+    with converted("requests", _table(asked), asked.options) as (report, _):
+        return jsonify({name: report.get(name, value) for name, value in BLANK.items()})
+
+
+@routes.post("/batches")
+def start() -> Response:
+    """Make a batch, whose metadata is the request, with a copy of the table that lasts as long."""
+    asked = validate(TableRequest, read_body())
+    table, files = _table(asked), Files(services().redis)
+    made: list[str] = []
+
+    def store(chunks: Iterable[bytes], purpose: str) -> str:
+        made.append((upload := Upload(services().redis, caller().owner)).id)
+        for chunk in chunks:
+            upload.write(chunk)
+        upload.finish(table.name, purpose, WINDOW_SECONDS)
+        return upload.id
+
+    try:
+        with converted("requests", table, asked.options) as (report, lines):
+            _refuse_problem(report)
+            requests = store(iter(partial(lines.read, CHUNK_BYTES), b""), "batch")
+        kept = asked.options | {"file_id": store(files.read(table), "table")}
+        response = create_batch(
+            {
+                "input_file_id": requests,
+                "endpoint": report["endpoint"],
+                "completion_window": f"{WINDOW_SECONDS}s",
+                "metadata": {"name": table.name, "table": kept},
+            },
+            asked.model_dump(),
+            kept["file_id"],
+        )
+        # A retry gets its first try's batch, which has files of its own.
+        if response.get_json()["input_file_id"] == requests:
+            made.clear()
+        return response
+    finally:
+        for file_id in made:
+            files.delete(file_id, caller().owner)
+
+
+@routes.get("/batches/<batch_id>/results")
+def results(batch_id: str) -> Response:
+    batch = find_batch(batch_id)
+    if not isinstance(kept := batch.metadata.get("table"), dict):
+        raise invalid(None, "This batch was not made from a table. Download its output file.")
+    asked = validate(TableRequest, kept)
+    answers = [find_file(each) for each in (batch.output_file, batch.error_file) if each]
+    requests = [find_file(batch.input_file)]
+    with converted("results", _table(asked), asked.options, requests, answers) as (report, out):
+        _refuse_problem(report)
+        # The folder goes at once, and the file with the response.
+        content = os.fdopen(os.dup(out.fileno()), "rb")
+    headers = {
+        "Content-Length": str(os.fstat(content.fileno()).st_size),
+        "Content-Disposition": f'attachment; filename="{batch.id}{report["suffix"]}"',
+    }
+    chunks = FileWrapper(content, CHUNK_BYTES)
+    return Response(chunks, headers=headers, content_type="application/octet-stream")
+
+
+@routes.errorhandler(FileGoneError)
+def _gone(error: FileGoneError) -> tuple[Response, int, dict[str, str]]:
+    return answer_error(no_such_file("table", "file_id"))
+
+
+def _table(asked: TableRequest) -> File:
+    if (file := find_file(asked.file_id)).size > MAX_TABLE_BYTES:
+        message = (
+            f"A table may have {MAX_TABLE_BYTES:,} bytes. Split it, or use `tokenspool batch`."
+        )
+        raise invalid("file_id", message, "file_too_large")
+    return file
+
+
+def _refuse_problem(report: dict[str, Any]) -> None:
+    if "problem" in report:
+        raise invalid("file_id", report["problem"])

@@ -1,0 +1,130 @@
+"""What a model's chat template takes, and how the model writes, found by trying the template."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tokenspool.tasks.jobs.events import Token
+from tokenspool.tasks.redis.records import compact
+from tokenspool.web.chat.turn.formats import (
+    CALL_FORMATS,
+    GENERIC,
+    REASONING_FORMATS,
+    CallFormat,
+    ReasoningFormat,
+)
+from tokenspool.web.chat.turn.parser import OutputParser
+from tokenspool.web.chat.turn.response_template import ResponseTemplate, read_response_template
+from tokenspool.web.chat.turn.syntax import call_syntax, mentions
+from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.services.models import ServedModel
+
+QUESTION = {"role": "user", "content": "?"}
+PROBE = {
+    "name": "probe_offered",
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
+}
+ARGUMENTS = {"a": "probe_value"}
+SYSTEMS = [{"role": "system", "content": f"probe_system_{number}"} for number in (1, 2)]
+
+
+def past_calls(*ids: str, arguments: Any = ARGUMENTS) -> list[dict[str, Any]]:
+    """Make a chat with one call for each id, and their results."""
+    function = {"name": "probe_called", "arguments": arguments}
+    calls = [{"id": each, "type": "function", "function": function} for each in ids]
+    result = {"role": "tool", "name": "probe_called", "content": "probe_result"}
+    called = {"role": "assistant", "content": "", "tool_calls": calls}
+    return [QUESTION, called, *(result | {"tool_call_id": each} for each in ids)]
+
+
+# Mistral's template insists on an id of nine characters.
+HISTORY = past_calls("012345678")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    shows_tools: bool
+    shows_calls: bool  # those of earlier turns
+    shows_results: bool
+    shows_several_calls: bool  # in one message
+    shows_system: bool
+    shows_later_system: bool
+    needs_user_last: bool  # to show the system message, as Mistral Nemo's does
+    takes_any_id: bool
+    wants_dumped_arguments: bool
+    calls: CallFormat | None
+    reasoning: ReasoningFormat | None
+    response_template: ResponseTemplate | None
+    tag_ids: dict[str, int]  # the tags of its formats that are tokens of their own
+    silent_tags: dict[str, str]  # those of them that have no text in a log, by id
+
+
+_known: WeakKeyDictionary[ServedModel, Capabilities] = WeakKeyDictionary()
+
+
+def capabilities_of(model: ServedModel) -> Capabilities:
+    if model not in _known:
+        _known[model] = _find(model)
+    return _known[model]
+
+
+def _find(model: ServedModel) -> Capabilities:
+    def render(messages: list[Any], with_tools: bool = True) -> str:
+        tools = [{"type": "function", "function": PROBE}] if with_tools else None
+        try:
+            return model.render(messages, tools=tools)
+        except ApiError:
+            return ""
+
+    offer, arguments = render([QUESTION]), ARGUMENTS if render(HISTORY) else json.dumps(ARGUMENTS)
+    history = render(past_calls("012345678", arguments=arguments))
+    several = render(past_calls("012345678", "112345678", arguments=arguments))
+    answered = [QUESTION, {"role": "assistant", "content": "!"}]
+    systems = render([SYSTEMS[0], *answered, SYSTEMS[1], QUESTION], with_tools=False)
+    answered_text = render([SYSTEMS[0], *answered], with_tools=False)
+
+    added = model.control_tokens.added
+    template = read_response_template(model.name.response_template)
+    known = str(model.name.chat_template) + " ".join(token.content for token in added.values())
+    reasoning = next(
+        (each for each in REASONING_FORMATS if (each.sign or each.close) in known), None
+    )
+    reasoning = reasoning or (template.reasoning if template else None)
+    calls = _call_format(history, offer + history + str(model.name.chat_template))
+    written = f"{calls or GENERIC} {reasoning} {template}"
+    tags = {
+        n: t
+        for n, t in added.items()
+        if len(t.content.strip()) > 1 and mentions(written, t.content)
+    }
+    return Capabilities(
+        shows_tools="probe_offered" in offer,
+        shows_calls="probe_value" in history,
+        shows_results="probe_result" in history,
+        shows_several_calls=several.count("probe_value") > history.count("probe_value"),
+        shows_system="probe_system" in render([SYSTEMS[0], QUESTION], with_tools=False),
+        shows_later_system=all(each["content"] in systems for each in SYSTEMS),
+        needs_user_last=bool(answered_text) and "probe_system" not in answered_text,
+        takes_any_id=bool(render(past_calls("call_0123456789", arguments=arguments))),
+        wants_dumped_arguments=isinstance(arguments, str),
+        calls=calls,
+        reasoning=reasoning,
+        response_template=template,
+        tag_ids={token.content: number for number, token in tags.items()},
+        silent_tags={str(number): token.content for number, token in tags.items() if token.special},
+    )
+
+
+def _call_format(history: str, text: str) -> CallFormat | None:
+    """Return the format that reads the call in `history` back, or else has its sign in `text`."""
+    for calls in CALL_FORMATS:
+        parser = OutputParser({"calls": call_syntax(calls)})
+        pieces = parser.push(Token(1, 0, history, 0))
+        texts = [piece.text.replace(" ", "") for piece in pieces]
+        if ("probe_called", compact(ARGUMENTS)) in pairwise(texts):
+            return calls
+    return next((each for each in CALL_FORMATS if each.sign and re.search(each.sign, text)), None)

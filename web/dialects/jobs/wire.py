@@ -1,0 +1,174 @@
+"""A job and its events as /v1/jobs shows them."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from tokenspool.tasks.jobs.events import End, Token
+from tokenspool.tasks.jobs.job import Job
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.view import is_turn
+from tokenspool.web.chat.message import MessageReader
+from tokenspool.web.http.access.gate import job_url
+from tokenspool.web.http.request.hangup import HungUpError
+from tokenspool.web.http.request.wire import wire_json, wire_text
+from tokenspool.web.http.services import services
+from tokenspool.web.relay.cursor import Lost, Status, Update
+from tokenspool.web.submit.streams import SSE
+
+# (the event's name, its id, its data's fields as JSON without the braces) to a frame
+Frame = Callable[[str, int | None, str], str]
+
+CONTENT_TYPES = {"sse": SSE, "ndjson": "application/x-ndjson", "text": "text/plain; charset=utf-8"}
+
+
+def show_job(job: Job) -> dict[str, Any]:
+    return show_outcome(job) | {
+        "owner": services().keyring.name_of(job.owner),
+        "expires_at": job.expires_at,
+        "queue_position": job.queue_position,
+        "waiting_reason": job.waiting_reason,
+        "prompt_progress": job.prompt_progress and job.prompt_progress._asdict(),
+        "webhook": job.webhook,
+        "stream_url": job_url(job, "stream"),
+        "cancel_url": job_url(job, "cancel"),
+    }
+
+
+def show_outcome(job: Job) -> dict[str, Any]:
+    """Show the fields that still hold once the job is gone, as in a batch's results."""
+    return {
+        "id": job.id,
+        "status": job.status,
+        "model": job.model,
+        "text": job.text,
+        "message": None,
+        "message_finish_reason": None,
+        "dropped_turns": job.view.get("dropped_turns", 0),
+        "finish_reason": job.finish_reason,
+        "usage": {
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": job.completion_tokens,
+            "cached_tokens": job.cached_tokens,
+        },
+        "error": show_error(job.error),
+        "attempts": job.attempts,
+        "attempt_history": [asdict(attempt) for attempt in job.history],
+        "worker": job.worker,
+        "last_event_id": job.last_event_id,
+        "priority": job.priority,
+        "metadata": job.metadata,
+        "request": job.request,
+        "created_at": job.created_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "timings": job.timings._asdict(),
+    }
+
+
+def show_message(job: Job, store: Store) -> dict[str, Any]:
+    """Show a chat's answer taken apart, once its job has ended, or return no fields."""
+    if job.is_open or not is_turn(job.view):
+        return {}
+    reader = MessageReader(job.id, job.view["reading"])
+    message = reader.whole(store.answer_events(job))
+    reason = job.finish_reason or ""
+    if job.status == "completed":
+        reason = reader.parser.finish_reason(reason)
+    return {"message": message, "message_finish_reason": reason}
+
+
+def show_error(error: dict[str, str] | None) -> dict[str, Any] | None:
+    return {"type": "job_error", "param": None, **error} if error else None
+
+
+def show_stream(
+    updates: Iterable[tuple[int, Update]], form: str, reader: MessageReader | None = None
+) -> Generator[str, None, None]:
+    """Yield a job's frames. With a `reader`, each event of the log has its `delta`."""
+    for _, update in updates:
+        yield show_update(update, form, reader)
+        # A body that is broken off is the one error that every HTTP client notices.
+        unfinished = form == "text" and isinstance(update, End) and update.status != "completed"
+        if unfinished or isinstance(update, Lost):
+            raise HungUpError
+
+
+def show_update(update: Update, form: str, reader: MessageReader | None = None) -> str:
+    if form == "text":
+        return _bare_text(update)
+    return _frames(update, _sse if form == "sse" else _ndjson, reader)
+
+
+def read_through(
+    updates: Iterable[tuple[int, Update]], reader: MessageReader, after: int
+) -> Iterator[tuple[int, Update]]:
+    """Give the tokens up to `after` to the reader alone, since later deltas depend on them."""
+    for index, update in updates:
+        if isinstance(update, list):
+            for token in update:
+                if token.id <= after:
+                    reader.delta(token)
+            update = [token for token in update if token.id > after]
+        yield index, update
+
+
+def _bare_text(update: Update) -> str:
+    if isinstance(update, list):
+        return "".join(token.text for token in update)
+    return update.text if isinstance(update, End) else ""
+
+
+def _frames(update: Update, frame: Frame, reader: MessageReader | None) -> str:
+    if isinstance(update, list) and reader:
+        return "".join(
+            frame("token", each.id, f"{_token(each)}, {_fields({'delta': reader.delta(each)})}")
+            for each in update
+        )
+    if isinstance(update, list) and frame is _sse and not update[0].logprobs:
+        # By far the commonest frame, without two calls for each.
+        return "".join(
+            [
+                f'id: {n}\nevent: token\ndata: {{"token_id": {id_}, "text": {wire_text(text)}}}\n\n'
+                for n, id_, text, _, _ in update
+            ]
+        )
+    if isinstance(update, list):
+        return "".join([frame("token", each.id, _token(each)) for each in update])
+    if isinstance(update, Status):
+        shown: dict[str, Any] = {"status": update.status, "queue_position": update.queue_position}
+        if update.prompt_progress:
+            shown["prompt_progress"] = update.prompt_progress._asdict()
+        return frame("status", None, _fields(shown))
+    if isinstance(update, Lost):
+        return frame("error", None, _fields({"error": show_error(update._asdict())}))
+    data = update._asdict() | {"error": show_error(update.error)}
+    del data["id"]
+    return frame(
+        "end", update.id, _fields(data | {"delta": reader.delta(update)} if reader else data)
+    )
+
+
+def _token(token: Token) -> str:
+    fields = f'"token_id": {token.token_id}, "text": {wire_text(token.text)}'
+    if not token.logprobs:
+        return fields
+    own, *top = token.logprobs
+    others = [
+        {"token_id": each.token_id, "text": each.text, "logprob": each.logprob} for each in top
+    ]
+    return f"{fields}, {_fields({'logprob': own.logprob, 'top_logprobs': others})}"
+
+
+def _fields(data: dict[str, Any]) -> str:
+    return wire_json(data)[1:-1]
+
+
+def _sse(event: str, number: int | None, fields: str) -> str:
+    head = "" if number is None else f"id: {number}\n"
+    return f"{head}event: {event}\ndata: {{{fields}}}\n\n"
+
+
+def _ndjson(event: str, number: int | None, fields: str) -> str:
+    head = "" if number is None else f' "id": {number},'
+    return f'{{"event": "{event}",{head} {fields}}}\n'

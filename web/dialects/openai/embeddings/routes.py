@@ -1,0 +1,46 @@
+"""The /v1/embeddings routes."""
+
+from dataclasses import replace
+
+from flask import Blueprint, Response, jsonify, request
+
+from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.web.dialects.openai.embeddings.request import prepare
+from tokenspool.web.dialects.openai.embeddings.wire import show_embeddings
+from tokenspool.web.http.access.callers import caller, find_job
+from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.services import services
+from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.intake import accept
+from tokenspool.web.submit.waiting import await_job
+
+routes = Blueprint("embeddings", __name__, url_prefix="/v1/embeddings")
+
+# A corpus goes through in many calls, and a day's worth of its vectors would fill Redis.
+ANSWERED_SECONDS = 300
+
+
+@routes.post("")
+def create() -> Response:
+    body, shared = read_body(), services()
+    queue, [job] = prepare(body, shared, caller())
+    if not body.get("background"):
+        may_return = body.get("retention") or body.get("webhook_url")
+        if not (may_return or request.headers.get("Idempotency-Key")):
+            job = replace(job, retention=min(job.retention, ANSWERED_SECONDS))
+        return Call(queue, [job], body).answer(lambda jobs: show_embeddings(jobs[0], shared.store))
+    [job_id] = accept(queue, [job], body).ids
+    try:
+        shown = show_embeddings(find_job(job_id), shared.store)
+    except RedisAwayError:
+        # It was stored, so it is accepted, whatever has happened since.
+        shown = show_embeddings(job.as_submitted(job_id, body.get("model") or ""), shared.store)
+    response = jsonify(shown)
+    response.status_code = 202
+    response.headers.update({"Location": f"/v1/embeddings/{job_id}", "X-Job-Id": job_id})
+    return response
+
+
+@routes.get("/<embedding_id>")
+def retrieve(embedding_id: str) -> Response:
+    return jsonify(show_embeddings(await_job(embedding_id), services().store))

@@ -1,0 +1,58 @@
+"""An embedding job as OpenAI's list of vectors."""
+
+import base64
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from tokenspool.tasks.jobs.job import Job
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.view import EmbeddingView, is_embedding
+from tokenspool.web.http.access.callers import no_such_job
+from tokenspool.web.http.request.answers import JsonArray
+
+NUMBERS_PER_READ = 2**15
+
+
+def show_embeddings(job: Job, store: Store) -> dict[str, Any]:
+    """Show a job in any state. Only one that has completed has its `data`."""
+    if not is_embedding(view := job.view):
+        raise no_such_job(job.id)
+    data, total = JsonArray(), len(view["places"])
+    if job.status == "completed":
+        for item in _items(job.id, view, store):
+            data.append(item)  # One at a time, since a vector may have thousands of numbers.
+    done = total if job.status == "completed" else job.attempts and store.vectors.count(job.id)
+    return {
+        "object": "list",
+        "id": job.id,
+        "status": job.status,
+        "error": job.error,
+        "model": job.model,
+        "inputs": {"total": total, "embedded": done, "truncated": view["truncated"]},
+        "usage": {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens},
+        "data": data,
+    }
+
+
+def _items(job_id: str, view: EmbeddingView, store: Store) -> Iterator[dict[str, Any]]:
+    places, count = view["places"], max(1, NUMBERS_PER_READ // view["stored_dimensions"])
+    for start in range(0, len(places), count):
+        if not (stored := store.vectors.read(job_id, places[start : start + count])):
+            raise no_such_job(job_id)
+        for index, vector in enumerate(stored, start):
+            yield {"object": "embedding", "index": index, "embedding": _show_vector(vector, view)}
+
+
+def _show_vector(stored: bytes, view: EmbeddingView) -> str | list[float]:
+    vector = array("f", stored)
+    if view["dimensions"] < len(vector):
+        kept = vector[: view["dimensions"]]
+        length = math.hypot(*kept) or 1.0
+        vector = array("f", [number / length for number in kept])
+    return (
+        base64.b64encode(vector).decode()
+        if view["encoding_format"] == "base64"
+        else vector.tolist()
+    )

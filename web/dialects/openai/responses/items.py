@@ -1,0 +1,131 @@
+"""A response's input items: as they are sent, as they are kept, and as a chat."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
+
+from tokenspool.web.chat.turn.tools import past_call
+from tokenspool.web.http.request.fields import Strict, TextPart
+
+ID_PREFIXES = {
+    "message": "msg",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "reasoning": "rs",
+}
+KINDS = (*ID_PREFIXES, "item_reference")
+
+
+class MessageItem(Strict):
+    type: Literal["message"] | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+
+    def kept(self) -> dict[str, Any]:
+        part = output_text if self.role == "assistant" else _input_text
+        content = [part(text) for text in _texts(self.content)]
+        return {"type": "message", "role": self.role, "content": content}
+
+
+class CallItem(Strict):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str | None
+
+    def kept(self) -> dict[str, Any]:
+        return self.model_dump() | {"arguments": self.arguments or "{}"}
+
+
+class ResultItem(Strict):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: str | list[TextPart]
+
+    def kept(self) -> dict[str, Any]:
+        return self.model_dump() | {"output": "\n".join(_texts(self.output))}
+
+
+class ReasoningText(Strict):
+    text: str
+
+
+class ReasoningItem(Strict):
+    type: Literal["reasoning"]
+    content: list[ReasoningText] | None = None
+
+    def kept(self) -> dict[str, Any]:
+        content = [reasoning_text(part.text) for part in self.content or ()]
+        return {"type": "reasoning", "summary": [], "content": content}
+
+
+class ItemReference(Strict):
+    """An item of one of the caller's stored responses."""
+
+    type: Literal["item_reference"] | None = None
+    id: str = ""
+
+
+def _kind(item: Any) -> str | None:
+    if not isinstance(item, dict):
+        return None
+    kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
+    return kind if kind in KINDS else None
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[CallItem, Tag("function_call")]
+    | Annotated[ResultItem, Tag("function_call_output")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[ItemReference, Tag("item_reference")],
+    Discriminator(
+        _kind,
+        custom_error_type="unsupported_item",
+        custom_error_message=f"An item's type must be one of {', '.join(KINDS)}",
+    ),
+]
+
+
+def as_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turn items into a chat. An assistant's reasoning, text and calls become one message."""
+    messages: list[dict[str, Any]] = []
+    for item in items:
+        text = "\n".join(part["text"] for part in item.get("content", ()))
+        last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+        if item["type"] == "function_call_output":
+            result = {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            messages.append(result)
+        elif item["type"] == "reasoning":
+            messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+        elif item["type"] == "function_call":
+            if not last:
+                messages.append(last := {"role": "assistant", "content": ""})
+            call = past_call(item["call_id"], item["name"], item["arguments"])
+            last.setdefault("tool_calls", []).append(call)
+        elif item["role"] == "assistant" and last and not last["content"]:
+            last["content"] = text
+        else:
+            role = "system" if item["role"] == "developer" else item["role"]
+            messages.append({"role": role, "content": text})
+    return messages
+
+
+def item_id(kind: str, job_id: str, place: str) -> str:
+    return f"{ID_PREFIXES[kind]}_{job_id.removeprefix('job_')}{place}"
+
+
+def output_text(text: str) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def reasoning_text(text: str) -> dict[str, Any]:
+    return {"type": "reasoning_text", "text": text}
+
+
+def _input_text(text: str) -> dict[str, Any]:
+    return {"type": "input_text", "text": text}
+
+
+def _texts(content: str | list[TextPart]) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content]

@@ -1,0 +1,136 @@
+"""The /v1/responses routes."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import Any
+
+from flask import Blueprint, Response, jsonify, request
+
+from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.jobs.job import Job, NewJob
+from tokenspool.tasks.jobs.view import View
+from tokenspool.web.dialects.openai.responses import open_responses
+from tokenspool.web.dialects.openai.responses.conversation import Recall
+from tokenspool.web.dialects.openai.responses.request import ResponseRequest, prepare
+from tokenspool.web.dialects.openai.responses.stored import find_response, show_stored
+from tokenspool.web.dialects.openai.responses.wire import Replay, show_stream
+from tokenspool.web.http.access.callers import caller, find_job
+from tokenspool.web.http.request import query
+from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.errors import invalid, quoted
+from tokenspool.web.http.request.fields import MAX_TOKENS
+from tokenspool.web.http.request.hangup import Hangup
+from tokenspool.web.http.services import services
+from tokenspool.web.submit.foreground import Call, Updates, with_few_statuses
+from tokenspool.web.submit.intake import accept
+from tokenspool.web.submit.streams import SSE, admit_reader, chunked
+
+routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
+
+MAX_PAGE_SIZE = 100
+
+
+@routes.post("")
+def create() -> Response:
+    body, shared = read_body(), services()
+    queue, [job] = prepare(body, shared, caller())
+    if body.get("background"):
+        return _start(queue, job, body)
+    call = Call(queue, [job], body)
+    if body.get("stream"):
+        return call.stream(_events_of(call.ids[0], job.view))
+    return call.answer(lambda ended: _restated(show_stored(ended[0], shared.store)), any_end=True)
+
+
+@routes.post("/input_tokens")
+def input_tokens() -> Response:
+    asked, shared = ResponseRequest.read(read_body()), services()
+    model = shared.models.choose(asked.model)
+    plan = asked.plan(model, caller().owner, asked.recall(shared.store, caller()).items)
+    return jsonify(object="response.input_tokens", input_tokens=len(plan.turn.prompt))
+
+
+@routes.get("/<response_id>")
+def retrieve(response_id: str) -> Response:
+    stream = query.flag("stream")
+    after = query.integer("starting_after", -1, -1, MAX_TOKENS)
+    job = _find(response_id)
+    if stream:
+        return _stream(job.id, job.view, after, admit_reader())
+    return _show(job)
+
+
+@routes.post("/<response_id>/cancel")
+def cancel(response_id: str) -> Response:
+    services().store.cancel(_find(response_id).id)
+    return _show(_find(response_id))
+
+
+@routes.delete("/<response_id>")
+def delete(response_id: str) -> Response:
+    services().store.delete(_find(response_id).id)
+    return jsonify(id=response_id, object="response", deleted=True)
+
+
+@routes.get("/<response_id>/input_items")
+def input_items(response_id: str) -> Response:
+    order = query.choice("order", "desc", "asc")
+    limit, job = query.integer("limit", 20, 1, MAX_PAGE_SIZE), _find(response_id)
+    items = Recall(services().store, caller()).input_items(job)[:: 1 if order == "asc" else -1]
+    if after := request.args.get("after"):
+        ids = [item["id"] for item in items]
+        if after not in ids:
+            raise invalid("after", f"after: the response has no input item {quoted(after)}.")
+        items = items[ids.index(after) + 1 :]
+    page = items[:limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    return jsonify(
+        object="list", data=page, first_id=first, last_id=last, has_more=len(items) > limit
+    )
+
+
+def _find(response_id: str) -> Job:
+    return find_response(response_id, services().store, caller())
+
+
+def _show(job: Job) -> Response:
+    response = jsonify(_restated(show_stored(job, services().store)))
+    response.headers["X-Job-Id"] = job.id
+    return response
+
+
+def _restated(response: dict[str, Any]) -> dict[str, Any]:
+    is_asked = open_responses.HEADER in request.headers
+    return open_responses.restate(response) if is_asked else response
+
+
+def _events_of(
+    job_id: str, view: View, after: int = -1
+) -> Callable[[Updates], Generator[str, None, None]]:
+    store, is_open_responses = services().store, open_responses.HEADER in request.headers
+    replay = Replay(job_id, view)
+    return lambda updates: show_stream(replay, updates, store, after, is_open_responses)
+
+
+def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Response:
+    hangup = admit_reader() if body.get("stream") else None
+    [job_id], is_repeat = accept(queue, [job], body)
+    if hangup:
+        return _stream(job_id, job.view, -1, hangup)
+    # It was stored, so it is accepted, whatever happens to Redis now.
+    with suppress(RedisAwayError):
+        if is_repeat:
+            return _show(find_job(job_id))
+    response = jsonify(_restated(Replay(job_id, job.view).response("queued")))
+    response.headers["X-Job-Id"] = job_id
+    return response
+
+
+def _stream(job_id: str, view: View, after: int, hangup: Hangup) -> Response:
+    relay, who, show = services().relay, caller(), _events_of(job_id, view, after)
+
+    def chunks() -> Generator[str, None, None]:
+        with closing(relay.follow([job_id], hangup=hangup, sees=who.sees)) as updates:
+            yield from show(with_few_statuses(updates))
+
+    return chunked(chunks(), SSE, {"X-Job-Id": job_id})

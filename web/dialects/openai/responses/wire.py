@@ -1,0 +1,244 @@
+"""A job's log as a response and its events.
+
+The events depend on nothing but the job's id, view and log. So their sequence numbers are the same
+for every reader, in every API process, before and after a takeover.
+"""
+
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenspool.tasks.jobs.events import End, Token
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.view import View, as_response
+from tokenspool.tasks.redis.records import dump_large, load_large
+from tokenspool.web.chat.message import call_id
+from tokenspool.web.chat.turn.parser import OutputParser, Piece
+from tokenspool.web.dialects.openai.choices import DONE, KEEP_ALIVE
+from tokenspool.web.dialects.openai.jobs import created
+from tokenspool.web.dialects.openai.logprobs import listed
+from tokenspool.web.dialects.openai.responses.items import item_id, output_text, reasoning_text
+from tokenspool.web.dialects.openai.responses.open_responses import restate_event
+from tokenspool.web.http.request.answers import JsonArray, in_chunks, json_pieces
+from tokenspool.web.http.request.wire import response_id, wire_json
+from tokenspool.web.relay.cursor import Lost, Status, Update
+from tokenspool.web.submit.foreground import retry_through_outage
+
+Event = dict[str, Any]
+
+ITEM_OF = {"text": "message", "reasoning": "reasoning", "call": "function_call"}
+CONTENT_OF = {
+    "message": "output_text",
+    "reasoning": "reasoning_text",
+    "function_call": "function_call_arguments",
+}
+
+
+@dataclass
+class OutputItem:
+    kind: str
+    id: str
+    index: int
+    call: dict[str, str]
+    status: str = "in_progress"
+    texts: list[str] = field(default_factory=list)
+    logprobs: JsonArray | None = None
+
+    def part(self) -> dict[str, Any]:
+        text = "".join(self.texts)
+        is_message = self.kind == "message"
+        return (
+            output_text(text) | {"logprobs": self.logprobs or []}
+            if is_message
+            else reasoning_text(text)
+        )
+
+    def shown(self, is_new: bool = False) -> dict[str, Any]:
+        head = {"id": self.id, "type": self.kind, "status": self.status}
+        if self.call:
+            return head | self.call | {"arguments": "".join(self.texts)}
+        own: dict[str, Any] = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return {**head, **own, "content": [] if is_new else [self.part()]}
+
+    def event(self, name: str, **fields: Any) -> Event:
+        place = {"item_id": self.id, "output_index": self.index}
+        return {
+            "type": f"response.{name}",
+            **place,
+            **({} if self.call else {"content_index": 0}),
+            **fields,
+        }
+
+    def added(self) -> list[Event]:
+        item = {"output_index": self.index, "item": self.shown(is_new=True)}
+        part = [] if self.call else [self.event("content_part.added", part=self.part())]
+        return [{"type": "response.output_item.added", **item}, *part]
+
+    def grow(self, text: str, logprobs: list[dict[str, Any]]) -> Event:
+        self.texts.append(text)
+        if logprobs and self.kind == "message":
+            self.logprobs = self.logprobs or JsonArray()
+            self.logprobs.extend(logprobs)
+        more = {"logprobs": logprobs} if self.kind == "message" else {}
+        return self.event(f"{CONTENT_OF[self.kind]}.delta", delta=text, **more)
+
+    def done(self, status: str) -> list[Event]:
+        self.status = status
+        whole: dict[str, Any] = {"arguments" if self.call else "text": "".join(self.texts)}
+        whole |= {"logprobs": self.logprobs or []} if self.kind == "message" else {}
+        part = [] if self.call else [self.event("content_part.done", part=self.part())]
+        item = {
+            "type": "response.output_item.done",
+            "output_index": self.index,
+            "item": self.shown(),
+        }
+        return [self.event(f"{CONTENT_OF[self.kind]}.done", **whole), *part, item]
+
+
+class Replay:
+    """Builds a response and its events from a log's events, given in order from the first."""
+
+    def __init__(self, job_id: str, view: View):
+        self.id = response_id(job_id)
+        view = as_response(view)
+        self.job_id, self._model = job_id, view["model"]
+        self._is_background = view["shown"]["background"]
+        # As objects, a request's tools can take many times the memory while its stream waits.
+        self._shown = dump_large(view["shown"])
+        self._parser = OutputParser(view["reading"])
+        self._items: list[OutputItem] = []
+        # Tokens that have had no text yet, such as the first bytes of a character.
+        self._unshown: list[Token] = []
+
+    def start(self) -> list[Event]:
+        status = "queued" if self._is_background else "in_progress"
+        return [{"type": "response.created", "response": self.response(status)}]
+
+    def token(self, token: Token) -> list[Event]:
+        self._unshown.append(token)
+        return self._take(self._parser.push(token))
+
+    def end(self, end: End, finished_at: float | None) -> list[Event]:
+        events = self._take(self._parser.finish(end.text))
+        is_cut_short = self._parser.finish_reason(end.finish_reason) == "length"
+        status = "incomplete" if is_cut_short and end.status == "completed" else end.status
+        if end.status == "completed":
+            events += [] if self._items else self._open("message")
+            events += self._items[-1].done(status)
+        elif self._items:
+            self._items[-1].status = "incomplete"
+        response = self.response(status) | {"usage": self._usage(end.usage)}
+        if status == "completed" and finished_at:
+            response["completed_at"] = int(finished_at)
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if end.error:
+            response["error"] = {"code": "server_error", "message": end.error["message"]}
+        name = "incomplete" if status == "cancelled" else status
+        return [*events, {"type": f"response.{name}", "response": response}]
+
+    def response(self, status: str) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": created(self.job_id),
+            "status": status,
+            "model": self._model,
+            "output": [item.shown() for item in self._items],
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            **load_large(self._shown),
+        }
+
+    def _take(self, pieces: list[Piece]) -> list[Event]:
+        events = []
+        for kind, text in pieces:
+            goes_on = self._items and self._items[-1].kind == ITEM_OF.get(kind, "function_call")
+            if kind == "call" or not goes_on:
+                events += self._open(ITEM_OF[kind], text)
+            if kind != "call":
+                events.append(self._items[-1].grow(text, listed(self._unshown)))
+            self._unshown.clear()
+        return events
+
+    def _open(self, kind: str, name: str = "") -> list[Event]:
+        events = self._items[-1].done("completed") if self._items else []
+        index = len(self._items)
+        call = (
+            {"call_id": call_id(self.job_id, index), "name": name}
+            if kind == "function_call"
+            else {}
+        )
+        self._items.append(OutputItem(kind, item_id(kind, self.job_id, f"o{index}"), index, call))
+        return events + self._items[-1].added()
+
+    def _usage(self, usage: dict[str, int]) -> dict[str, Any]:
+        return {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": {
+                "cached_tokens": usage["cached_tokens"],
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": self._parser.reasoning_tokens},
+            "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
+        }
+
+
+def show_stream(
+    replay: Replay,
+    updates: Iterable[tuple[int, Update]],
+    store: Store,
+    after: int,
+    is_open_responses: bool,
+) -> Generator[str, None, None]:
+    """Yield the response's events whose sequence number is above `after`."""
+    made = 0
+
+    def frames(events: list[Event]) -> Iterator[str]:
+        nonlocal made
+        events = list(map(restate_event, events)) if is_open_responses else events
+        numbered, made = enumerate(events, made), made + len(events)
+        pieces = (each for n, event in numbered if n > after for each in _pieces(event, n))
+        return in_chunks(pieces)
+
+    yield from frames(replay.start())
+    for _, update in updates:
+        if isinstance(update, list):
+            chunks = frames([event for token in update for event in replay.token(token)])
+            yield next(chunks, KEEP_ALIVE)
+            yield from chunks
+        elif isinstance(update, Status):
+            yield KEEP_ALIVE
+        elif isinstance(update, End):
+            finished_at = retry_through_outage(lambda: store.finished_at(replay.job_id))
+            yield from frames(replay.end(update, finished_at))
+            if after >= made:
+                message = f"starting_after is {after}, and the last event is {made - 1}."
+                yield _error(Lost("beyond_log", message), made)
+            elif is_open_responses:
+                yield DONE
+        else:
+            yield _error(update, made)
+
+
+def _pieces(event: Event, number: int) -> Iterator[str]:
+    """Yield an event's frame. Any but a delta may repeat a long request or all logprobs."""
+    if "delta" in event:
+        yield _frame(event, number)
+        return
+    yield f"event: {event['type']}\ndata: "
+    yield from map(bytes.decode, json_pieces(event | {"sequence_number": number}))
+    yield "\n\n"
+
+
+def _frame(event: Event, number: int) -> str:
+    return f"event: {event['type']}\ndata: {wire_json(event | {'sequence_number': number})}\n\n"
+
+
+def _error(lost: Lost, number: int) -> str:
+    """Make an error frame.
+
+    It is both flat, as the event's type has it, and nested, since only that makes clients raise.
+    """
+    error = {**lost._asdict(), "param": None}
+    return _frame({"type": "error", **error, "error": error | {"type": "job_error"}}, number)

@@ -1,0 +1,131 @@
+"""The /v2 routes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flask import Blueprint, Response, jsonify, request
+
+from tokenspool import __version__
+from tokenspool.tasks.models.catalog import Listing
+from tokenspool.web.dialects.triton import wire
+from tokenspool.web.dialects.triton.request import GenerateRequest, make_job, read_request
+from tokenspool.web.http.access.gate import public
+from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.errors import ApiError, as_api_error, quoted
+from tokenspool.web.http.services import services
+from tokenspool.web.http.services.readiness import ready_models
+from tokenspool.web.submit.foreground import Call
+
+# Fields that may be large, and that a call does not need while it waits.
+NOT_SHOWN = {"response_format": None, "logit_bias": None}
+
+routes = Blueprint("triton", __name__, url_prefix="/v2")
+
+View = Callable[..., Response]
+NO_ROUTE = (
+    "There is no such route. Use /v2/models/NAME/generate or /generate_stream,"
+    " where NAME is the part of the model's name after its last slash."
+)
+
+
+def model_route(method: str, ending: str) -> Callable[[View], View]:
+    """Register a view under a model's path, with and without a version."""
+
+    def register(view: View) -> View:
+        for version in ("", "/versions/<version>"):
+            routes.add_url_rule(
+                f"/models/<name>{version}{ending}", view_func=view, methods=[method]
+            )
+        return view
+
+    return register
+
+
+@routes.after_app_request
+def flatten_error(response: Response) -> Response:
+    """Rewrite an error under /v2 as Triton's one text, even if no route was found."""
+    if response.status_code >= 400 and f"{request.path}/".startswith("/v2/") and response.is_json:
+        is_unknown = response.status_code == 404 and not request.url_rule
+        message = NO_ROUTE if is_unknown else response.get_json()["error"]["message"]
+        response.set_data(jsonify(error=message).get_data())
+    return response
+
+
+@routes.get("")
+def server() -> Response:
+    extensions = ["generate", "model_configuration"]
+    return jsonify(name="tokenspool", version=__version__, extensions=extensions)
+
+
+@routes.get("/health/live")
+@public
+def live() -> Response:
+    return jsonify(live=True)
+
+
+@routes.get("/health/ready")
+@public
+def ready() -> Response:
+    return _readiness(lambda: ready_models(services()))
+
+
+@routes.post("/repository/index")
+def index() -> Response:
+    catalog = services().registry.catalog().for_task("generate")
+    return jsonify([wire.show_entry(each) for each in catalog.ranked()])
+
+
+@model_route("GET", "/ready")
+def model_ready(name: str, version: str = wire.VERSION) -> Response:
+    return _readiness(lambda: _find(name, version).workers and ready_models(services()))
+
+
+@model_route("GET", "")
+def model(name: str, version: str = wire.VERSION) -> Response:
+    _find(name, version)
+    return jsonify(wire.show_model(name))
+
+
+@model_route("GET", "/config")
+def config(name: str, version: str = wire.VERSION) -> Response:
+    _find(name, version)
+    return jsonify(wire.show_config(name))
+
+
+@model_route("POST", "/generate")
+def generate(name: str, version: str = wire.VERSION) -> Response:
+    asked, call = _call(name, version)
+    return call.answer(lambda ended: wire.show_whole(asked, name, ended[0]))
+
+
+@model_route("POST", "/generate_stream")
+def generate_stream(name: str, version: str = wire.VERSION) -> Response:
+    asked, call = _call(name, version)
+    return call.stream(lambda updates: wire.show_stream(asked, name, updates))
+
+
+def _find(name: str, version: str) -> Listing:
+    listing = services().models.find(name)
+    if version != wire.VERSION:
+        message = f"The model has only version {wire.VERSION}, not {quoted(version)}."
+        raise ApiError(404, "model_not_found", message)
+    return listing
+
+
+def _call(name: str, version: str) -> tuple[GenerateRequest, Call]:
+    body, shared = read_body(), services()
+    asked = read_request(body)
+    served = shared.models.load(_find(name, version))
+    job = make_job(asked, served, shared.settings.retention)
+    return asked.model_copy(update=NOT_SHOWN), Call(served.queue, [job], body)
+
+
+def _readiness(has_worker: Callable[[], Any]) -> Response:
+    """Answer a readiness probe. Whatever the reason, Triton says "not ready" with a 400."""
+    try:
+        is_ready = has_worker()
+    except Exception as error:
+        raise ApiError(400, "not_ready", as_api_error(error).message) from None
+    if not is_ready:
+        raise ApiError(400, "not_ready", "No worker is up.")
+    return jsonify(ready=True)

@@ -1,0 +1,1 @@
+"""What every route stands on: requests, access, shared services and the OpenAPI document."""

@@ -1,0 +1,131 @@
+"""Every failure as one JSON shape: {"error": {"message", "type", "code", "param"}}."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from flask import Response, current_app, jsonify, request
+from werkzeug.exceptions import HTTPException, NotFound
+
+from tokenspool.tasks.errors import ModelGoneError, RedisAwayError, RedisFullError, StorageFullError
+from tokenspool.tasks.models.catalog import (
+    AmbiguousModelError,
+    ModelLoadingError,
+    UnknownModelError,
+    WrongTaskError,
+)
+from tokenspool.tasks.models.registry import ModelInUseError
+from tokenspool.web.http.request.hangup import HungUpError
+
+log = logging.getLogger(__name__)
+
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+RETRY_AFTER = {429: "2", 503: "2"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ):
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+        self.headers = dict(headers or {})
+        if status in RETRY_AFTER:
+            self.headers.setdefault("Retry-After", RETRY_AFTER[status])
+
+    def describe(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = TYPES.get(self.status, usual)
+        return {"message": self.message, "type": kind, "code": self.code, "param": self.param}
+
+
+def invalid(param: str | None, message: str, code: str = "invalid_request") -> ApiError:
+    return ApiError(400, code, message, param)
+
+
+def beyond_context(param: str, context: int, cause: str) -> ApiError:
+    """Refuse a job that is too long, in the words by which LiteLLM and others know that error."""
+    message = f"This model's maximum context length is {context} tokens. {cause}"
+    return invalid(param, message, "context_length_exceeded")
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """Quote a client's value for a message, escaped and cut to `limit` characters."""
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    text = ascii(value[:limit] if isinstance(value, str) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Suggest the nearest known name, in a sentence to end a message with, or return ""."""
+    nearest = difflib.get_close_matches(name[:200], known, 1, 0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RedisAwayError):
+        return ApiError(503, "redis_unavailable", f"{error.reason}. Try again shortly.")
+    if isinstance(error, RedisFullError):
+        return ApiError(503, "redis_full", f"{error.reason}. Try again later.")
+    if isinstance(error, StorageFullError):
+        # Not a 429, which clients retry: waiting a moment does not help.
+        return ApiError(403, "storage_full", str(error))
+    if isinstance(error, ModelLoadingError):
+        return ApiError(503, "no_model", str(error))
+    if isinstance(error, UnknownModelError):
+        return ApiError(404, "model_not_found", str(error), "model")
+    if isinstance(error, AmbiguousModelError):
+        return invalid("model", str(error))
+    if isinstance(error, WrongTaskError):
+        return invalid("model", str(error), "unsupported_task")
+    if isinstance(error, ModelInUseError):
+        return ApiError(409, "model_in_use", str(error), None, {"x-should-retry": "false"})
+    if isinstance(error, ModelGoneError):
+        return ApiError(
+            503, "model_changed", "The model was removed or replaced just now. Try again."
+        )
+    if isinstance(error, HungUpError):
+        return ApiError(503, "shutting_down", "This API process is stopping. Try again.")
+    if isinstance(error, HTTPException):
+        headers = {name: value for name, value in error.get_headers() if name == "Allow"}
+        code = error.name.lower().replace(" ", "_")
+        return ApiError(error.code or 500, code, error.description or error.name, None, headers)
+    log.error("A request failed", exc_info=error)
+    return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
+
+
+def _no_such_route() -> ApiError:
+    """Make a 404 that lists the routes, and notices a /v1 too few or too many."""
+    rules = sorted(each.rule for each in current_app.url_map.iter_rules())
+    paths = [
+        rule for rule in dict.fromkeys(rules) if "<" not in rule and not rule.startswith("/v2/")
+    ]
+    asked = request.path[:200].rstrip("/")
+    meant = "/v1" + re.sub("^(/v1)*", "", asked)
+    hint = f" Did you mean '{meant}'? Check the client's base URL." if meant in paths else ""
+    message = (
+        f"There is no route {quoted(asked)}.{hint} These are served: {', '.join(paths)}."
+        " /openapi.json describes them, and those below them."
+    )
+    return ApiError(404, "not_found", message)
+
+
+def answer_error(error: Exception) -> tuple[Response, int, dict[str, str]]:
+    is_unknown = isinstance(error, NotFound) and not request.url_rule
+    failure = _no_such_route() if is_unknown else as_api_error(error)
+    return jsonify(error=failure.describe()), failure.status, failure.headers

@@ -1,0 +1,50 @@
+"""What the routes of one API process share."""
+
+from flask import current_app
+
+from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.jobs.reaper import start_reaper
+from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.keys.store import REFRESH_EVERY
+from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.pacing import set_pacer
+from tokenspool.tasks.periodic import repeat
+from tokenspool.tasks.redis.address import RedisAddress
+from tokenspool.tasks.redis.broker import Dispatcher, create_celery
+from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.web.http.request.time_slices import TimeSlices
+from tokenspool.web.http.services.combining import combined
+from tokenspool.web.http.services.heartbeat import REPORT_EVERY, ApiHeartbeat
+from tokenspool.web.http.services.keyring import Keyring
+from tokenspool.web.http.services.models import Models
+from tokenspool.web.http.services.storage import LOOK_EVERY, StorageWatch
+from tokenspool.web.relay.relay import Relay
+
+
+class Services:
+    def __init__(self, settings: ApiSettings):
+        address = RedisAddress.parse(settings.redis_url)
+        self.settings = settings
+        self.redis = RedisClient.to(address, settings.lease)
+        self.redis.disk = settings.redis_disk
+        self.dispatcher = Dispatcher(create_celery(address))
+        self.store = Store(self.redis, self.dispatcher.send, combined)
+        self.registry = Registry(self.redis)
+        self.models = Models(self.registry)
+        self.relay = Relay(self.redis, self.store)
+        self.keyring = Keyring(self.redis, settings)
+        self.heartbeat = ApiHeartbeat(self.redis, self.relay)
+
+    def start(self) -> None:
+        """Start what runs between requests."""
+        set_pacer(TimeSlices())
+        self.relay.start()
+        repeat(self.keyring.refresh, REFRESH_EVERY)
+        repeat(self.heartbeat.report, REPORT_EVERY)
+        repeat(StorageWatch(self.redis, self.settings).look, LOOK_EVERY)
+        start_reaper(self.redis, self.dispatcher)
+
+
+def services() -> Services:
+    found: Services = current_app.extensions["tokenspool"]
+    return found

@@ -1,0 +1,62 @@
+"""Reading a model's name and identity from its files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tokenspool.errors import StartError, first_line
+from tokenspool.tasks.models.model import Identity, Model, Name
+from tokenspool.workers.checkpoints.files import find_file, revision_of, tokenizer_folder
+
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str = "") -> Model:
+    """`weights` is their digest, for a folder that may not have them."""
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            tokenizer_folder(folder), trust_remote_code=False
+        )
+        backend = tokenizer.backend_tokenizer
+        config = _read(find_file(folder, "config.json"))
+        generation = _read(find_file(folder, "generation_config.json"))
+    except Exception as error:
+        raise StartError(f"cannot read the tokenizer of {name}: {first_line(error)}") from error
+    # With no tokenizer files, transformers makes up one that knows only its special tokens.
+    if not backend.encode("a", add_special_tokens=False).ids or backend.get_vocab_size() < 32:
+        raise StartError(f"the model {name} has no tokenizer; put a tokenizer.json beside it")
+    backend.no_padding()
+    backend.no_truncation()
+
+    config = config.get("text_config", {}) | config
+    ends = generation.get("eos_token_id", config.get("eos_token_id"))
+    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    defaults = {k: generation[k] for k in SAMPLING_DEFAULTS if generation.get(k) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    eos_ids = sorted({end for end in ends if end is not None and 0 <= end < vocabulary_size})
+    specials = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    response_template = getattr(tokenizer, "response_template", None)
+    return Model(
+        Name(
+            name,
+            tokenizer.chat_template,
+            specials,
+            defaults,
+            response_template,
+            matryoshka=_matryoshka(config),
+        ),
+        Identity(weights or revision_of(folder), vocabulary_size, eos_ids, backend.to_str()),
+    )
+
+
+def _matryoshka(config: dict[str, Any]) -> list[int] | bool:
+    """Read the two keys of config.json that vLLM reads for this."""
+    listed = config.get("matryoshka_dimensions")
+    return listed if listed and isinstance(listed, list) else config.get("is_matryoshka") is True
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}

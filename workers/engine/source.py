@@ -1,0 +1,318 @@
+"""The built-in token source: a model loaded into an engine that is sized for its device."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from tokenspool.errors import StartError
+from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.models.model import Model as Description
+from tokenspool.tasks.models.model import Offer
+from tokenspool.tasks.models.token_bytes import TokenBytes
+from tokenspool.workers.checkpoints.description import describe_model
+from tokenspool.workers.checkpoints.files import (
+    base_of,
+    fetch_weights,
+    find_model,
+    outside_command,
+)
+from tokenspool.workers.checkpoints.gguf.description import describe_gguf
+from tokenspool.workers.engine.drafts import loading as drafting
+from tokenspool.workers.engine.drafts.speculator import Speculation
+from tokenspool.workers.engine.engine import Engine
+from tokenspool.workers.engine.generation import Generation
+from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
+from tokenspool.workers.engine.loading.adapter import Adapter
+from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
+from tokenspool.workers.engine.loading.gpu_faults import check_devices, explain, is_triton_error
+from tokenspool.workers.engine.loading.loader import (
+    LoadedModel,
+    LoadOptions,
+    load_from,
+    open_checkpoint,
+    prepare,
+)
+from tokenspool.workers.engine.memory.budget import in_units
+from tokenspool.workers.engine.memory.devices import (
+    is_out_of_memory,
+    meter_for,
+    return_free_blocks,
+)
+from tokenspool.workers.engine.memory.sizing import Sizing, size_engine
+from tokenspool.workers.engine.models.config import context_length, has_longrope
+from tokenspool.workers.engine.models.interface import Model
+from tokenspool.workers.engine.pages import PAGE_TOKENS
+from tokenspool.workers.engine.quantization.recipes import LABELS
+from tokenspool.workers.engine.results import Failure, Output
+from tokenspool.workers.engine.text import Vocabulary
+from tokenspool.workers.hardware import check_gpus, count_cores, parse_device
+
+log = logging.getLogger(__name__)
+
+MIN_PREFILL_TOKENS = 16
+# At about this depth, a small model's attention takes as long as the rest of a prompt's token.
+CPU_DOUBLING_CONTEXT = 3072
+PLAIN_CURE = "try --kernels plain, or --engine vllm"
+
+
+class BuiltinSource:
+    def __init__(self, folder: Path, settings: WorkerSettings):
+        devices = choose_devices(settings.device)
+        self._device = devices[0]
+        self._gpus = [meter_for(device) for device in devices if device.type == "cuda"]
+        self._torch_threads = threads = settings.threads or count_cores()
+        check_devices(devices)
+        self.enter_thread()
+        with self._gpu_faults_explained():
+            loaded = _load(folder, settings, devices, threads)
+        model = loaded.model
+        self.model = _describe(folder, settings, loaded)
+        tokenizer = Tokenizer.from_str(self.model.identity.tokenizer)
+        speculation = Speculation() if drafting.may_draft(model, settings) else None
+        if speculation and settings.draft_model:
+            loaded, speculation = _add_draft_model(loaded, tokenizer, settings, threads)
+        if model.name == "fused" and isinstance(model.kernels, NativeKernels):
+            # The native kernels have their own threads. torch's would only spin beside them.
+            self._torch_threads = 1
+            self.enter_thread()
+        with self._gpu_faults_explained():
+            self._engine, sizing = _start_engine(loaded, settings, speculation)
+        _check_context(sizing.context_length, loaded, settings)
+        self.slots, self.offer = sizing.concurrency, Offer(sizing.context_length)
+        self._vocabulary = Vocabulary(tokenizer, loaded.vocabulary_size)
+        self._token_bytes = TokenBytes(tokenizer)
+        # Built on first use, this would stall a batch. If it fails, only jobs with a grammar do.
+        with contextlib.suppress(Exception):
+            self._vocabulary.for_grammars()
+        return_free_blocks()
+        self._facts = {
+            "device": "+".join(map(str, devices)),
+            "dtype": str(model.kernels.dtype).removeprefix("torch."),
+            "quantization": loaded.quantization or None,
+            "forward": model.name,
+            "kernels": model.kernels.name,
+            "threads": threads,
+            "speculate": "lookup" if speculation else "off",
+            "draft_model": (speculation and settings.draft_model) or None,
+            "weights_bytes": loaded.weights_bytes,
+            "kv_bytes": sizing.kv_bytes,
+            "kv_tokens": sizing.kv_tokens,
+        }
+        how = (
+            "%(dtype)s on %(device)s, %(forward)s forward, %(kernels)s kernels, %(threads)d threads"
+        )
+        weights = "%(quantization)s and " if loaded.quantization else ""
+        log.info("Loaded in " + weights + how, self._facts)
+        log.info("%s", sizing.describe())
+
+    @contextlib.contextmanager
+    def _gpu_faults_explained(self) -> Iterator[None]:
+        """Refuse in one line what the self-check cannot fall back from.
+
+        Triton compiles a kernel anew for other shapes, and a bad kernel ends the CUDA context.
+        """
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, StartError) or not (self._gpus or is_triton_error(error)):
+                raise
+            raise StartError(f"{self._device} failed: {explain(error)}; {PLAIN_CURE}") from error
+
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Generation:
+        return Generation(
+            key, spec, self._vocabulary, self.model.identity.eos_ids, logged, priority
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._token_bytes(token_id)
+
+    def report(self) -> dict[str, Any]:
+        scheduler = self._engine.scheduler
+        pages, windows = scheduler.pages, scheduler.windows
+        # With two pools, the fuller one is what holds jobs up.
+        pools = [pages, windows.pages] if windows else [pages]
+        used = max((p.count - p.free) * pages.count // p.count for p in pools) * PAGE_TOKENS
+        report = self._facts | {"kv_tokens_used": used, "kv_preemptions": scheduler.preemptions}
+        if drafts := self._engine.speculator:
+            report |= {"draft_tokens": drafts.drafted, "draft_tokens_accepted": drafts.accepted}
+        return report | ({"gpu_bytes": sum(gpu.held() for gpu in self._gpus)} if self._gpus else {})
+
+    def prompt_progress(self) -> dict[Any, tuple[int, int]]:
+        sequences = list(self._engine.scheduler.sequences)
+        return {s.key: (s.computed, len(s.tokens)) for s in sequences if s.uncomputed > 1}
+
+    def enter_thread(self) -> None:
+        # Both of these belong to the thread that sets them.
+        torch.set_num_threads(self._torch_threads)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+    @property
+    def busy(self) -> bool:
+        return self._engine.busy
+
+    def add(self, prepared: Generation) -> None:
+        self._engine.add(prepared)
+
+    def remove(self, key: Hashable) -> None:
+        self._engine.remove(key)
+
+    def step(self) -> list[Output | Failure]:
+        try:
+            return self._engine.step()
+        except Exception as error:
+            if is_triton_error(error):
+                raise RuntimeError(f"{explain(error)}; {PLAIN_CURE}") from error
+            raise
+
+
+def choose_devices(device: str) -> list[torch.device]:
+    present = torch.cuda.device_count()
+    numbers = [0][:present] if device == "auto" else parse_device(device)
+    check_gpus(numbers, present)
+    return [torch.device("cuda", number) for number in numbers] or [torch.device("cpu")]
+
+
+def _load(
+    folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int
+) -> LoadedModel:
+    kernel_dir = Path(settings.kernel_dir).expanduser()
+    options = LoadOptions(
+        device=devices[0],
+        more_devices=tuple(devices[1:]),
+        memory_fraction=settings.memory_fraction,
+        kernel_dir=kernel_dir,
+        dtype=settings.dtype,
+        kernels=settings.kernels,
+        threads=threads,
+        quantize=settings.quantize or "",
+    )
+    base = base_of(folder)
+    where = "+".join(str(each.index) if each.type == "cuda" else "cpu" for each in devices)
+    command = outside_command(settings.model, folder, settings.revision, where)
+    # All that can refuse the model without its weights comes before their download.
+    with refusals_explained(folder, settings, where):
+        checkpoint = open_checkpoint(base.folder if base else folder)
+        config = checkpoint.config
+        adapter = Adapter(folder) if base else None
+        prepare(checkpoint, options, adapter)
+        if (settings.context or 0) > (most := context_length(config)):
+            beyond = f"--context {settings.context} is beyond the model's {most}"
+            long = f", its short LongRoPE context; for the long one, run: {command}"
+            raise StartError(beyond + long * has_longrope(config))
+        fetch_weights(settings.model, folder)
+        loaded = load_from(checkpoint, options, adapter)
+    if reason := _slow_on_gpu(loaded.model):
+        log.warning("%s will be slow here, as %s; run: %s", settings.model, reason, command)
+    return replace(loaded, context_length=settings.context or loaded.context_length)
+
+
+def _describe(folder: Path, settings: WorkerSettings, loaded: LoadedModel) -> Description:
+    if folder.is_file():
+        model = describe_gguf(folder, settings.served_name)
+    else:
+        model = describe_model(folder, settings.served_name, loaded.vocabulary_size)
+    if not settings.quantize:
+        return model
+    return replace(model, identity=replace(model.identity, quantization=LABELS[settings.quantize]))
+
+
+def _add_draft_model(
+    loaded: LoadedModel, tokenizer: Tokenizer, settings: WorkerSettings, threads: int
+) -> tuple[LoadedModel, Speculation]:
+    """Load --draft-model as any other model. Return both models' sizes, and how to draft."""
+    own = drafting.draft_settings(settings)
+    try:
+        files = find_model(own.model)
+        draft = _load(files, own, [loaded.model.kernels.device], threads)
+        its_tokenizer = Tokenizer.from_str(_describe(files, own, draft).identity.tokenizer)
+    except StartError as error:
+        # No other engine would draft for this one.
+        raise StartError(f"--draft-model: {str(error).partition('; run: ')[0]}") from error
+    drafting.check_vocabulary(tokenizer, its_tokenizer, settings)
+    log.info("Drafting with %s, %s of weights", own.model, in_units(draft.weights_bytes))
+    both, draft_model = drafting.join(loaded, draft)
+    return both, Speculation(draft_model)
+
+
+@contextlib.contextmanager
+def refusals_explained(folder: Path, settings: WorkerSettings, devices: str) -> Iterator[None]:
+    """Turn a loader's refusal into one line, with the command for an engine that would do."""
+    try:
+        yield
+    except NeedsOtherEngineError as error:
+        command = outside_command(settings.model, folder, settings.revision, devices)
+        raise StartError(
+            f"the built-in engine cannot serve {settings.model}: {error}; run: {command}"
+        ) from error
+    except UnsupportedModelError as error:
+        raise StartError(f"cannot serve {settings.model}: {error}") from error
+
+
+def _slow_on_gpu(model: Model) -> str | None:
+    if model.kernels.device.type != "cuda":
+        return None
+    if model.name != "fused":
+        return "its layers run through Python at every token"
+    return None if model.kernels.name.endswith("graphs") else "it runs without CUDA graphs"
+
+
+def _start_engine(
+    loaded: LoadedModel, settings: WorkerSettings, speculation: Speculation | None
+) -> tuple[Engine, Sizing]:
+    """Size the engine and allocate its pool, a smaller one if memory has gone in the meantime."""
+    measure = partial(
+        size_engine,
+        loaded,
+        memory_fraction=settings.memory_fraction,
+        kv_tokens=settings.kv_tokens,
+        concurrency=settings.concurrency,
+        step_tokens=settings.step_tokens,
+        min_context=settings.context or 0,
+    )
+    sizing = measure()
+    # On a CPU, a full step of prompt would stop every stream for ten tokens' time.
+    on_gpu = loaded.model.kernels.device.type == "cuda"
+    beside = None if on_gpu else max(MIN_PREFILL_TOKENS, sizing.step_tokens * 3 // 32)
+    while True:
+        try:
+            engine = Engine(
+                loaded.model,
+                sizing.kv_tokens,
+                sizing.step_tokens,
+                max_prefill_tokens=beside,
+                window_tokens=sizing.window_tokens,
+                doubling_context=math.inf if on_gpu else CPU_DOUBLING_CONTEXT,
+                speculation=speculation,
+            )
+            return engine, sizing
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        problem = f"Memory ran out for a KV pool of {sizing.kv_tokens:,} tokens"
+        smaller = sizing.retreat(loaded.kv.window, settings.context or 0)
+        if not smaller or settings.kv_tokens:
+            raise StartError(
+                f"{problem} ({in_units(sizing.kv_bytes)}). Stop other programs on the device, or"
+                " give a lower --kv-tokens or --context."
+            )
+        # Measuring again leaves room for a step beside whatever has taken the memory.
+        sizing = min(smaller, measure(), key=lambda each: each.kv_bytes)
+        log.warning("%s; trying %s", problem, f"{sizing.kv_tokens:,}")
+
+
+def _check_context(fits: int, loaded: LoadedModel, settings: WorkerSettings) -> None:
+    """Refuse a --context that the KV pool cannot hold, and warn if memory cut the model's own."""
+    if fits < loaded.context_length and settings.context:
+        raise StartError(f"--context {settings.context} is beyond the KV pool's {fits} tokens")
+    if fits < loaded.context_length and not settings.kv_tokens:
+        log.warning("The KV pool is short of the model's context; jobs may have %d tokens", fits)

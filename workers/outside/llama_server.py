@@ -1,0 +1,253 @@
+"""llama.cpp's server, through `/completion` with `return_tokens`.
+
+Its stream leaves out each token that ends in half a character. The next event counts those, and
+has their text. Their ids are worked out from that text, or else asked for again with no stream.
+"""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
+from tokenspool.workers.engine.results import Logprobs
+from tokenspool.workers.outside.embedding import read_vectors
+from tokenspool.workers.outside.engine import Banned, Reader, Request, Served, Status
+from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
+from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.split_characters import SplitCharacters
+
+# It has no list of allowed tokens. Raised by this much, they leave the others no chance.
+ALLOWED_BIAS = 512.0
+# Without this, its last event repeats the prompt and every setting.
+RESPONSE_FIELDS = ["stop", "tokens", "tokens_predicted", "completion_probabilities"]
+# It parses even a plain completion as a chat message, and fails on bytes that are no text, such as
+# the rest of a character after a takeover. This parser accepts anything.
+NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+# Its presence penalty counts the prompt, and no bias can take that back for only a while.
+LACKING = ("prompt_logprobs", "presence_penalty", "mixed_penalties")
+# It does not tell its --cache-ram, so a server that has none says so with this --alias.
+NO_HOST_CACHE = "no-host-cache"
+
+
+class LlamaServer:
+    name = "llama-server"
+    abilities = tuple(each for each in ABILITIES if each not in LACKING)
+    follows_grammars = False
+
+    def __init__(self, http: HttpClient, split_characters: SplitCharacters, model_id: str = ""):
+        self._http = http
+        self._split = split_characters
+        self._model_id = model_id
+        self._loaded_adapters: list[dict[str, Any]] = []
+        self._lora: list[dict[str, Any]] = []
+        self._may_cache = False
+        self._slots = 0
+        self._has_keys = False
+        self._embedding = asyncio.Lock()
+
+    async def status(self, quick: bool = False) -> Status:
+        props = await self._http.json("/props")
+        cards = (await self._http.json("/v1/models"))["data"]
+        if props.get("role") == "router":
+            raise MisconfiguredError("it is a router; give the address of one model's server")
+        if not quick:
+            self._loaded_adapters = await self._http.json("/lora-adapters")
+        meta, adapters = cards[0]["meta"], self._loaded_adapters
+        names, self._slots = (cards[0]["id"], *cards[0].get("aliases", ())), props["total_slots"]
+        # Not every build notes which adapter computed a prompt in its cache in host memory.
+        self._may_cache = not adapters or NO_HOST_CACHE in names
+        if self._model_id not in ("", *names):
+            adapters = [_find_adapter(self._model_id, adapters, cards[0]["id"]) | {"scale": 1}]
+        # A request that names no adapters reuses a cached prompt that was computed under one.
+        self._lora = [{"id": each["id"], "scale": each["scale"]} for each in adapters]
+        applied = [f"{PurePath(a['path']).name}*{a['scale']:g}" for a in adapters if a["scale"]]
+        # Not every build names its quantization, but the size of the weights tells them apart.
+        quantization = f"gguf:{meta['n_params']}:{meta['size']}"
+        served = Served(props["model_path"], quantization, ",".join(applied), meta["n_vocab"])
+        return Status(served, props["default_generation_settings"]["n_ctx"])
+
+    async def version(self) -> str:
+        return str((await self._http.json("/props"))["build_info"])
+
+    async def slots(self, context_length: int) -> int:
+        return self._slots
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return str((await self._http.json("/detokenize", {"tokens": tokens}))["content"])
+
+    async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
+        self._has_keys |= bool(scope)
+        if not self._has_keys:
+            return await self._embed(inputs)
+        # A decoder reuses what a slot last embedded, whatever the request says. So requests take
+        # turns, and each begins by overwriting every slot.
+        async with self._embedding:
+            return (await self._embed([[0]] * self._slots + inputs))[-len(inputs) :]
+
+    async def _embed(self, inputs: list[list[int]]) -> list[bytes]:
+        body = {"input": inputs, "encoding_format": "base64"}
+        return read_vectors(await self._http.json("/v1/embeddings", body))
+
+    async def generate(self, request: Request, reader: Reader) -> None:
+        spec, body = request.spec, self._body(request)
+        taken: list[int] = []
+        after_gap: Any = None
+
+        def take(token: int, logprobs: Logprobs | None = None) -> bool:
+            taken.append(token)
+            return reader.take(token, logprobs)
+
+        def on_event(event: Any) -> bool:
+            nonlocal after_gap
+            reader.is_heard = True
+            if "prompt_progress" in event:
+                told = event["prompt_progress"]
+                if not request.generated:
+                    reader.cached_tokens = told["cache"]
+                reader.prompt_progress = told["processed"], told["total"]
+                return True
+            tokens = event["tokens"]
+            if event["tokens_predicted"] == len(taken) + len(tokens):
+                return bool(tokens) and take(tokens[0], _logprobs(event, spec.logprobs))
+            if spec.logprobs is None and (spelt := self._spell(request, event, len(taken))):
+                return all(map(take, spelt))
+            after_gap = event
+            return False
+
+        # Progress events also make it notice a closed connection while it reads a long prompt.
+        more = {"stream": True, "return_progress": True}
+        await self._http.stream("/completion", body | more, on_event)
+        if after_gap:
+            rest = request._replace(generated=request.generated + taken)
+            if not (tokens := self._spell(request, after_gap, len(taken))):
+                count = after_gap["tokens_predicted"] - len(taken)
+                body = self._body(rest) | {"n_predict": count, "n_probs": 0}
+                tokens = (await self._ask(body, reader))["tokens"]
+            await self._hand_over(rest, tokens, reader)
+
+    async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
+        spec, bias = request.spec, _bias(request.spec)
+        # A penalty could use up the lift.
+        if 2 * banned.sum() > len(banned) and not _penalises(spec):
+            lift = ALLOWED_BIAS * max(1.0, spec.temperature)
+            mask = {t: lift + bias.get(t, 0.0) for t in np.flatnonzero(~banned).tolist()}
+        else:
+            mask = bias | dict.fromkeys(np.flatnonzero(banned).tolist(), False)
+        more = {"n_predict": 1, "logit_bias": list(mask.items()), "seed": request.seed(1)}
+        answer = await self._ask(self._body(request) | more, reader)
+        if logprobs := _logprobs(answer, spec.logprobs):
+            reader.take(answer["tokens"][0], logprobs)
+        else:
+            await self._hand_over(request, answer["tokens"][:1], reader)
+
+    def _spell(self, request: Request, event: Any, taken: int) -> Sequence[int]:
+        """Work out the tokens of the event after a gap, if its text tells them."""
+        if not event["tokens"]:
+            return ()
+        last, missing = event["tokens"][0], event["tokens_predicted"] - taken - 1
+        ways = self._split.spellings(event["content"], missing, last)
+        # A greedy job can be asked again. Drawing again would make such characters rarer.
+        return ways[0] if len(ways) == 1 or (ways and request.spec.temperature) else ()
+
+    async def _hand_over(self, request: Request, tokens: Sequence[int], reader: Reader) -> None:
+        """Give the reader tokens that came without log probabilities."""
+        for token in tokens:
+            is_scored = request.spec.logprobs is not None
+            if not reader.take(
+                token, await self._score(request, token, reader) if is_scored else None
+            ):
+                return
+            request = request._replace(generated=[*request.generated, token])
+
+    async def _score(self, request: Request, token: int, reader: Reader) -> Logprobs:
+        """Find a token among the alternatives to a whole character, which it does report."""
+        body = self._body(request) | {"n_predict": 1, "temperature": 0, "repeat_last_n": 0}
+        body["logit_bias"] = [[self._split.whole_token, ALLOWED_BIAS]]
+        count = 64
+        while True:
+            answer = await self._ask(body | {"n_probs": count}, reader)
+            top = _top(answer["completion_probabilities"][0])
+            if token in dict(top) or len(top) < count:
+                return Logprobs.of(dict(top).get(token), top, request.spec.logprobs or 0)
+            count *= 32
+
+    async def _ask(self, body: dict[str, Any], reader: Reader) -> Any:
+        answer = await self._http.json("/completion", body)
+        reader.is_heard = True
+        if not answer["tokens"]:
+            raise InternalError("it made no token")
+        return answer
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        spec = request.spec
+        # It has no min_tokens, so those are a request of their own.
+        bans = [[token, False] for token in request.eos_ids] if request.min_tokens else []
+        # Every field is sent, since the server's command line sets those that are left out.
+        return {
+            "prompt": request.prompt,
+            "n_predict": request.min_tokens or request.max_tokens,
+            "samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"],
+            "temperature": spec.temperature,
+            "top_p": spec.top_p,
+            # Without a cut, it takes a softmax of the whole vocabulary even for a greedy token.
+            "top_k": spec.top_k if spec.temperature else 1,
+            "min_p": spec.min_p,
+            "mirostat": 0,
+            "dynatemp_range": 0,
+            "seed": request.seed(),
+            "presence_penalty": spec.presence_penalty,
+            "frequency_penalty": spec.frequency_penalty,
+            "repeat_penalty": spec.repetition_penalty,
+            "repeat_last_n": len(spec.prompt) + spec.max_tokens if _penalises(spec) else 0,
+            "logit_bias": [*_bias(spec).items(), *bans],
+            # Its ignore_eos would ban EOS. Where a job goes on beyond one, it is asked again.
+            "ignore_eos": False,
+            "stop": [],
+            "n_probs": 0 if spec.logprobs is None else max(1, spec.logprobs),
+            "post_sampling_probs": False,
+            "return_tokens": True,
+            "response_fields": RESPONSE_FIELDS,
+            "chat_parser": NO_PARSER,
+            "lora": self._lora,
+            # It has one cache for all, and a quick answer would tell a key what another has sent.
+            **({} if self._may_cache and not spec.cache_scope else {"cache_prompt": False}),
+        }
+
+
+def _penalises(spec: JobSpec) -> bool:
+    return bool(spec.presence_penalty or spec.frequency_penalty or spec.repetition_penalty != 1)
+
+
+def _bias(spec: JobSpec) -> dict[int, float]:
+    """Give back what its frequency penalty takes for the prompt's tokens."""
+    bias = dict(spec.logit_bias)
+    for token, count in Counter(spec.prompt if spec.frequency_penalty else ()).items():
+        bias[token] = bias.get(token, 0.0) + spec.frequency_penalty * count
+    return bias
+
+
+def _logprobs(event: Any, count: int | None) -> Logprobs | None:
+    if count is None or not (scored := event.get("completion_probabilities")):
+        return None
+    return Logprobs.of(scored[0]["logprob"], _top(scored[0]), count)
+
+
+def _top(scored: Any) -> list[tuple[int, float]]:
+    return [(each["id"], each["logprob"]) for each in scored["top_logprobs"]]
+
+
+def _find_adapter(wanted: str, loaded: list[dict[str, Any]], model_id: str) -> dict[str, Any]:
+    """Find an adapter by its path or, as the engine may be on another machine, its file's name."""
+    found = [each for each in loaded if each["path"] == wanted]
+    found = found or [
+        each for each in loaded if PurePath(each["path"]).name == PurePath(wanted).name
+    ]
+    if len({each["path"] for each in found}) != 1:
+        listed = ", ".join([model_id, *(each["path"] for each in loaded)])
+        raise MisconfiguredError(f"it has no model {wanted}, only {listed}")
+    return found[0]

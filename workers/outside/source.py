@@ -1,0 +1,155 @@
+"""All of a worker's jobs on one event loop, and whether the engine is fit to be given more."""
+
+import asyncio
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.models.model import Model, Offer
+from tokenspool.tasks.models.token_bytes import TokenBytes
+from tokenspool.tasks.monitoring.readiness import Trouble
+from tokenspool.workers.engine.results import Failure, Interruption, Report
+from tokenspool.workers.engine.sampling.grammar import GrammarError
+from tokenspool.workers.engine.text import Vocabulary
+from tokenspool.workers.outside.blame import Blame, Job
+from tokenspool.workers.outside.embedding import AttachedEmbedding
+from tokenspool.workers.outside.errors import (
+    BrokenStreamError,
+    EngineError,
+    OverloadedError,
+    RefusedError,
+    UnavailableError,
+    WentDownError,
+)
+from tokenspool.workers.outside.health import Health
+from tokenspool.workers.outside.job import AttachedJob
+from tokenspool.workers.serving.source import Sink
+
+log = logging.getLogger(__name__)
+
+WATCH_EVERY = 0.25
+# While others get tokens, a silent job is most likely waiting its turn inside the engine.
+MAX_TIMEOUTS_PER_JOB = 10
+
+
+class AttachedSource:
+    def __init__(
+        self,
+        health: Health,
+        model: Model,
+        offer: Offer,
+        vocabulary: Vocabulary,
+        token_bytes: TokenBytes,
+        facts: dict[str, Any],
+    ):
+        self.model, self.offer, self.slots = model, offer, health.slots
+        self._health, self._blame = health, Blame(health)
+        self._vocabulary = vocabulary
+        self._token_bytes = token_bytes
+        self._facts = facts
+        self._loop = asyncio.new_event_loop()
+        self._running: dict[Hashable, tuple[Job, asyncio.Task[None]]] = {}
+        self._results: list[Report] = []
+        self._was_heard = False  # by a job that has left since the last look
+        self._sink: Sink
+
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Job:
+        if spec.kind == "embed":
+            return AttachedEmbedding(key, spec, self.model.identity.dimensions)
+        return AttachedJob(key, spec, self._vocabulary, self.model.identity.eos_ids, logged)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._token_bytes(token_id)
+
+    def report(self) -> dict[str, Any]:
+        return self._facts
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return self._health.trouble
+
+    def prompt_progress(self) -> dict[Any, tuple[int, int]]:
+        jobs = [job for job, _ in list(self._running.values()) if isinstance(job, AttachedJob)]
+        return {job.key: progress for job in jobs if (progress := job.prompt_progress)}
+
+    def add(self, prepared: Job) -> None:
+        self._loop.call_soon_threadsafe(self._start, prepared)
+
+    def remove(self, key: Hashable) -> None:
+        self._loop.call_soon_threadsafe(self._stop, key)
+
+    def run(self, sink: Sink) -> None:
+        self._sink = sink
+        watchers = self._health.watch(sink.set_capacity), self._watch_silence()
+        self._loop.run_until_complete(asyncio.gather(*map(self._loop.create_task, watchers)))
+
+    def _start(self, job: Job) -> None:
+        if job.fault:
+            self._emit(Failure(job.key, job.fault))
+        elif not self._health.is_ready:
+            self._emit(Interruption(job.key))
+        else:
+            self._running[job.key] = job, self._loop.create_task(self._serve(job))
+
+    def _stop(self, key: Hashable) -> None:
+        if running := self._running.pop(key, None):
+            running[1].cancel()
+
+    def _emit(self, result: Report) -> None:
+        if not self._results:
+            self._loop.call_soon(self._deliver)
+        self._results.append(result)
+
+    def _deliver(self) -> None:
+        """Deliver together what one turn of the loop has read."""
+        results, self._results = self._results, []
+        self._sink.deliver(results)
+
+    async def _serve(self, job: Job) -> None:
+        try:
+            await self._blame.run(job, self._emit)
+            self._health.note_finished()
+        except UnavailableError as error:
+            overload = len(self._running) if isinstance(error, OverloadedError) else None
+            self._health.note_outage(error, overload)
+            if isinstance(error, WentDownError):
+                is_suspect = self._blame.note_setback(job)
+            else:
+                is_suspect = isinstance(error, BrokenStreamError) and not job.has_advanced
+            self._emit(Interruption(job.key, is_crash=is_suspect))
+        except RefusedError as error:
+            self._emit(Failure(job.key, f"{self.offer.engine} refused it: {error}"))
+        except EngineError as error:
+            self._emit(Failure(job.key, f"{self.offer.engine} failed on it: {error}"))
+        except GrammarError as error:
+            self._emit(Failure(job.key, str(error)))
+        except Exception as error:
+            log.exception("An answer of %s was not understood", self.offer.engine)
+            self._emit(Failure(job.key, f"the engine's answer was not understood: {error!r:.200}"))
+        finally:
+            self._running.pop(job.key, None)
+            self._was_heard |= job.is_heard
+
+    async def _watch_silence(self) -> None:
+        """Hand back the jobs of an engine that hangs. Counting ticks leaves out our own freezes."""
+        silent, timeout_of = 0.0, self._blame.timeout_of
+        while True:
+            await asyncio.sleep(WATCH_EVERY)
+            jobs = [job for job, _ in self._running.values()]
+            is_heard = self._was_heard or any(job.is_heard for job in jobs)
+            self._health.is_streaming, self._was_heard = is_heard, False
+            # Silence adds up over jobs, since each may be cancelled before the timeout.
+            silent = 0.0 if is_heard else silent + WATCH_EVERY * bool(jobs)
+            for job in jobs:
+                job.silent_seconds = 0.0 if job.is_heard else job.silent_seconds + WATCH_EVERY
+                job.is_heard = False
+            if jobs and silent >= (timeout := max(map(timeout_of, jobs))):
+                hang = UnavailableError(f"it has sent nothing for {timeout:g} s (--step-timeout)")
+                self._health.note_outage(hang)
+                silent = 0.0
+            else:
+                jobs = [j for j in jobs if j.silent_seconds >= MAX_TIMEOUTS_PER_JOB * timeout_of(j)]
+            for job in jobs:
+                self._stop(job.key)
+                self._emit(Interruption(job.key, self._blame.note_setback(job)))

@@ -1,0 +1,219 @@
+"""vLLM, through `/v1/completions` with `return_token_ids`."""
+
+import hashlib
+import json
+import re
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
+from tokenspool.workers.engine.results import Logprobs
+from tokenspool.workers.outside.embedding import read_vectors
+from tokenspool.workers.outside.engine import Banned, Reader, Request, Served, Status
+from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
+from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.vllm_penalties import MAX_LISTED_TOKENS, EarlierPenalties
+
+LACKING = ("temperature_above_2", "logit_bias_above_1024_tokens", "mixed_penalties")
+MIN_BIAS = -100.0
+MAX_TOP_LOGPROBS = 20
+MAX_REJECTED_DRAWS = 16
+# It does not tell its --max-num-seqs. This is the least default on a GPU.
+MAX_SLOTS = 256
+KV_TOKENS_PER_SLOT = 1024
+
+Scored = tuple[int, Logprobs | None]
+
+
+class Vllm:
+    name = "vllm"
+    abilities = tuple(each for each in ABILITIES if each not in LACKING)
+    follows_grammars = True
+
+    def __init__(self, http: HttpClient, model_id: str = ""):
+        """`model_id` is the model or adapter to ask for. By default it is the base model."""
+        self._http = http
+        self._wanted = self._model_id = model_id
+
+    async def status(self, quick: bool = False) -> Status:
+        cards = {each["id"]: each for each in (await self._http.json("/v1/models"))["data"]}
+        bases = [name for name, card in cards.items() if card.get("max_model_len")]
+        if not bases:
+            raise MisconfiguredError("its /v1/models is not vLLM's; check --engine")
+        # It may have come back with another base model, which must show as a change.
+        self._model_id = self._wanted or bases[0]
+        if not (card := cards.get(self._model_id)):
+            listed = ", ".join(cards)
+            raise MisconfiguredError(f"it has no model {self._model_id}, only {listed}")
+        base = card if self._model_id in bases else cards.get(card["parent"], cards[bases[0]])
+        served = Served(base["root"], adapter="" if card is base else card["root"])
+        return Status(served, base["max_model_len"])
+
+    async def version(self) -> str:
+        return str((await self._http.json("/version"))["version"])
+
+    async def slots(self, context_length: int) -> int:
+        """Estimate how many jobs its KV pool holds."""
+        try:
+            info = re.search(
+                r"^vllm:cache_config_info\{.*", await self._http.text("/metrics"), re.M
+            )
+        except MisconfiguredError:
+            info = None
+        sizes = dict(re.findall(r'(\w+)="(\d+)"', info[0] if info else ""))
+        tokens = int(sizes.get("kv_cache_size_tokens", 0))
+        fitting = max(1, tokens // min(context_length, KV_TOKENS_PER_SLOT))
+        return min(fitting, MAX_SLOTS) if tokens else MAX_SLOTS
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        body = {"model": self._model_id, "tokens": tokens}
+        return str((await self._http.json("/detokenize", body))["prompt"])
+
+    async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
+        body = {"model": self._model_id, "input": inputs, "encoding_format": "base64"}
+        body["cache_salt"] = _salt(scope)
+        return read_vectors(await self._http.json("/v1/embeddings", body))
+
+    async def generate(self, request: Request, reader: Reader) -> None:
+        spec, body, penalties = request.spec, self._body(request), EarlierPenalties(request)
+        if _lacks_prompt_logprobs(request, reader):
+            # A stream has no place for them.
+            reader.take(
+                *await self._one(request, body | {"min_tokens": min(1, request.min_tokens)}, reader)
+            )
+            return
+        has_drawn = False
+
+        def on_event(event: Any) -> bool:
+            nonlocal has_drawn
+            reader.is_heard = True
+            for choice in event["choices"]:
+                for token, scores in _tokens(choice, spec.logprobs):
+                    if not penalties.keeps(token):
+                        return False
+                    has_drawn = True
+                    if not reader.take(token, scores):
+                        return False
+                    # Its presence is in the bias, which must now have this token too.
+                    if spec.presence_penalty and request.generated and token not in penalties:
+                        return False
+                if choice.get("finish_reason"):
+                    has_drawn = True
+                    return False
+            return True
+
+        for redraw in count():
+            more = {
+                "logit_bias": penalties.added_to(spec.logit_bias),
+                "seed": request.seed(-redraw),
+            }
+            await self._http.stream("/v1/completions", body | more | {"stream": True}, on_event)
+            if has_drawn:
+                return
+
+    async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
+        """Name the allowed tokens if they are few enough. Else ban the likely ones that are not."""
+        spec, penalties = request.spec, EarlierPenalties(request)
+        body = self._body(request) | {"min_tokens": 0}  # The mask decides about EOS.
+        allowed, bias = np.flatnonzero(~banned), dict(spec.logit_bias)
+        draws = MAX_REJECTED_DRAWS if len(allowed) > MAX_LISTED_TOKENS else 0
+        for redraw in range(1, draws + 1):
+            if len(bias) + MAX_TOP_LOGPROBS + draws >= MAX_LISTED_TOKENS:
+                break
+            more = {"seed": request.seed(redraw), "logprobs": MAX_TOP_LOGPROBS}
+            token, scores = await self._one(
+                request, body | more | {"logit_bias": penalties.added_to(bias)}, reader
+            )
+            assert scores
+            if token < len(banned) and not banned[token] and penalties.keeps(token):
+                reader.take(token, None if spec.logprobs is None else scores.trimmed(spec.logprobs))
+                return
+            likely = [token, *(each for each, _ in scores.top)]
+            bias |= {each: MIN_BIAS for each in likely if each >= len(banned) or banned[each]}
+        # A tokenizer's lowest ids are its single bytes and its commonest pieces.
+        lowest = allowed[:MAX_LISTED_TOKENS].tolist()
+        body |= {"allowed_token_ids": lowest, "logit_bias": penalties.for_tokens(lowest, bias)}
+        reader.take(*await self._one(request, body | {"seed": request.seed(draws + 1)}, reader))
+
+    async def _one(self, request: Request, body: dict[str, Any], reader: Reader) -> Scored:
+        """Ask for one token, and for the prompt's log probabilities if the reader lacks them."""
+        spec, body = request.spec, body | {"max_tokens": 1}
+        if scores_prompt := _lacks_prompt_logprobs(request, reader):
+            body["prompt_logprobs"] = spec.logprobs or 0
+        (choice,) = (await self._http.json("/v1/completions", body))["choices"]
+        reader.is_heard = True
+        if not (tokens := _tokens(choice, body["logprobs"])):
+            raise InternalError("it made no token")
+        if scores_prompt:
+            reader.prompt_logprobs = _prompt_logprobs(choice, spec)
+        return tokens[0]
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        spec = request.spec
+        # Every field is sent, since vLLM has defaults of its own for what is left out.
+        body = {
+            "model": self._model_id,
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "min_tokens": request.min_tokens,
+            "temperature": spec.temperature,
+            "top_p": max(spec.top_p, 1e-6),
+            "top_k": spec.top_k,
+            "min_p": spec.min_p,
+            "seed": request.seed(),
+            # It would count an earlier token's presence a second time, beside the bias.
+            "presence_penalty": 0.0 if request.generated else spec.presence_penalty,
+            "frequency_penalty": spec.frequency_penalty,
+            "repetition_penalty": spec.repetition_penalty,
+            "logit_bias": spec.logit_bias,
+            "ignore_eos": spec.ignore_eos,
+            "stop_token_ids": [] if spec.ignore_eos else request.eos_ids,
+            "logprobs": spec.logprobs,
+            "cache_salt": _salt(spec.cache_scope),
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        if request.grammar:
+            # In this form only vLLM's llguidance backend takes it, whose masks are our own.
+            grammar = json.dumps({"grammars": [{"lark_grammar": request.grammar}]})
+            body["structured_outputs"] = {"grammar": grammar}
+        return body
+
+
+def _salt(scope: str) -> str:
+    return hashlib.sha256(scope.encode()).hexdigest()
+
+
+def _lacks_prompt_logprobs(request: Request, reader: Reader) -> bool:
+    return request.spec.prompt_logprobs and not request.generated and reader.prompt_logprobs is None
+
+
+def _tokens(choice: Any, alternatives: int | None) -> list[Scored]:
+    """Return a choice's tokens, with their log probabilities if those were asked for."""
+    tokens = choice["token_ids"] or []
+    if alternatives is None or not tokens:
+        return [(token, None) for token in tokens]
+    given = choice.get("logprobs") or {"token_logprobs": [], "top_logprobs": []}
+    rows = zip(given["token_logprobs"], given["top_logprobs"], strict=True)
+    scores = [Logprobs.of(own, _by_id(top), alternatives) for own, top in rows if own is not None]
+    if len(scores) != len(tokens):
+        raise InternalError(f"it gave {len(scores)} log probabilities for {len(tokens)} tokens")
+    return list(zip(tokens, scores, strict=True))
+
+
+def _by_id(top: dict[str, float] | None) -> list[tuple[int, float]]:
+    return [(int(name.removeprefix("token_id:")), each) for name, each in (top or {}).items()]
+
+
+def _prompt_logprobs(choice: Any, spec: JobSpec) -> list[Logprobs]:
+    """Read the rows from the prompt's second token on. Each has its token among the likeliest."""
+    rows, scores = choice.get("prompt_logprobs") or [], []
+    for token, row in zip(spec.prompt[1:], rows[1:], strict=False):
+        top = {int(each): about["logprob"] for each, about in (row or {}).items()}
+        if token in top:
+            scores.append(Logprobs.of(top[token], list(top.items()), spec.logprobs or 0))
+    if len(scores) != (wanted := len(spec.prompt) - 1):
+        raise InternalError(f"it gave {len(scores)} of the prompt's {wanted} log probabilities")
+    return scores

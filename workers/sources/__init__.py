@@ -1,1 +1,0 @@
-"""The half of a worker that makes tokens, behind one interface."""
