@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from tokenspool.options import whole
 from tokenspool.tasks.config.settings import QUANTIZATIONS, WorkerSettings
 from tokenspool.workers.checkpoints.files import fetch_weights, find_model
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.loading.checkpoint import Checkpoint
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint, prepare
 from tokenspool.workers.engine.models.interface import Model
@@ -71,7 +71,7 @@ def in_kernels(model: Model, tokens: Tensor) -> Iterator[Tensor]:
     pages = list(range(pages_for(size)))
     model.allocate(len(pages))
     for passage in tokens.tolist():
-        yield model.forward(Batch([Chunk(passage, 0, pages, False, range(size))]))
+        yield model.forward(StepBatch([Chunk(passage, 0, pages, False, range(size))]))
 
 
 def score(logits: Iterable[Tensor], original: list[Tensor], tokens: Tensor) -> Score:

@@ -21,7 +21,7 @@ from tokenspool.tasks.jobs.leases import Claim, Leases
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.models.model import Offer
 from tokenspool.web.submit.schemas.probe import as_lark
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
 from tokenspool.workers.engine.kernels.interface import KvShape, SamplingParams
@@ -84,7 +84,7 @@ class Device:
     def allocate(self, pages: int, window_pages: int | None = None) -> None:
         pass
 
-    def forward(self, batch: Batch) -> OnDevice:
+    def forward(self, batch: StepBatch) -> OnDevice:
         return OnDevice(len(batch.logit_rows))
 
     def sample_async(self, logits: OnDevice, params: Sequence[SamplingParams]) -> Tensor:

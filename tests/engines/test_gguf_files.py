@@ -11,7 +11,7 @@ from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import byte_level_tokenizer, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, random_prompt
 from tokenspool.workers.checkpoints.gguf.description import describe_gguf
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_the_keys_of_rope_give_llama_server_s_logprobs(
     file, prompt = save_as_gguf(folder, tmp_path / "m.gguf", change=add_keys), random_prompt(40)
     model = load(file, LoadOptions(CPU, KERNEL_DIR)).model
     model.allocate(3)
-    ours = model.forward(Batch([Chunk(prompt, 0, [0, 1, 2], True)]))[0].log_softmax(0)
+    ours = model.forward(StepBatch([Chunk(prompt, 0, [0, 1, 2], True)]))[0].log_softmax(0)
     # A token that is a whole character, since the server holds back any other.
     word = byte_level_tokenizer().token_to_id("a")
     body = {"prompt": prompt, "n_predict": 1, "n_probs": 10, "logit_bias": [[word, 100]]}

@@ -12,7 +12,7 @@ from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.errors import StorageFullError
 from tokenspool.tasks.jobs.job import OPEN
 from tokenspool.tasks.jobs.store import Progress
-from tokenspool.web.batches.lines import Request, read_request, split_lines
+from tokenspool.web.batches.lines import LineRequest, read_request, split_lines
 from tokenspool.web.batches.processor import STOPPED, LineProcessor, Prepared, RetryLaterError
 from tokenspool.web.http.services import Services
 
@@ -58,7 +58,7 @@ class Feed:
             self._group = 1
         self._write_results()
 
-    def _read(self, number: int, start: int) -> Iterator[tuple[Entry, Request]]:
+    def _read(self, number: int, start: int) -> Iterator[tuple[Entry, LineRequest]]:
         for line in split_lines(self._files.read(self._file, start), number, start):
             if not line.is_blank:
                 request = read_request(line, self._endpoint)
@@ -89,7 +89,7 @@ class Feed:
             wanted -= made
             self._group = min(2 * self._group, MAX_GROUP_LINES)
 
-    def _submit(self, lines: Iterator[tuple[Entry, Request]], wanted: int) -> int:
+    def _submit(self, lines: Iterator[tuple[Entry, LineRequest]], wanted: int) -> int:
         """Submit one group of lines. Return how many jobs they made, or -1 if there were none."""
         entries: list[Entry] = []
         outcomes: list[Prepared | Result] = []
@@ -116,7 +116,7 @@ class Feed:
             self._settle(self._processor.without_room(entries[0], error))
         return made
 
-    def _unsubmitted(self) -> Iterator[tuple[Entry, Request]]:
+    def _unsubmitted(self) -> Iterator[tuple[Entry, LineRequest]]:
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:
             yield next(self._read(entry.line, entry.start))
         # Not `yield from`, which would close the reader along with this.

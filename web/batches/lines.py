@@ -30,7 +30,7 @@ class Line(NamedTuple):
         )
 
 
-class Request(NamedTuple):
+class LineRequest(NamedTuple):
     custom_id: str
     body: dict[str, Any]
 
@@ -65,7 +65,7 @@ def with_version(route: str) -> str:
     return route if route.startswith("/v1/") else f"/v1/{route.removeprefix('/')}"
 
 
-def read_request(line: Line, endpoint: str) -> Request:
+def read_request(line: Line, endpoint: str) -> LineRequest:
     """Parse a line and check all but its body, which the endpoint checks in the line's turn."""
     if len(line.data) > MAX_BODY_BYTES:
         raise invalid(None, f"The line is over {MAX_BODY_BYTES:,} bytes.", "line_too_long")
@@ -92,7 +92,7 @@ def read_request(line: Line, endpoint: str) -> Request:
         raise invalid("url", message, "mismatched_endpoint")
     if not isinstance(body, dict):
         raise invalid("body", "body must be the request, as a JSON object.", "invalid_body")
-    return Request(custom_id, body)
+    return LineRequest(custom_id, body)
 
 
 def validate_lines(lines: Iterable[Line], endpoint: str) -> Validation:
@@ -130,6 +130,6 @@ def fault(error: ApiError, line: int | None = None) -> dict[str, Any]:
     return {"code": error.code, "line": line, "message": message, "param": error.param}
 
 
-def _model_of(request: Request) -> str:
+def _model_of(request: LineRequest) -> str:
     model = request.body.get("model")
     return model[:200] if isinstance(model, str) and model[:200].isprintable() else ""

@@ -22,7 +22,7 @@ from tokenspool.tasks.redis.records import load_record
 from tokenspool.web.batches import wire
 from tokenspool.web.batches.default_model import DefaultModel
 from tokenspool.web.batches.endpoints import ENDPOINTS
-from tokenspool.web.batches.lines import Request
+from tokenspool.web.batches.lines import LineRequest
 from tokenspool.web.batches.suspects import KILLER, MAX_DEATHS, Suspects
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import ApiError, as_api_error, invalid
@@ -64,7 +64,7 @@ class LineProcessor:
         self._default = DefaultModel(services.models, batch, lease)
         self._suspects = Suspects(lease)
 
-    def prepare(self, entry: Entry, request: Request) -> Prepared | Result:
+    def prepare(self, entry: Entry, request: LineRequest) -> Prepared | Result:
         """Make a line's jobs. A request that is refused has its result at once."""
         if self._suspects.deaths(entry.line) >= MAX_DEATHS:
             return self._refused(entry, KILLER)
@@ -128,7 +128,7 @@ class LineProcessor:
     def stopped(self, entry: Entry, directive: str) -> Result:
         return wire.refused(self._batch.id, entry, STOPPED[directive], was_run=False)
 
-    def _prepare(self, entry: Entry, request: Request) -> Prepared:
+    def _prepare(self, entry: Entry, request: LineRequest) -> Prepared:
         body, batch, settings = request.body, self._batch, self._services.settings
         check_values(body)
         if body.get("retention") is not None:

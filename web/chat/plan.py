@@ -25,7 +25,7 @@ class ConversationRequest(TurnRequest):
         raise NotImplementedError
 
 
-class Plan(NamedTuple):
+class FittedChat(NamedTuple):
     turn: Turn
     dropped_turns: int
 
@@ -43,7 +43,7 @@ def plan_chat(
     variables: dict[str, Any],
     max_tokens: int | None,
     params: tuple[str, str] = ("messages", "response_format"),
-) -> Plan:
+) -> FittedChat:
     """Plan the next turn. With truncation, drop as few turns as leave room for `max_tokens`.
 
     If no number of them does, all go that may, and the job's spec has the last word.
@@ -67,7 +67,7 @@ def plan_chat(
             return False
 
     count = _fewest(len(turns), fits)
-    return Plan(without(count), count)
+    return FittedChat(without(count), count)
 
 
 def usual_room(model: ServedModel) -> int:

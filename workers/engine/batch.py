@@ -45,7 +45,7 @@ class Columns(NamedTuple):
     logit_rows: "array[int]"
 
 
-class Batch:
+class StepBatch:
     def __init__(self, chunks: Iterable[Chunk], sampled: Tensor | None = None):
         """Pack the chunks end to end.
 
@@ -112,12 +112,12 @@ class Batch:
             )
         return tokens, positions, rows
 
-    def for_window(self, window: int) -> "Batch":
+    def for_window(self, window: int) -> "StepBatch":
         """Return the batch with the pages and slots of a layer that has this window, or none."""
         if not window or self._chunks[0].window_pages is None:
             return self
         own = (Chunk(c.tokens, c.position, c.window_pages or [], False) for c in self._chunks)
-        return self.once("windowed", lambda: Batch(own))
+        return self.once("windowed", lambda: StepBatch(own))
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """Cache what `derive` gives under `key`, for all layers to share."""

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from tokenspool.errors import first_line
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.drafts.speculator import Speculation, Speculator
 from tokenspool.workers.engine.generation import Generation
 from tokenspool.workers.engine.kernels.interface import Kernels, SamplesAsync
@@ -30,7 +30,7 @@ from tokenspool.workers.engine.pages import PagePool, pages_for
 from tokenspool.workers.engine.results import Failure, Result
 from tokenspool.workers.engine.sampling.grammar import wait_for_fresh_masks
 from tokenspool.workers.engine.sampling.pending import PendingTokens, Sample
-from tokenspool.workers.engine.scheduler import Plan, Scheduler
+from tokenspool.workers.engine.scheduler import Schedule, Scheduler
 from tokenspool.workers.engine.sequence import Sequence
 from tokenspool.workers.engine.windows import WindowPool
 
@@ -127,7 +127,7 @@ class Engine:
         sampled = self._report(self._or_redo(partial(self._sample, chunks, logits)))
         return earlier + self._follow_drafts(sampled)
 
-    def _schedule(self, pending: PendingTokens | None) -> tuple[Plan, dict[Sequence, Chunk]]:
+    def _schedule(self, pending: PendingTokens | None) -> tuple[Schedule, dict[Sequence, Chunk]]:
         """Plan the step, with a placeholder for each token that is still on the device."""
         with pending.placeholders() if pending else contextlib.nullcontext():
             plan = self.scheduler.plan()
@@ -139,9 +139,11 @@ class Engine:
 
     def _run(self, chunks: dict[Sequence, Chunk], pending: PendingTokens | None) -> Tensor:
         if not self.speculator:
-            return self.model.forward(Batch(chunks.values(), pending.tokens if pending else None))
+            return self.model.forward(
+                StepBatch(chunks.values(), pending.tokens if pending else None)
+            )
         self.speculator.extend(chunks)
-        return self.speculator.keep_tails(chunks, self.model.forward(Batch(chunks.values())))
+        return self.speculator.keep_tails(chunks, self.model.forward(StepBatch(chunks.values())))
 
     def _follow_drafts(self, results: list[Result]) -> list[Result]:
         """Add to the results the tokens that follow each drafted one which they confirm."""
@@ -153,7 +155,7 @@ class Engine:
             results = results + latest
         return results
 
-    def _without_ended(self, plan: Plan) -> Plan:
+    def _without_ended(self, plan: Schedule) -> Schedule:
         return {each: count for each, count in plan.items() if each.key in self._generations}
 
     def _sample(self, chunks: dict[Sequence, Chunk], logits: Tensor) -> list[Result]:

@@ -15,7 +15,7 @@ from tokenspool.workers.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from tokenspool.workers.engine.sequence import Sequence
 from tokenspool.workers.engine.windows import WindowPool
 
-Plan = dict[Sequence, int]
+Schedule = dict[Sequence, int]
 
 # A row of logits can be a megabyte, so a step scores only so many prompt tokens.
 MAX_SCORED_ROWS = 64
@@ -79,9 +79,9 @@ class Scheduler:
         self.sequences.remove(sequence)
         self._clear(sequence)
 
-    def plan(self) -> Plan:
+    def plan(self) -> Schedule:
         """Decide how many tokens each sequence computes next. Decoding ones go first."""
-        plan: Plan = {}
+        plan: Schedule = {}
         most = min(self.budget, self._max_sequences)
         prompts, preemptions = [], self.preemptions
         for sequence in self.sequences:
@@ -100,12 +100,12 @@ class Scheduler:
             return plan
         return {sequence: count for sequence, count in plan.items() if sequence.pages}
 
-    def _add_prompts(self, plan: Plan, prompts: list[Sequence], most: int) -> None:
+    def _add_prompts(self, plan: Schedule, prompts: list[Sequence], most: int) -> None:
         """Spend what decoding has left of the budget on `prompts`, for up to `most` sequences."""
         left = min(self.budget - len(plan), self._max_prefill_tokens if plan else self.budget)
         scored_left = MAX_SCORED_ROWS
         admitting = True
-        chunks: Plan = {}
+        chunks: Schedule = {}
         for sequence, limit in self._turns(prompts, left):
             before = chunks.get(sequence, 0)
             if left <= 0 or (len(plan) + len(chunks) == most and not before):
@@ -193,14 +193,14 @@ class Scheduler:
             count = max(0, min(count, len(table) * PAGE_TOKENS - known))
         return count
 
-    def advance(self, plan: Plan) -> None:
+    def advance(self, plan: Schedule) -> None:
         """Record that a step has computed the plan."""
         self.commit(plan)
         self.budget = min(self._step_tokens, self.budget + 1)
         if self._max_sequences < self._step_tokens and not all(each.uncomputed for each in plan):
             self._max_sequences += 1
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, plan: Schedule) -> None:
         """Count these tokens as computed, and offer the pages that they fill to the cache."""
         for sequence, count in plan.items():
             if sequence.unscored:
@@ -214,7 +214,7 @@ class Scheduler:
             if self.windows:
                 self.windows.slide(sequence, range(full_before, full))
 
-    def shrink(self, plan: Plan) -> None:
+    def shrink(self, plan: Schedule) -> None:
         """Halve the budget after the plan ran out of memory. It grows back by one a step."""
         self.budget = max(1, sum(plan.values()) // 2)
         for sequence in [each for each in self.sequences if each in plan][self.budget :]:
@@ -293,7 +293,7 @@ class Scheduler:
         wanted = sequence.unscored[0] if sequence.unscored else len(sequence.tokens) - 1
         return wanted // PAGE_TOKENS
 
-    def _is_about_to_be_cached(self, sequence: Sequence, chunks: Plan) -> bool:
+    def _is_about_to_be_cached(self, sequence: Sequence, chunks: Schedule) -> bool:
         """Tell whether this step computes a page that the sequence lacks anyway, for another."""
         hashes, reusable = sequence.page_hashes(), self._reusable_pages(sequence)
         for other in chunks:

@@ -28,7 +28,7 @@ class Status(NamedTuple):
     context_length: int
 
 
-class Request(NamedTuple):
+class Continuation(NamedTuple):
     """The rest of a job, from the tokens that it has so far."""
 
     spec: JobSpec
@@ -84,8 +84,8 @@ class OutsideEngine(Protocol):
     async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
         """Return each input's vector, as little-endian float32, with no other scope's cache."""
 
-    async def generate(self, request: Request, reader: Reader) -> None:
+    async def generate(self, request: Continuation, reader: Reader) -> None:
         """Give the reader tokens until it has had enough. It may stop sooner, to be asked again."""
 
-    async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
+    async def draw(self, request: Continuation, banned: Banned, reader: Reader) -> None:
         """Give the reader one token that is not banned."""

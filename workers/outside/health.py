@@ -10,7 +10,7 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.results import Logprobs
-from tokenspool.workers.outside.engine import OutsideEngine, Request, Status
+from tokenspool.workers.outside.engine import Continuation, OutsideEngine, Status
 from tokenspool.workers.outside.errors import (
     EngineAwayError,
     EngineError,
@@ -171,7 +171,7 @@ async def answering(seconds: float) -> AsyncIterator[None]:
 
 
 async def make_one_token(engine: OutsideEngine) -> None:
-    await engine.generate(Request(JobSpec([0], 1), [], []), _OneToken())
+    await engine.generate(Continuation(JobSpec([0], 1), [], []), _OneToken())
 
 
 async def embed_one_token(engine: OutsideEngine) -> bytes:

@@ -14,7 +14,7 @@ from tokenspool.workers.engine.completion import Completion
 from tokenspool.workers.engine.results import Logprobs, Output
 from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.outside.engine import OutsideEngine, Request
+from tokenspool.workers.outside.engine import Continuation, OutsideEngine
 from tokenspool.workers.outside.errors import InternalError, RefusedError
 
 # All streams share one loop. A grammar that holds it for longer has its work moved to a thread.
@@ -81,7 +81,7 @@ class AttachedJob:
 
         while not self._is_finished:
             before = len(self.tokens)
-            request = Request(self._spec, list(self.tokens), self._eos_ids)
+            request = Continuation(self._spec, list(self.tokens), self._eos_ids)
             if self._grammar and engine.follows_grammars and self._may_lend_grammar and not before:
                 await before_request()
                 self._may_lend_grammar = False
@@ -138,7 +138,7 @@ class AttachedJob:
         await asyncio.wrap_future(self._grammar.mask)
         self._has_misfit = True
 
-    async def _redraw(self, engine: OutsideEngine, request: Request) -> None:
+    async def _redraw(self, engine: OutsideEngine, request: Continuation) -> None:
         assert self._grammar
         if not self._grammar.has_mask:
             await self._make_mask()

@@ -16,7 +16,7 @@ import numpy as np
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.embedding import read_vectors
-from tokenspool.workers.outside.engine import Banned, Reader, Request, Served, Status
+from tokenspool.workers.outside.engine import Banned, Continuation, Reader, Served, Status
 from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
 from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.split_characters import SplitCharacters
@@ -93,7 +93,7 @@ class LlamaServer:
         body = {"input": inputs, "encoding_format": "base64"}
         return read_vectors(await self._http.json("/v1/embeddings", body))
 
-    async def generate(self, request: Request, reader: Reader) -> None:
+    async def generate(self, request: Continuation, reader: Reader) -> None:
         spec, body = request.spec, self._body(request)
         taken: list[int] = []
         after_gap: Any = None
@@ -130,7 +130,7 @@ class LlamaServer:
                 tokens = (await self._ask(body, reader))["tokens"]
             await self._hand_over(rest, tokens, reader)
 
-    async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
+    async def draw(self, request: Continuation, banned: Banned, reader: Reader) -> None:
         spec, bias = request.spec, _bias(request.spec)
         # A penalty could use up the lift.
         if 2 * banned.sum() > len(banned) and not _penalises(spec):
@@ -145,7 +145,7 @@ class LlamaServer:
         else:
             await self._hand_over(request, answer["tokens"][:1], reader)
 
-    def _spell(self, request: Request, event: Any, taken: int) -> Sequence[int]:
+    def _spell(self, request: Continuation, event: Any, taken: int) -> Sequence[int]:
         """Work out the tokens of the event after a gap, if its text tells them."""
         if not event["tokens"]:
             return ()
@@ -154,7 +154,9 @@ class LlamaServer:
         # A greedy job can be asked again. Drawing again would make such characters rarer.
         return ways[0] if len(ways) == 1 or (ways and request.spec.temperature) else ()
 
-    async def _hand_over(self, request: Request, tokens: Sequence[int], reader: Reader) -> None:
+    async def _hand_over(
+        self, request: Continuation, tokens: Sequence[int], reader: Reader
+    ) -> None:
         """Give the reader tokens that came without log probabilities."""
         for token in tokens:
             is_scored = request.spec.logprobs is not None
@@ -164,7 +166,7 @@ class LlamaServer:
                 return
             request = request._replace(generated=[*request.generated, token])
 
-    async def _score(self, request: Request, token: int, reader: Reader) -> Logprobs:
+    async def _score(self, request: Continuation, token: int, reader: Reader) -> Logprobs:
         """Find a token among the alternatives to a whole character, which it does report."""
         body = self._body(request) | {"n_predict": 1, "temperature": 0, "repeat_last_n": 0}
         body["logit_bias"] = [[self._split.whole_token, ALLOWED_BIAS]]
@@ -183,7 +185,7 @@ class LlamaServer:
             raise InternalError("it made no token")
         return answer
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: Continuation) -> dict[str, Any]:
         spec = request.spec
         # It has no min_tokens, so those are a request of their own.
         bans = [[token, False] for token in request.eos_ids] if request.min_tokens else []

@@ -11,7 +11,7 @@ import numpy as np
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.embedding import read_vectors
-from tokenspool.workers.outside.engine import Banned, Reader, Request, Served, Status
+from tokenspool.workers.outside.engine import Banned, Continuation, Reader, Served, Status
 from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
 from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.vllm_penalties import MAX_LISTED_TOKENS, EarlierPenalties
@@ -76,7 +76,7 @@ class Vllm:
         body["cache_salt"] = _salt(scope)
         return read_vectors(await self._http.json("/v1/embeddings", body))
 
-    async def generate(self, request: Request, reader: Reader) -> None:
+    async def generate(self, request: Continuation, reader: Reader) -> None:
         spec, body, penalties = request.spec, self._body(request), EarlierPenalties(request)
         if _lacks_prompt_logprobs(request, reader):
             # A stream has no place for them.
@@ -113,7 +113,7 @@ class Vllm:
             if has_drawn:
                 return
 
-    async def draw(self, request: Request, banned: Banned, reader: Reader) -> None:
+    async def draw(self, request: Continuation, banned: Banned, reader: Reader) -> None:
         """Name the allowed tokens if they are few enough. Else ban the likely ones that are not."""
         spec, penalties = request.spec, EarlierPenalties(request)
         body = self._body(request) | {"min_tokens": 0}  # The mask decides about EOS.
@@ -137,7 +137,7 @@ class Vllm:
         body |= {"allowed_token_ids": lowest, "logit_bias": penalties.for_tokens(lowest, bias)}
         reader.take(*await self._one(request, body | {"seed": request.seed(draws + 1)}, reader))
 
-    async def _one(self, request: Request, body: dict[str, Any], reader: Reader) -> Scored:
+    async def _one(self, request: Continuation, body: dict[str, Any], reader: Reader) -> Scored:
         """Ask for one token, and for the prompt's log probabilities if the reader lacks them."""
         spec, body = request.spec, body | {"max_tokens": 1}
         if scores_prompt := _lacks_prompt_logprobs(request, reader):
@@ -150,7 +150,7 @@ class Vllm:
             reader.prompt_logprobs = _prompt_logprobs(choice, spec)
         return tokens[0]
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: Continuation) -> dict[str, Any]:
         spec = request.spec
         # Every field is sent, since vLLM has defaults of its own for what is left out.
         body = {
@@ -186,7 +186,7 @@ def _salt(scope: str) -> str:
     return hashlib.sha256(scope.encode()).hexdigest()
 
 
-def _lacks_prompt_logprobs(request: Request, reader: Reader) -> bool:
+def _lacks_prompt_logprobs(request: Continuation, reader: Reader) -> bool:
     return request.spec.prompt_logprobs and not request.generated and reader.prompt_logprobs is None
 
 

@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from itertools import islice
 
-from tokenspool.workers.outside.engine import Request
+from tokenspool.workers.outside.engine import Continuation
 from tokenspool.workers.outside.errors import RefusedError
 
 # vLLM's sampler holds this many in `logit_bias` or `allowed_token_ids`, and raises beyond it.
@@ -18,7 +18,7 @@ MAX_DRAWS_PER_TOKEN = 64
 
 
 class EarlierPenalties:
-    def __init__(self, request: Request):
+    def __init__(self, request: Continuation):
         self._spec = spec = request.spec
         self._dice = random.Random(request.seed())
         is_penalised = spec.presence_penalty or spec.frequency_penalty

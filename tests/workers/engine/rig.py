@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.tiny_models import EOS_ID
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
 from tokenspool.workers.engine.loading.loader import LoadedModel, LoadOptions, load
@@ -133,7 +133,7 @@ def text_of(outputs: list[Output]) -> str:
 def logits_of(loaded: LoadedModel, tokens: list[int]) -> torch.Tensor:
     """Return the logits after each token of a page or less."""
     loaded.model.allocate(1)
-    return loaded.model.forward(Batch([Chunk(tokens, 0, [0], False, range(len(tokens)))]))
+    return loaded.model.forward(StepBatch([Chunk(tokens, 0, [0], False, range(len(tokens)))]))
 
 
 def random_prompt(size: int, seed: int = 0) -> list[int]:

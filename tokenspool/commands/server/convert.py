@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from tokenspool.commands.client.batch.ask.requests import Options, Request, RequestMaker
+from tokenspool.commands.client.batch.ask.requests import Options, RequestMaker, RowRequest
 from tokenspool.commands.client.batch.results.outcomes import COLUMNS, Columns, outcome
 from tokenspool.commands.client.batch.run.remote import MAX_BYTES_PER_BATCH, MAX_REQUESTS_PER_BATCH
 from tokenspool.commands.client.batch.store.answers import EXTRAS, answer_of
@@ -116,7 +116,7 @@ class Table:
             words.update({name: len(as_text(cell).split()) for name, cell in row.columns.items()})
         return max(_shown(list(words)), key=words.__getitem__, default=None)
 
-    def _pairs(self) -> Iterator[tuple[Row, Request | None]]:
+    def _pairs(self) -> Iterator[tuple[Row, RowRequest | None]]:
         return self._maker.pair(self._source.rows(), self._note)
 
     def _note(self, line: str) -> None:

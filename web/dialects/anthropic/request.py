@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.pacing import paced
-from tokenspool.web.chat.plan import ConversationRequest, Plan, plan_chat, usual_room
+from tokenspool.web.chat.plan import ConversationRequest, FittedChat, plan_chat, usual_room
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, Name, ToolSet
 from tokenspool.web.dialects.anthropic.blocks import SEVERAL, InputMessage, TextBlock, text_of
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest
@@ -110,7 +110,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         is_single = only or choice.disable_parallel_tool_use or self.parallel_tool_calls is False
         return ToolSet.of(offered, MODES[choice.type], only, not is_single)
 
-    def plan(self, model: ServedModel) -> Plan:
+    def plan(self, model: ServedModel) -> FittedChat:
         config = self.output_config or OutputConfig.model_validate({})
         variables = self.template_variables(config.effort) | {"enable_thinking": self.thinks}
         variables |= self.chat_template_kwargs or {}

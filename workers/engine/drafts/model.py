@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.drafts.costs import StepCosts
 from tokenspool.workers.engine.drafts.draft import Calibration, Draft
 from tokenspool.workers.engine.generation import Generation
@@ -184,7 +184,7 @@ class ModelDrafter:
             for index in range(start // PAGE_TOKENS, (start + len(tokens) - 1) // PAGE_TOKENS + 1):
                 self._hash_of.pop(pages[index], None)
         model, started = self._small.model, self._clock()
-        logits = model.forward(Batch(chunks.values()))[:, : self._small.vocabulary_size]
+        logits = model.forward(StepBatch(chunks.values()))[:, : self._small.vocabulary_size]
         if not ready:
             return []
         # With the job's own random numbers, like logits give the same token.

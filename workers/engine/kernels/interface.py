@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 MASK_64 = 2**64 - 1
@@ -60,7 +60,9 @@ class Attention:
 class KvLayer(Protocol):
     """One layer's part of every page."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: StepBatch, options: Attention
+    ) -> Tensor:
         """Store k and v, and attend. All tensors are [rows, heads, size]."""
 
 
@@ -106,7 +108,7 @@ class DecoderLayer:
 
 
 # (hidden, batch, cos, sin) to hidden; cos and sin are [rows, the model's frequencies].
-DecoderLayers = Callable[[Tensor, Batch, Tensor, Tensor], Tensor]
+DecoderLayers = Callable[[Tensor, StepBatch, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class RunsWholeDecoder(Protocol):
 
     def decoder(
         self, ends: DecoderEnds, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
-    ) -> Callable[[Batch], Tensor]:
+    ) -> Callable[[StepBatch], Tensor]:
         """Build the function from a batch to its logits."""
 
 

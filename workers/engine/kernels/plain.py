@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.interface import (
     NO_TOKEN,
     Activation,
@@ -89,7 +89,7 @@ class PlainKernels:
         def add(hidden: Tensor, change: Tensor, norm: Tensor | None, scale: float) -> Tensor:
             return hidden.add(change if norm is None else rms_norm(change, norm, eps), alpha=scale)
 
-        def run(hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
+        def run(hidden: Tensor, batch: StepBatch, cos: Tensor, sin: Tensor) -> Tensor:
             for layer, kv in zip(layers, pool, strict=True):
                 qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, eps))
                 heads = [layer.attention.heads, layer.shape.kv_heads, layer.shape.kv_heads]

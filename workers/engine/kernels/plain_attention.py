@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tokenspool.workers.engine.batch import Batch, Span
+from tokenspool.workers.engine.batch import Span, StepBatch
 from tokenspool.workers.engine.kernels.interface import Attention, KvShape
 from tokenspool.workers.engine.pages import PAGE_TOKENS
 
@@ -27,7 +27,9 @@ class PlainKvLayer:
         self._keys = torch.empty(*slots, shape.key_size, dtype=dtype, device=device)
         self._values = torch.empty(*slots, shape.value_size, dtype=dtype, device=device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: StepBatch, options: Attention
+    ) -> Tensor:
         slots, groups = batch.once(
             ("plain", options.window, q.device), lambda: _plan(batch, options.window, q.device)
         )
@@ -56,7 +58,7 @@ def _mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, options: Attention) -
     return scores.softmax(-1)[..., : v.shape[2]].to(v.dtype) @ v
 
 
-def _plan(batch: Batch, window: int, device: torch.device) -> tuple[Tensor, list[_Group]]:
+def _plan(batch: StepBatch, window: int, device: torch.device) -> tuple[Tensor, list[_Group]]:
     groups = [[span] for span in batch.spans if span.rows > 1]
     decodes = sorted((span for span in batch.spans if span.rows == 1), key=lambda s: -s.position)
     while decodes:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.interface import (
     Kernels,
     SamplesAsync,
@@ -78,7 +78,7 @@ class SelfCheck:
             model.allocate(sum(counts))
             return [self._step(model, taps, _batch(self._tokens, counts, step)) for step in STEPS]
 
-    def _step(self, model: Model, taps: list[Tap], batch: Batch) -> Tensor:
+    def _step(self, model: Model, taps: list[Tap], batch: StepBatch) -> Tensor:
         compared = batch.logit_rows
         sequences = [n for n, span in enumerate(batch.spans) for _ in range(span.rows)]
         places = torch.tensor(sequences), batch.positions
@@ -137,7 +137,7 @@ class SelfCheck:
         return None if sampled == expected else f"it samples the tokens {sampled}, not {expected}"
 
 
-def _batch(sequences: list[list[int]], counts: list[int], step: slice) -> Batch:
+def _batch(sequences: list[list[int]], counts: list[int], step: slice) -> StepBatch:
     """Take a step's part of each sequence. `counts` are their numbers of pages."""
     # Each sequence's pages descend, with those of the others between them.
     turns = sorted((turn, n) for n, count in enumerate(counts) for turn in range(count))
@@ -148,4 +148,4 @@ def _batch(sequences: list[list[int]], counts: list[int], step: slice) -> Batch:
         positions = range(len(tokens))[step]
         scored = positions[-COMPARED:-1]
         chunks.append(Chunk(tokens[step], positions[0], falling, True, scored, rising))
-    return Batch(chunks)
+    return StepBatch(chunks)

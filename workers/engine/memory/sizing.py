@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from tokenspool.errors import StartError
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.interface import SamplingParams
 from tokenspool.workers.engine.kernels.plain import PlainKernels
 from tokenspool.workers.engine.kernels.plain_attention import MAX_GATHER_TOKENS
@@ -261,7 +261,7 @@ def _largest_step(loaded: LoadedModel, slots: int, step_tokens: int, context: in
 @torch.inference_mode()
 def _run(model: Model, chunks: list[Chunk]) -> None:
     model.allocate(len(chunks))
-    logits = model.forward(Batch(chunks)).nan_to_num_(0, 0, 0)
+    logits = model.forward(StepBatch(chunks)).nan_to_num_(0, 0, 0)
     # Sampling works on a copy where a job also wants the model's own probabilities.
     adjusted = logits[: len(chunks)].clone()
     model.kernels.sample(adjusted, [SamplingParams(1.0, 0.9, 0.0, 0)] * len(chunks))

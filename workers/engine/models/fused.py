@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.interface import (
     Activation,
     Attention,
@@ -71,7 +71,7 @@ class FusedModel:
             return_free_blocks()
         self.kv_shapes = [layer.shape for _, layer in self._layers]
         self._stages: list[tuple[torch.device, DecoderLayers]] = []
-        self._whole: Callable[[Batch], Tensor] | None = None
+        self._whole: Callable[[StepBatch], Tensor] | None = None
 
     def allocate(self, pages: int, window_pages: int | None = None) -> None:
         # The old pool and its graphs go first: there may be no room for both.
@@ -88,7 +88,7 @@ class FusedModel:
                 stage = cast(RunsDecoderLayers, kernels).decoder_layers(layers, pool, self._eps)
                 self._stages.append((kernels.device, stage))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: StepBatch) -> Tensor:
         if self._whole:
             return self._whole(batch)
         ends = self._ends

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.interface import (
     Attention,
     Kernels,
@@ -55,7 +55,7 @@ class GeneralModel:
         for kernels, shape in zip(self._by_layer, self.kv_shapes, strict=True):
             self._pool.append(kernels.kv_layer(shape, shape.pages(pages, window_pages)))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: StepBatch) -> Tensor:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, options: Attention) -> Tensor:
             return self._pool[layer].attend(q, k, v, batch.for_window(options.window), options)
 
@@ -70,7 +70,7 @@ class GeneralModel:
         finally:
             self._widest_window = sys.maxsize
 
-    def _run(self, batch: Batch, attend: Attend) -> Tensor:
+    def _run(self, batch: StepBatch, attend: Attend) -> Tensor:
         layers = count()
 
         def step(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
@@ -109,7 +109,7 @@ class GeneralModel:
             for module in self._source.modules()
             if type(module) in (nn.Linear, Conv1D)
         ]
-        self._run(Batch([Chunk([0], 0, [0], wants_logits=True)]), record)
+        self._run(StepBatch([Chunk([0], 0, [0], wants_logits=True)]), record)
         for hook in hooks:
             hook.remove()
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.interface import Kernels, KvShape, Tap
 
 
@@ -18,7 +18,7 @@ class Model(Protocol):
     def allocate(self, pages: int, window_pages: int | None = None) -> None:
         """Replace the KV pool with an empty one. Windowed layers get `window_pages`, if given."""
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: StepBatch) -> Tensor:
         """Write the batch's KV, and give float32 logits for its `logit_rows`."""
 
     def tapped(self, taps: Sequence[Tap], window: int) -> AbstractContextManager[None]:

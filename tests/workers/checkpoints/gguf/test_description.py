@@ -188,7 +188,8 @@ def test_no_damaged_byte_of_a_header_ends_in_a_traceback(tmp_path):
 
 def test_reading_a_file_imports_neither_torch_nor_transformers(tmp_path):
     code = (
-        "import pathlib, sys; from tokenspool.workers.checkpoints.gguf.description import describe_gguf;"
+        "import pathlib, sys;"
+        "from tokenspool.workers.checkpoints.gguf.description import describe_gguf;"
         "describe_gguf(pathlib.Path(sys.argv[1]), 'm');"
         "sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
     )

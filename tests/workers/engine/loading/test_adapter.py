@@ -6,7 +6,7 @@ import torch
 from tests.tiny_models import save_tiny_adapter, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Reference, random_prompt
 from tokenspool.commands.server.plan import footprint
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
@@ -59,7 +59,7 @@ def test_the_logits_are_peft_s_and_the_plan_has_the_size(
 
     loaded = load(checkpoint(name), OPTIONS, Adapter(tmp_path))
     loaded.model.allocate(1)
-    ours = loaded.model.forward(Batch([Chunk(tokens, 0, [0], False, range(16))]))
+    ours = loaded.model.forward(StepBatch([Chunk(tokens, 0, [0], False, range(16))]))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
     assert loaded.vocabulary_size == before.shape[1] + added
     assert footprint.of_model(str(tmp_path), None, "auto").weights_bytes == loaded.weights_bytes

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.plain import PlainKernels
 from tokenspool.workers.engine.loading import loader, selfcheck
@@ -76,7 +76,7 @@ def decode_one_place_on(forward, batch):
 def pages_of_the_first_sequence(forward, batch):
     first, *others = batch._chunks
     shared = [each._replace(pages=first.pages, window_pages=first.window_pages) for each in others]
-    return forward(Batch([first, *shared]))
+    return forward(StepBatch([first, *shared]))
 
 
 def one_row_of_logits(forward, batch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.workers.engine.rig import NEEDS_GPU, Reference, Rig, random_prompt
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.pages import pages_for
 
 TEXT = (
@@ -64,7 +64,7 @@ def test_the_error_is_bounded_by_transformers_own(checkpoint, yardstick, name, k
     for start, stop in [(0, len(tokens) - 1), (len(tokens) - 1, len(tokens))]:
         piece = Chunk(tokens[start:stop], start, pages, False, range(start, stop))
         with torch.inference_mode():
-            ours.append(rig.model.forward(Batch([piece])).cpu())
+            ours.append(rig.model.forward(StepBatch([piece])).cpu())
     exact, theirs = yardstick(name, tuple(tokens))
     print(f"{name} on {kernels}: {error(torch.cat(ours), exact):.4f}, transformers {theirs:.4f}")
     assert 0 < error(torch.cat(ours), exact) <= ROOM * theirs

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from tests.tiny_models import save_tiny_adapter, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, random_prompt
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.build import runnable_sets
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.plain import PlainKernels
@@ -39,7 +39,7 @@ def logits_of(model, stops, mate=()):
     others, rows = [Chunk(mate, 0, [len(PAGES)], True)] if mate else [], []
     for start, stop in zip([0, *stops], [*stops, len(TOKENS)], strict=True):
         chunk = Chunk(TOKENS[start:stop], start, PAGES, False, range(start, stop))
-        rows.append(model.forward(Batch([*others, chunk]))[len(others) :])
+        rows.append(model.forward(StepBatch([*others, chunk]))[len(others) :])
     return torch.cat(rows)
 
 

@@ -41,7 +41,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Request:
+class Demand:
     name: str
     revision: str | None
     dtype: str
@@ -86,7 +86,7 @@ class Arrangement:
 @dataclass(frozen=True)
 class Plan:
     model: Footprint
-    request: Request
+    request: Demand
     options: list[Arrangement]
 
     @property
@@ -112,11 +112,11 @@ class Plan:
         return next((n for n in range(2, MAX_GPUS + 1) if n * room >= shared), None)
 
 
-def arrange(model: Footprint, request: Request) -> Plan:
+def arrange(model: Footprint, request: Demand) -> Plan:
     return Plan(model, request, [_arrange(model, request, copies) for copies in COPIES])
 
 
-def _arrange(model: Footprint, request: Request, copies: int) -> Arrangement:
+def _arrange(model: Footprint, request: Demand, copies: int) -> Arrangement:
     on_gpu, context = request.on_gpu, request.context
     overhead = _overhead_bytes(on_gpu)
 

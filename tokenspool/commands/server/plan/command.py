@@ -5,7 +5,7 @@ import json
 
 from tokenspool.commands.server.plan.arrangements import (
     DEFAULT_CONTEXT,
-    Request,
+    Demand,
     arrange,
     usual_context,
 )
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.draft_model, None, arguments.dtype, on_gpu, arguments.quantize
         )
         model = model.with_draft(draft)
-    request = Request(
+    request = Demand(
         name=arguments.model,
         revision=arguments.revision,
         dtype=arguments.dtype,

@@ -9,7 +9,7 @@ from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import ResponseView
-from tokenspool.web.chat.plan import ConversationRequest, Plan, plan_chat
+from tokenspool.web.chat.plan import ConversationRequest, FittedChat, plan_chat
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest, as_sent
 from tokenspool.web.dialects.openai.jobs import JobFactory
@@ -110,7 +110,7 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
             raise invalid("input", "input is needed, unless there is a previous_response_id.")
         return conversation
 
-    def plan(self, model: ServedModel, owner: str, items: Items) -> Plan:
+    def plan(self, model: ServedModel, owner: str, items: Items) -> FittedChat:
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return plan_chat(
             self,

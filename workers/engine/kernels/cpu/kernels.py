@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.cpu import structs
 from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, build
 from tokenspool.workers.engine.kernels.cpu.linear import (
@@ -41,7 +41,9 @@ class NativeKvLayer:
         self._words = own_memory(pages * library.page_words(byref(self.struct)))
         self.struct.pool = self._words.data_ptr()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: StepBatch, options: Attention
+    ) -> Tensor:
         out = torch.empty(*q.shape[:2], v.shape[2], dtype=torch.float32)
         tensors = [floats(q), floats(k), floats(v), out]
         sinks = None if options.sinks is None else floats(options.sinks)
@@ -82,7 +84,7 @@ class NativeKernels:
 
     def decoder(
         self, ends: DecoderEnds, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
-    ) -> Callable[[Batch], Tensor]:
+    ) -> Callable[[StepBatch], Tensor]:
         described = (structs.DecoderLayer * len(layers))(*map(_layer_struct, layers, pool))
         table, head = (p.struct for p in (ends.embedding, ends.head) if isinstance(p, NativeLinear))
         vectors = map(address, (ends.norm, ends.frequencies, ends.rope_scales))
@@ -93,7 +95,7 @@ class NativeKernels:
         window = max(layer.attention.window for layer in layers)
 
         # `owners` keeps alive the memory that `model` points into.
-        def run(batch: Batch, owners: object = (ends, layers, pool, described)) -> Tensor:
+        def run(batch: StepBatch, owners: object = (ends, layers, pool, described)) -> Tensor:
             tokens, wanted = batch.known_tokens(), batch.columns.logit_rows
             inputs = (tokens, batch.columns.positions, wanted)
             if min(tokens) < 0 or max(tokens) >= table.outputs:
@@ -137,7 +139,7 @@ def _attention_struct(options: Attention, sinks: Tensor | None) -> structs.Atten
     )
 
 
-def _batch_struct(batch: Batch) -> structs.Batch:
+def _batch_struct(batch: StepBatch) -> structs.Batch:
     def describe() -> tuple[structs.Batch, object]:
         spans, pages = array("i"), array("i")
         for span in batch.spans:

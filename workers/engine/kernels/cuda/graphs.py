@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.cuda.layout import NO_SLOT, Extent, Work, lay_out
 from tokenspool.workers.engine.kernels.transfer import upload
 
@@ -81,7 +81,7 @@ class DecodeGraphs:
         hidden, cos, sin = self._hidden[:size], self._cos[:size], self._sin[:size]
         return record(lambda: layers(hidden, works, cos, sin))
 
-    def run(self, hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor | None:
+    def run(self, hidden: Tensor, batch: StepBatch, cos: Tensor, sin: Tensor) -> Tensor | None:
         """Replay the smallest graph that fits the batch, or return None if none does.
 
         The output is good until the next run. Padding rows compute on leftovers, which is safe: no
@@ -102,6 +102,6 @@ class DecodeGraphs:
         return self._hidden[:rows]
 
 
-def _padded(batch: Batch, size: int) -> Tensor:
+def _padded(batch: StepBatch, size: int) -> Tensor:
     padding = size - len(batch.spans)
     return batch.once(("padded", size), lambda: lay_out(batch, 1, padding))[1]

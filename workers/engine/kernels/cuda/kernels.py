@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from tokenspool.workers.engine.batch import Batch
+from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.cuda import attention, pointwise, store
 from tokenspool.workers.engine.kernels.cuda.graphs import DecodeGraphs, Recorder, Works
 from tokenspool.workers.engine.kernels.cuda.layout import Work, lay_out
@@ -58,14 +58,16 @@ class TritonKvLayer:
         self.keys = torch.empty(*slots, shape.key_size, dtype=dtype, device=device)
         self.values = torch.empty(*slots, shape.value_size, dtype=dtype, device=device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Attention) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: StepBatch, options: Attention
+    ) -> Tensor:
         queries = q.to(self.keys.dtype).contiguous()
         work = self.work(batch, options)
         with _current(q.device):
             store.store(k, v, self.keys, self.values, work.slots)
             return attention.attend(queries, self.keys, self.values, work, options).to(q.dtype)
 
-    def work(self, batch: Batch, options: Attention) -> Work:
+    def work(self, batch: StepBatch, options: Attention) -> Work:
         rows = attention.tile_rows(self.keys, self.values, options.heads)
         device = self.keys.device
 
@@ -131,7 +133,7 @@ class TritonKernels:
             with _current(device):
                 graphs = DecodeGraphs(run_in_place, self._recorder(device), *shape)
 
-        def run(hidden: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
+        def run(hidden: Tensor, batch: StepBatch, cos: Tensor, sin: Tensor) -> Tensor:
             with _current(device):
                 out = graphs.run(hidden, batch, cos, sin) if graphs else None
                 if out is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch, Span
+from tokenspool.workers.engine.batch import Span, StepBatch
 
 # Splitting finer than this costs more in merging than it gains.
 MIN_KEYS_PER_PART = 128
@@ -68,7 +68,7 @@ class Extent:
         return Work(slots[: self.rows], self.decode_rows, parts, tiles, pages)
 
 
-def lay_out(batch: Batch, tile_rows: int, padding: int = 0) -> tuple[Extent, Tensor]:
+def lay_out(batch: StepBatch, tile_rows: int, padding: int = 0) -> tuple[Extent, Tensor]:
     """Pack a batch into int32 words. `padding` adds decode rows that read and write no KV."""
     pages, decodes, tiles = array("i"), [], []
     for span in batch.spans:

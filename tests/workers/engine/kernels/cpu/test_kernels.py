@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.workers.engine.rig import CPU, KERNEL_DIR
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.interface import (
     NO_TOKEN,
@@ -63,7 +63,7 @@ def steps_over(lengths, seed=0):
                 count = max(1, min(rng.choice([1, 2, 7, 19, 40]), length - done[i] - 3))
                 pieces.append(Chunk([0] * count, done[i], pages[i], True))
                 done[i] += count
-        yield Batch(pieces)
+        yield StepBatch(pieces)
 
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda each: each.name)
@@ -108,7 +108,7 @@ def test_attention_matches_over_odd_shapes_on_pages_that_held_nan(native, shape,
     ours, plain = native.kv_layer(shape, pages), PLAIN.kv_layer(shape, pages)
     sizes = [(options.heads, shape.key_size), (shape.kv_heads, shape.key_size)]
     sizes.append((shape.kv_heads, shape.value_size))
-    stranger = Batch([Chunk([0] * pages * 16, 0, list(range(pages)), True)])
+    stranger = StepBatch([Chunk([0] * pages * 16, 0, list(range(pages)), True)])
     for pool in (ours, plain):
         pool.attend(*(torch.full((pages * 16, *s), torch.nan) for s in sizes), stranger, options)
     for batch in steps_over(lengths):

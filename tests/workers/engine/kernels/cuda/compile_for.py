@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
 from tokenspool.workers.engine.kernels.interface import (
     Activation,
@@ -41,7 +41,7 @@ class AbsentGpu:
 
 def launch_everything() -> None:
     kernels = TritonKernels(torch.device("cpu"), DTYPE)
-    batch = Batch([Chunk([0, 0], 0, [0], True), Chunk([0], 0, [1], True)])
+    batch = StepBatch([Chunk([0, 0], 0, [0], True), Chunk([0], 0, [1], True)])
 
     def zeros(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=DTYPE)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cuda import layout, pointwise
 from tokenspool.workers.engine.kernels.cuda.graphs import DecodeGraphs
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
@@ -52,8 +52,8 @@ def scattered(lengths: list[int]) -> tuple[list[list[int]], int]:
     return [[free.pop() for _ in range(pages_for(length))] for length in lengths], count
 
 
-def batch_of(ranges: list[range], pages: list[list[int]]) -> Batch:
-    return Batch(
+def batch_of(ranges: list[range], pages: list[list[int]]) -> StepBatch:
+    return StepBatch(
         Chunk([0] * len(r), r.start, own, True) for r, own in zip(ranges, pages, strict=False)
     )
 
@@ -64,7 +64,7 @@ def compare_attention(device, dtype, shape: KvShape, options: Attention, step: l
     ours.keys.fill_(torch.nan)
     ours.values.fill_(torch.nan)
 
-    def inputs(batch: Batch) -> list[Tensor]:
+    def inputs(batch: StepBatch) -> list[Tensor]:
         heads = (options.heads, shape.kv_heads, shape.kv_heads)
         sizes = (shape.key_size, shape.key_size, shape.value_size)
         # Heads first and then transposed, as transformers hands them over.
@@ -118,7 +118,7 @@ def test_parts_never_outnumber_the_room_that_a_graph_has_for_them():
     rng = random.Random(0)
     for rows in [1, 2, 63, 64, 65, 256] * 5:
         lengths = [int(2 ** rng.uniform(0, 17)) for _ in range(rows)]
-        batch = Batch(Chunk([0], n - 1, [0] * pages_for(n), True) for n in lengths)
+        batch = StepBatch(Chunk([0], n - 1, [0] * pages_for(n), True) for n in lengths)
         extent, words = layout.lay_out(batch, 1, padding=rng.randrange(4))
         work = extent.view(words)
         items = [item for each in work.parts.tolist() if (item := layout.Item(*each)).rows]
@@ -185,7 +185,7 @@ class Stack:
         self.kernels, self.kv = kernels, kernels.kv_layer(shape, pages)
         self._run = kernels.decoder_layers([layer], [self.kv], 1e-2)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: StepBatch) -> Tensor:
         device = self.kernels.device
         angles = (batch.positions[:, None] * torch.logspace(0, -2, 14)).to(device)
         return self._run(hidden.to(device, self.kernels.dtype), batch, angles.cos(), angles.sin())

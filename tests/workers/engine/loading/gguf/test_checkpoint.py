@@ -9,7 +9,7 @@ from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Reference, random_prompt
 from tokenspool.errors import StartError
-from tokenspool.workers.engine.batch import Batch, Chunk
+from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.blocks import BLOCK_TYPES
@@ -63,7 +63,7 @@ def loaded(file, kernels="plain", dtype="float32", device=CPU):
 def error_of(model, folder):
     """Compare a model's logits with those of the checkpoint in `folder`."""
     model.allocate(3)
-    logits = model.forward(Batch([Chunk(PROMPT, 0, [0, 1, 2], True)]))[0]
+    logits = model.forward(StepBatch([Chunk(PROMPT, 0, [0, 1, 2], True)]))[0]
     expected = Reference(folder).logits(PROMPT)[-1]
     return float((logits - expected).norm() / (expected - expected.mean()).norm())
 

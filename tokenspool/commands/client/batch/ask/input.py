@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from tokenspool.commands.client.batch.ask.requests import Options, Request, RequestMaker
+from tokenspool.commands.client.batch.ask.requests import Options, RequestMaker, RowRequest
 from tokenspool.commands.client.batch.ask.schema import Schema
 from tokenspool.commands.client.batch.results.outcomes import COLUMNS
 from tokenspool.commands.client.console import tell, write, write_json
@@ -38,7 +38,7 @@ class Input:
         self.source = open_source(file, arguments.file, self.template, hints, self.note)
         self.maker = RequestMaker(self.options, arguments.file)
 
-    def pairs(self) -> Iterator[tuple[Row, Request | None]]:
+    def pairs(self) -> Iterator[tuple[Row, RowRequest | None]]:
         return self.maker.pair(self.source.rows(), self.note)
 
     def check_output(self, out: Path) -> None:

@@ -25,7 +25,7 @@ PROMPT_FIELDS = ("model", "tools", "instructions", "messages", "input", "prompt"
 ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
-class Request(NamedTuple):
+class RowRequest(NamedTuple):
     url: str
     body: str  # as JSON
     # Of all but the token limit, since an answer that ended by itself holds under a higher one.
@@ -56,7 +56,7 @@ class RequestMaker:
         self._has_chats = self._names_models = False
         self.rows = self.prompts = 0
 
-    def pair(self, rows: Iterable[Row], note: Note) -> Iterator[tuple[Row, Request | None]]:
+    def pair(self, rows: Iterable[Row], note: Note) -> Iterator[tuple[Row, RowRequest | None]]:
         """Yield each row with its request, and then name the rows that need a remark."""
         self.rows = self.prompts = 0
         self._remarks.clear()
@@ -82,7 +82,7 @@ class RequestMaker:
         prompt = prompt_fields("Hello", self._system, raw=not self._has_chats)
         return prompt | self._fields if self._fields or self._has_chats else None
 
-    def _request(self, row: Row) -> Request:
+    def _request(self, row: Row) -> RowRequest:
         body = self._filled(row, self._own(row))
         body = {name: body.pop(name) for name in PROMPT_FIELDS if name in body} | dict(
             sorted(body.items())
@@ -97,7 +97,7 @@ class RequestMaker:
         if len(text) > MAX_BYTES_PER_BODY:
             raise StartError(f"{self._name}, {row.place}: it is over {MAX_BYTES_PER_BODY:,} bytes")
         form = body.get("response_format") or _object(body.get("text")).get("format")
-        return Request(row.url, text, digest, limit, _object(form).get("type", "text") != "text")
+        return RowRequest(row.url, text, digest, limit, _object(form).get("type", "text") != "text")
 
     def _own(self, row: Row) -> dict[str, Any]:
         """Return what the row asks, after the system message."""

@@ -19,7 +19,7 @@ from tokenspool.commands.client.batch.run.remote import (
     try_options,
 )
 from tokenspool.commands.client.batch.store.journal import Journal
-from tokenspool.commands.client.batch.store.plan import Plan
+from tokenspool.commands.client.batch.store.plan import Ledger
 from tokenspool.commands.client.console import tell
 from tokenspool.errors import StartError
 from tokenspool.units import show_count
@@ -29,7 +29,9 @@ MAX_OPEN_BATCHES = 80
 
 
 class Runner:
-    def __init__(self, client: Client, journal: Journal, plan: Plan, arguments: argparse.Namespace):
+    def __init__(
+        self, client: Client, journal: Journal, plan: Ledger, arguments: argparse.Namespace
+    ):
         self._client = client
         self._journal = journal
         self._plan = plan

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.ask.requests import NO_LIMIT, Request
+from tokenspool.commands.client.batch.ask.requests import NO_LIMIT, RowRequest
 from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
 from tokenspool.commands.client.batch.store.version_1 import Inheritance
 from tokenspool.tables.rows import Note, Row
 
 # About one page of the engine's prefix cache, which shares nothing less.
 MIN_SHARED_CHARACTERS = 64
-NO_REQUEST = (None,) * len(Request._fields)
+NO_REQUEST = (None,) * len(RowRequest._fields)
 # A row's answer: the one for its token limit, or else one that ended by itself within that limit.
 ANSWER = f"""coalesce(
     (SELECT answer FROM answers WHERE key = wanted.key AND token_limit = wanted.token_limit),
@@ -35,11 +35,11 @@ class Unsent(NamedTuple):
     body: str
 
 
-class Plan:
+class Ledger:
     def __init__(
         self,
         journal: Journal,
-        pairs: Iterable[tuple[Row, Request | None]],
+        pairs: Iterable[tuple[Row, RowRequest | None]],
         inheritance: Inheritance,
         note: Note,
     ):
@@ -52,7 +52,7 @@ class Plan:
                 yield n, row.number, row.place, *(request or NO_REQUEST)
 
         self._db.execute(f"""CREATE TEMP TABLE input (
-            n INTEGER PRIMARY KEY, number, place, {", ".join(Request._fields)})""")
+            n INTEGER PRIMARY KEY, number, place, {", ".join(RowRequest._fields)})""")
         with self._db:
             self._db.executemany("INSERT INTO input VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values())
         # Equal rows are numbered, so each has an answer of its own wherever the others move.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenspool.commands.client.batch.ask.requests import TOKEN_LIMIT_FIELDS, Options, Request
+from tokenspool.commands.client.batch.ask.requests import TOKEN_LIMIT_FIELDS, Options, RowRequest
 from tokenspool.commands.client.request import prompt_fields
 from tokenspool.tables.rows import Note, Places, Row, as_text
 from tokenspool.tables.template import Template
@@ -56,7 +56,7 @@ class Inheritance:
         self._is_needed = has_any and not options.schema
         db.execute("CREATE TEMP TABLE former (n INTEGER, digest TEXT, differs INTEGER)")
 
-    def add(self, n: int, row: Row, request: Request) -> None:
+    def add(self, n: int, row: Row, request: RowRequest) -> None:
         for body in self._bodies(row) if self._is_needed else ():
             digest = hashlib.sha256(json.dumps([row.url, body], sort_keys=True).encode())
             values = n, digest.hexdigest()[:24], body != json.loads(request.body)

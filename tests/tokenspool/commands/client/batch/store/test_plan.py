@@ -11,7 +11,7 @@ from tokenspool.cli import parser_for
 from tokenspool.commands.client.batch.ask.input import Input
 from tokenspool.commands.client.batch.run import remote
 from tokenspool.commands.client.batch.store.journal import Journal
-from tokenspool.commands.client.batch.store.plan import Plan
+from tokenspool.commands.client.batch.store.plan import Ledger
 from tokenspool.commands.client.batch.store.version_1 import Inheritance
 from tokenspool.errors import StartError
 
@@ -24,7 +24,7 @@ def planned(tmp_path):
         given = Input(io.BytesIO(content.encode() if type(content) is str else content), arguments)
         with closing(Journal(tmp_path / "out.csv")) as journal:
             inheritance = Inheritance(journal.db, given.template, given.options)
-            yield journal, Plan(journal, given.pairs(), inheritance, given.note)
+            yield journal, Ledger(journal, given.pairs(), inheritance, given.note)
 
     return plan
 
