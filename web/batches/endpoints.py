@@ -26,7 +26,7 @@ def _prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[
 
 
 def _answer(jobs: list[Job], services: Services) -> dict[str, Any]:
-    shown = show_outcome(jobs[0]) | show_message(jobs[0], services.store)
+    shown: dict[str, Any] = {**show_outcome(jobs[0]), **show_message(jobs[0], services.store)}
     shown["request"] = {k: v for k, v in shown["request"].items() if k not in PROMPTS}
     if shown["request"].get("logprobs", False) is not False:
         tokens = (each for each in services.store.events(jobs[0].id) if isinstance(each, Token))

@@ -1,6 +1,6 @@
 """Files, batches and result lines as OpenAI's clients expect them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, cast
 
@@ -70,7 +70,7 @@ def show_page(shown: Iterator[dict[str, Any]], limit: int) -> dict[str, Any]:
     return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
 
 
-def answered(batch_id: str, entry: Entry, body: dict[str, Any], jobs: Sequence[Job]) -> Result:
+def answered(batch_id: str, entry: Entry, body: Mapping[str, Any], jobs: Sequence[Job]) -> Result:
     line = _line(batch_id, entry, 200, body, None, cast(LineView, jobs[0].view).get("headers"))
     # A prompt counts once, however many choices it has.
     firsts = [job for job in jobs if not job.view.get("choice")]
@@ -89,13 +89,13 @@ def _line(
     batch_id: str,
     entry: Entry,
     status: int,
-    body: dict[str, Any] | None,
+    body: Mapping[str, Any] | None,
     error: dict[str, Any] | None,
     headers: dict[str, str] | None = None,
 ) -> Spool:
     line_id = f"batch_req_{batch_id[-16:]}{entry.line:06}"
     request_id = entry.jobs[0] if entry.jobs else line_id
-    response = body and {"status_code": status, "request_id": request_id, "body": body}
+    response: Any = body and {"status_code": status, "request_id": request_id, "body": body}
     if response and headers:
         response["headers"] = headers
     names = {"id": line_id, "custom_id": entry.custom_id, "line": entry.line}

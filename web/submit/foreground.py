@@ -21,11 +21,11 @@ from tokenspool.web.http.services import services
 from tokenspool.web.relay.cursor import GONE, Lost, Status, Update
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
 from tokenspool.web.submit.intake import accept
-from tokenspool.web.submit.streams import SSE, admit_reader, chunked, shortcut_for
+from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked, shortcut_for
 
 T = TypeVar("T")
 Updates = Generator[tuple[int, Update], None, None]
-Show = Callable[[list[Job]], dict[str, Any]]
+Show = Callable[[list[Job]], T]
 
 RETRY_EVERY = 0.2
 # With the relay's ten seconds, a stream is never quiet for fifteen.
@@ -57,7 +57,7 @@ class Call:
         self,
         show: Callable[[Updates], Generator[str, None, None]],
         show_tokens: ShowTokens | None = None,
-    ) -> Response:
+    ) -> Stream:
         """Stream the jobs. `show_tokens` spares `show` most tokens after each job's first."""
         shortcut = shortcut_for(show_tokens) if show_tokens else None
 
@@ -70,11 +70,11 @@ class Call:
         response.call_on_close(self._leave)
         return response
 
-    def answer(self, show: Show, any_end: bool = False) -> Deferred:
+    def answer(self, show: Show[T], any_end: bool = False) -> Deferred[T]:
         """Wait for the jobs. Unless `any_end`, one that does not complete fails the call."""
         return Deferred(partial(self._answer, show, any_end))
 
-    def _answer(self, show: Show, any_end: bool) -> Response:
+    def _answer(self, show: Show[T], any_end: bool) -> Response:
         try:
             jobs = self._await_jobs(any_end)
             response = jsonify(retry_through_outage(lambda: show(jobs)))

@@ -19,6 +19,10 @@ SPARE_READERS = 500
 SPARE_READERS_PER_KEY = 25
 
 
+class Stream(Response):
+    """A response that is sent as it is made."""
+
+
 def admit_reader() -> Hangup:
     """Raise a 429 if the process has its fill of readers, else return the client's Hangup.
 
@@ -40,7 +44,7 @@ def shortcut_for(show: ShowTokens) -> Shortcut | None:
 
 def chunked(
     chunks: Generator[str, None, None], content_type: str, headers: dict[str, str]
-) -> Response:
+) -> Stream:
     """Make an unbuffered response of `chunks`, which runs after the request's context is gone."""
 
     def encoded() -> Iterator[bytes]:
@@ -49,4 +53,4 @@ def chunked(
             for chunk in chunks:
                 yield chunk.encode()
 
-    return Response(encoded(), headers=UNBUFFERED | headers, content_type=content_type)
+    return Stream(encoded(), headers=UNBUFFERED | headers, content_type=content_type)

@@ -11,7 +11,7 @@ from tokenspool.tasks.redis.records import load_large
 from tokenspool.web.chat.message import call_id
 from tokenspool.web.chat.turn.parser import OutputParser, Piece
 from tokenspool.web.http.access.callers import no_such_job
-from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.request.errors import ApiError, ErrorJson
 from tokenspool.web.http.request.wire import public_id, wire_json
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.relay.cursor import Lost, Status, Update
@@ -175,12 +175,12 @@ def show_stream(reply: Reply, updates: Iterable[tuple[int, Update]]) -> Generato
         yield _frames([show_error(error.status, error.describe())])
 
 
-def show_error(status: int, error: dict[str, Any]) -> dict[str, Any]:
+def show_error(status: int, error: ErrorJson) -> dict[str, Any]:
     """Put one of our errors in Anthropic's shape, with the words that its clients look for."""
     own = {"type": ERROR_TYPES.get(status, error["type"]), "details": {"error_code": error["code"]}}
     if error["code"] == "context_length_exceeded":
         own["message"] = f"prompt is too long: {error['message']}"
-    return {"type": "error", "error": error | own}
+    return {"type": "error", "error": {**error, **own}}
 
 
 def _usage(prompt: int, cached: int, output: int) -> dict[str, int]:

@@ -131,7 +131,7 @@ def list_jobs() -> Response:
     search = Search(store, request.args.get("search", ""))
     found = (job for job in map(store.get, search.among(ids)) if job and who.sees(job.owner))
     jobs = (job for job in found if job.status in wanted and matches(job.metadata))
-    page = JsonArray()
+    page: JsonArray[Any] = JsonArray()
     for job in islice(jobs, limit):
         after = job.id
         page.append(show_job(job))

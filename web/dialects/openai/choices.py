@@ -102,7 +102,8 @@ class Choice(ABC, Generic[V]):
 
 def show_whole(kind: type[Choice[Any]], jobs: Sequence[Job], store: Store) -> dict[str, Any]:
     choices = [kind(index, job.id, job.view, store) for index, job in enumerate(jobs)]
-    shown, counts = JsonArray(), []
+    shown: JsonArray[Any] = JsonArray()
+    counts = []
     for job, choice in zip(jobs, choices, strict=True):
         log = Log(job, store)
         shown.append({"index": choice.index, **choice.whole(log)})

@@ -1,6 +1,6 @@
 """OpenAI's routes that make jobs, as functions that need no HTTP request. Batches run on these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tokenspool.tasks.jobs.job import Job, NewJob
@@ -25,7 +25,7 @@ class Endpoint(NamedTuple):
     """
 
     prepare: Callable[[dict[str, Any], Services, Caller], tuple[str, list[NewJob]]]
-    answer: Callable[[list[Job], Services], dict[str, Any]]
+    answer: Callable[[list[Job], Services], Mapping[str, Any]]
     task: Kind = "generate"
 
 

@@ -7,13 +7,17 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar, get_args
 
 from flask import Response
-from pydantic_core import to_json
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, to_json
+from pydantic_core.core_schema import list_schema
 
 from tokenspool.tasks.pacing import pace, paced
 from tokenspool.web.http.request.wire import wire_json
+
+T = TypeVar("T")
 
 MAX_HELD_BYTES = 2**21
 PIECE_BYTES = 2**17
@@ -54,17 +58,22 @@ class Spool:
         self._held.clear()
 
 
-class JsonArray:
+class JsonArray(Generic[T]):
     """A list in an answer, whose items become JSON as they are added and are then let go."""
 
-    def __init__(self, items: Iterable[Any] = ()):
+    def __init__(self, items: Iterable[T] = ()):
         self.spool = Spool()
         self.extend(items)
 
-    def append(self, item: Any) -> None:
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Stand in the OpenAPI document as the list that it becomes."""
+        return list_schema(handler.generate_schema(get_args(source)[0]))
+
+    def append(self, item: T) -> None:
         self.extend([item])
 
-    def extend(self, items: Iterable[Any]) -> None:
+    def extend(self, items: Iterable[T]) -> None:
         items = iter(items)
         while some := list(islice(items, ITEMS_PER_WRITE)):
             self.spool.write(b"," if self.spool.size else b"")
@@ -105,7 +114,7 @@ def json_response(value: Any) -> Response:
 
 
 def _pieces(value: Any, kept: slice) -> Iterator[bytes]:
-    arrays: list[JsonArray] = []
+    arrays: list[JsonArray[Any]] = []
 
     def stand_in(array: object) -> str:
         if not isinstance(array, JsonArray):

@@ -4,9 +4,9 @@ import difflib
 import logging
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from flask import Response, current_app, jsonify, request
+from typing_extensions import TypedDict
 from werkzeug.exceptions import HTTPException, NotFound
 
 from tokenspool.tasks.errors import ModelGoneError, RedisAwayError, RedisFullError, StorageFullError
@@ -30,6 +30,17 @@ TYPES = {
 RETRY_AFTER = {429: "2", 503: "2"}
 
 
+class ErrorJson(TypedDict):
+    message: str
+    type: str
+    code: str
+    param: str | None
+
+
+class RefusalJson(TypedDict):
+    error: ErrorJson
+
+
 class ApiError(Exception):
     def __init__(
         self,
@@ -45,7 +56,7 @@ class ApiError(Exception):
         if status in RETRY_AFTER:
             self.headers.setdefault("Retry-After", RETRY_AFTER[status])
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ErrorJson:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = TYPES.get(self.status, usual)
         return {"message": self.message, "type": kind, "code": self.code, "param": self.param}

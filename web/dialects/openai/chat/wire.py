@@ -45,7 +45,7 @@ class ChatChoice(Choice[ChatView]):
         return held + self.chunk(delta={}, finish_reason=self._reason(end))
 
     def whole(self, log: Log) -> dict[str, Any]:
-        logprobs = JsonArray()
+        logprobs: JsonArray[Any] = JsonArray()
 
         def events() -> Iterator[Token | End]:
             for tokens in log.pages():
@@ -63,7 +63,7 @@ class ChatChoice(Choice[ChatView]):
     def reasoning_tokens(self) -> int:
         return self._reader.parser.reasoning_tokens
 
-    def _logprobs(self, content: list[Any] | JsonArray) -> dict[str, Any] | None:
+    def _logprobs(self, content: list[Any] | JsonArray[Any]) -> dict[str, Any] | None:
         return {"content": content, "refusal": None} if self.view["logprobs"] else None
 
     def _reason(self, end: End) -> str:

@@ -69,11 +69,11 @@ class TextChoice(Choice[CompletionView]):
         offsets = [self._place.of_next(token) for token in tokens]
         return {"text": text, "logprobs": columns(rows, offsets)}
 
-    def _echo_table(self) -> dict[str, JsonArray] | None:
+    def _echo_table(self) -> dict[str, JsonArray[Any]] | None:
         """Begin the table of logprobs, if one is asked for, with those of an echoed prompt."""
         if not self.view["logprobs"]:
             return None
-        table = {name: JsonArray() for name in columns([], [])}
+        table = {name: JsonArray[Any]() for name in columns([], [])}
         if "echo" not in self.view:
             return table
         first = self.view["first_token"].encode("latin-1")

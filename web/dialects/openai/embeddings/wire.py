@@ -19,7 +19,7 @@ def show_embeddings(job: Job, store: Store) -> dict[str, Any]:
     """Show a job in any state. Only one that has completed has its `data`."""
     if not is_embedding(view := job.view):
         raise no_such_job(job.id)
-    data, total = JsonArray(), len(view["places"])
+    data, total = JsonArray[Any](), len(view["places"])
     if job.status == "completed":
         for item in _items(job.id, view, store):
             data.append(item)  # One at a time, since a vector may have thousands of numbers.

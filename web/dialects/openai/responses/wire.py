@@ -42,7 +42,7 @@ class OutputItem:
     call: dict[str, str]
     status: str = "in_progress"
     texts: list[str] = field(default_factory=list)
-    logprobs: JsonArray | None = None
+    logprobs: JsonArray[Any] | None = None
 
     def part(self) -> dict[str, Any]:
         text = "".join(self.texts)
