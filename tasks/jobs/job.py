@@ -1,6 +1,5 @@
 """A job as data: what is submitted, and what can be read back."""
 
-import json
 import math
 import re
 import secrets
@@ -8,6 +7,8 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self, get_args
+
+from pydantic_core import from_json
 
 from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec, Kind, Priority
 from tokenspool.tasks.jobs.timings import (
@@ -47,7 +48,7 @@ class Link(NamedTuple):
         return {"follows": self.follows, "items": dump_large(self.items).decode()}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class NewJob:
     spec: JobSpec
     retention: float
@@ -74,7 +75,7 @@ class NewJob:
         return {
             "spec": self.spec.dumps(),
             "request": dump_large(self.request).decode(),
-            "metadata": compact(self.metadata),
+            "metadata": compact(self.metadata) if self.metadata else "{}",
             "view": dump_large(self.view).decode(),
             "retention": math.ceil(self.retention * 1000),
             **(self.webhook.stored_fields() if self.webhook else {}),
@@ -82,7 +83,7 @@ class NewJob:
         }
 
 
-@dataclass(frozen=True)
+@dataclass
 class PastAttempt:
     number: int
     worker: str
@@ -92,7 +93,7 @@ class PastAttempt:
     outcome: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Job:
     id: str
     kind: Kind
@@ -154,23 +155,23 @@ class Job:
             owner=stored["owner"],
             priority=PRIORITIES[int(stored["priority"])],
             queue_position=position or None,
-            text=text if stored["status"] in OPEN else text + json.loads(stored["held"]),
+            text=text if stored["status"] in OPEN else text + from_json(stored["held"]),
             prompt_tokens=int(stored["prompt_tokens"]),
             completion_tokens=tokens,
             cached_tokens=int(stored["cached"]),
             finish_reason=stored["finish_reason"],
-            error=json.loads(stored["error"] or "null"),
+            error=_optional(stored["error"]),
             attempts=attempts,
             history=history,
             worker=None if stored["status"] == "queued" else stored["worker"],
             request=load_large(stored["request"]),
-            metadata=json.loads(stored["metadata"]),
+            metadata=from_json(stored["metadata"]),
             view=load_large(stored["view"]),
             created_at=int(stored["created"]) / 1000,
             started_at=_seconds(stored["started"]),
             finished_at=_seconds(stored["finished"]),
             expires_at=_seconds(stored["expires"]),
-            webhook=json.loads(stored["delivery"] or "null"),
+            webhook=_optional(stored["delivery"]),
             timings=load_timings(stored, paused),
             prompt_progress=load_prompt_progress(
                 stored["prompt_progress"] if is_running else None, tokens
@@ -198,6 +199,10 @@ def _history(lines: list[str], attempts: int, tokens: int) -> list[PastAttempt]:
             PastAttempt(number, worker, int(start) / 1000, _seconds(end), made, outcome or None)
         )
     return history
+
+
+def _optional(stored: str | None) -> Any:
+    return from_json(stored) if stored else None
 
 
 def _seconds(milliseconds: str | None) -> float | None:

@@ -15,7 +15,7 @@ Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 
-@dataclass(frozen=True)
+@dataclass
 class JobSpec:
     """Everything that decides a job's tokens. With its log, it is all that a takeover needs."""
 

@@ -41,7 +41,7 @@ EVENTS_PER_PAGE = 512
 ENTRIES_PER_PAGE = 256
 JOBS_PER_SCAN = 200
 # Of a call that changes jobs. One that only reads them takes a scan's worth.
-JOBS_PER_CALL = 32
+JOBS_PER_CALL = 128
 NO_TOKEN = -1
 
 

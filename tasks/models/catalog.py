@@ -66,6 +66,8 @@ class Catalog:
 
     def find_for(self, task: Kind, name: str | None) -> Listing:
         """Find a model that does a task. With no name, find the default among those that do."""
+        if (named := self.models.get(name or "")) and named.task == task:
+            return named
         able = self.for_task(task)
         if not name and (able.models or able.loading):
             return able.find(None)

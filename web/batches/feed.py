@@ -3,24 +3,34 @@
 All that matters is in Redis before it is acted on, so another process can go on from any point.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.lease import BatchLease, Directive, Entry, Result
 from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.errors import StorageFullError
-from tokenspool.tasks.jobs.job import OPEN
+from tokenspool.tasks.jobs.job import OPEN, Job
 from tokenspool.tasks.jobs.store import Progress
 from tokenspool.web.batches.lines import LineRequest, read_request, split_lines
-from tokenspool.web.batches.processor import STOPPED, LineProcessor, Prepared, RetryLaterError
+from tokenspool.web.batches.processor import (
+    HEAVY_BYTES,
+    STOPPED,
+    LineProcessor,
+    Prepared,
+    RetryLaterError,
+)
 from tokenspool.web.http.services import Services
+from tokenspool.web.relay.ends import Waiter
 
 # Of lines that make no job, so that a step ends and the next can hear of a pause.
 MAX_LINES_PER_STEP = 500
 # Lines share their calls to Redis, in groups that are small enough to stall nobody.
-MAX_GROUP_LINES = 32
-MAX_GROUP_BYTES = 2**19
+MAX_GROUP_LINES = 128
+MAX_GROUP_BYTES = 2**16
+MAX_RESULT_BYTES = 2**19
+MIN_REST, MAX_REST, SURVEY_EVERY = 0.1, 0.3, 0.3
 UNSTARTED = ("queued", 0)
 
 
@@ -35,9 +45,11 @@ class Feed:
         self._flight = {entry.line: entry for entry in lease.flight()}
         self._unread = self._read(batch.line + 1, batch.offset)
         self._results: list[Result] = []
-        self._group = 1
-        self.settled = 0
-        self.waiting = 0  # jobs, before the last step added to them
+        self._bytes, self._group = 0, 1
+        self._waiting, self._survey_at = 0, 0.0
+        # The short lines that have one job, by that job. Their ends are heard of.
+        self._ends, self._waiter = services.relay.ends, Waiter()
+        self._lines: dict[str, Entry] = {}
 
     @property
     def job_ids(self) -> list[str]:
@@ -46,17 +58,31 @@ class Feed:
     def step(self, ahead: int) -> None:
         """Write the results of ended lines, and submit more until `ahead` jobs are waiting."""
         directive = self._lease.hold()
+        heard, self._waiter.heard = self._waiter.heard, []
         try:
             if directive in STOPPED:
                 self._stop(directive)
             else:
-                self.waiting = self._collect(directive)
+                self._collect_heard(heard, directive)
+                if directive != "run" or time.monotonic() >= self._survey_at:
+                    self._survey(directive)
                 if directive == "run":
-                    self._top_up(ahead - self.waiting)
+                    self._top_up(ahead)
         except RetryLaterError:
             # So that the little room that there may be is used, and little work is wasted.
             self._group = 1
         self._write_results()
+
+    def rest(self, ends: int) -> None:
+        """Wait until so many jobs have ended, or a while. A step costs much the same for one."""
+        until = time.monotonic() + (MIN_REST if self._waiter.heard else MAX_REST)
+        while len(self._waiter.heard) < ends and (left := until - time.monotonic()) > 0:
+            self._waiter.wake.clear()
+            if self._waiter.wake.wait(left):
+                until = min(until, time.monotonic() + MIN_REST)
+
+    def close(self) -> None:
+        self._ends.remove(self._waiter, self._lines)
 
     def _read(self, number: int, start: int) -> Iterator[tuple[Entry, LineRequest]]:
         for line in split_lines(self._files.read(self._file, start), number, start):
@@ -64,11 +90,19 @@ class Feed:
                 request = read_request(line, self._endpoint)
                 yield Entry(line.number, line.start, line.end, request.custom_id), request
 
-    def _collect(self, directive: Directive) -> int:
-        """Settle the lines whose jobs have ended, and return how many jobs are waiting."""
-        ids = self.job_ids
+    def _collect_heard(self, job_ids: list[str], directive: Directive) -> None:
+        """Settle the lines of the jobs that are said to have ended. A survey finds the rest."""
+        # Each end frees a slot for a job that waits.
+        self._waiting = max(0, self._waiting - len(job_ids))
+        ids = [each for each in dict.fromkeys(job_ids) if each in self._lines]
+        for job_id, job in zip(ids, self._store.get_all(ids), strict=True):
+            if job and not job.is_open:
+                self._finish(self._lines[job_id], [job], job.last_event_id, directive)
+
+    def _survey(self, directive: Directive) -> None:
+        """Look at every job: settle the lines whose jobs have ended, and count those that wait."""
+        ids, self._waiting = self.job_ids, 0
         progresses = dict(zip(ids, self._store.progress(ids), strict=True))
-        waiting = 0
         for entry in [entry for entry in self._flight.values() if entry.jobs]:
             own: list[Progress] = list(filter(None, map(progresses.get, entry.jobs)))
             unstarted = all((each.status, each.last_event_id) == UNSTARTED for each in own)
@@ -76,17 +110,25 @@ class Feed:
                 self._withdraw(entry)
             elif any(each.status in OPEN for each in own):
                 # Lines that no live worker can hold must not keep back those that fit.
-                waiting += sum(each.status == "queued" and not each.is_unmet for each in own)
+                self._waiting += sum(each.status == "queued" and not each.is_unmet for each in own)
             else:
                 tokens = sum(each.last_event_id for each in own)
-                if result := self._processor.result(entry, tokens, directive):
-                    self._settle(result)
-        return waiting
+                self._finish(entry, self._store.get_all(entry.jobs), tokens, directive)
+        self._survey_at = time.monotonic() + SURVEY_EVERY
 
-    def _top_up(self, wanted: int) -> None:
+    def _finish(
+        self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: Directive
+    ) -> None:
+        if result := self._processor.result(entry, jobs, tokens, directive):
+            self._settle(result)
+
+    def _top_up(self, ahead: int) -> None:
+        self._processor.look_at_models()
         lines = islice(self._unsubmitted(), MAX_LINES_PER_STEP)
-        while wanted > 0 and (made := self._submit(islice(lines, self._group), wanted)) >= 0:
-            wanted -= made
+        while (wanted := ahead - self._waiting) > 0:
+            if (made := self._submit(islice(lines, self._group), wanted)) < 0:
+                break
+            self._waiting += made
             self._group = min(2 * self._group, MAX_GROUP_LINES)
 
     def _submit(self, lines: Iterator[tuple[Entry, LineRequest]], wanted: int) -> int:
@@ -104,6 +146,10 @@ class Feed:
         if not entries:
             return -1
         self._lease.record(entries)
+        short = [each for each in entries if each.end - each.start <= HEAVY_BYTES]
+        by_job = {each.jobs[0]: each for each in short if len(each.jobs) == 1}
+        self._lines |= by_job
+        self._ends.add(self._waiter, by_job)
         for refusal in [each for each in outcomes if isinstance(each, Result)]:
             self._settle(refusal)
         try:
@@ -128,7 +174,7 @@ class Feed:
         for entry in reversed(self._flight.values()):
             for job_id in reversed(entry.jobs):
                 self._store.cancel(job_id)
-        self._collect(directive)
+        self._survey(directive)
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:
             self._settle(self._processor.stopped(entry, directive))
         for entry, _ in self._unread:
@@ -136,19 +182,25 @@ class Feed:
 
     def _settle(self, result: Result) -> None:
         self._flight.pop(result.entry.line, None)
+        self._forget(result.entry)
         self._results.append(result)
-        size = sum(each.size for each in self._results)
-        jobs = sum(len(each.entry.jobs) or 1 for each in self._results)
-        if jobs >= MAX_GROUP_LINES or size > MAX_GROUP_BYTES or self._processor.is_suspect(result):
+        self._bytes += result.size
+        is_full = len(self._results) >= MAX_GROUP_LINES or self._bytes > MAX_RESULT_BYTES
+        if is_full or len(result.entry.jobs) > 1 or self._processor.is_suspect(result):
             self._write_results()
 
     def _write_results(self) -> None:
         if self._results:
             self._lease.settle(self._results)
-            self.settled += len(self._results)
-            self._results.clear()
+            self._results, self._bytes = [], 0
 
     def _withdraw(self, entry: Entry) -> None:
         """Take a line's jobs back. It is submitted again when its turn comes."""
         if self._store.withdraw(entry.jobs):
+            self._forget(entry)
             entry.jobs.clear()
+
+    def _forget(self, entry: Entry) -> None:
+        if entry.jobs and entry.jobs[0] in self._lines:
+            del self._lines[entry.jobs[0]]
+            self._ends.remove(self._waiter, entry.jobs)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count
 
 import gevent
@@ -21,8 +21,6 @@ from tokenspool.web.http.services import Services
 log = logging.getLogger(__name__)
 
 POLL_EVERY = 0.2
-MIN_PAUSE = 0.1
-MAX_PAUSE = 0.4
 RENEWALS_PER_LEASE = 5
 COUNT_SLOTS_EVERY = 1.0
 # Enough to refill every slot twice between two steps.
@@ -96,16 +94,12 @@ class Feeder:
                     self._services.store.delete(job_id)
 
     def _keep_stepping(self, feed: Feed, lease: BatchLease) -> None:
-        pause = MIN_PAUSE
-        for step in count():
-            before = feed.settled
-            feed.step(ahead := self._jobs_ahead())
-            if lease.takeovers and not step:
-                lease.forget_takeovers()
-            # A step costs much the same for one line as for many, so it waits while it can.
-            runs_low = feed.settled > before and feed.waiting < ahead / 2
-            pause = MIN_PAUSE if runs_low else min(1.5 * pause, MAX_PAUSE)
-            gevent.sleep(pause)
+        with closing(feed):
+            for step in count():
+                feed.step(ahead := self._jobs_ahead())
+                if lease.takeovers and not step:
+                    lease.forget_takeovers()
+                feed.rest(ahead // 4)
 
     def _jobs_ahead(self) -> int:
         if time.monotonic() - self._counted_at > COUNT_SLOTS_EVERY:

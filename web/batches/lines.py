@@ -70,7 +70,7 @@ def read_request(line: Line, endpoint: str) -> LineRequest:
     if len(line.data) > MAX_BODY_BYTES:
         raise invalid(None, f"The line is over {MAX_BODY_BYTES:,} bytes.", "line_too_long")
     try:
-        found = parse_json(line.data.decode("utf-8-sig"), "The line")
+        found = parse_json(line.data.removeprefix(codecs.BOM_UTF8).decode(), "The line")
     except UnicodeDecodeError as error:
         raise invalid(None, "It is not UTF-8. Save the file so.", "invalid_encoding") from error
     except json.JSONDecodeError as error:
@@ -84,7 +84,8 @@ def read_request(line: Line, endpoint: str) -> LineRequest:
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_CUSTOM_ID_CHARACTERS:
         wanted = f"custom_id must be a string of 1 to {MAX_CUSTOM_ID_CHARACTERS} characters"
         raise invalid("custom_id", f"{wanted}, not {quoted(custom_id)}.", "invalid_custom_id")
-    check_values({"custom_id": custom_id})
+    if not custom_id.isascii():
+        check_values({"custom_id": custom_id})
     if method is not None and not (isinstance(method, str) and method[:5].upper() == "POST"):
         raise invalid("method", f"method must be POST, not {quoted(method)}.", "invalid_method")
     if url is not None and with_version(str(url)) != endpoint:

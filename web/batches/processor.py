@@ -1,8 +1,8 @@
 """A batch's lines: from their requests to jobs, and from those jobs' ends to results."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from copy import copy
 from itertools import chain
 from typing import NamedTuple, cast
 
@@ -15,7 +15,7 @@ from tokenspool.tasks.errors import (
     RedisFullError,
     StorageFullError,
 )
-from tokenspool.tasks.jobs.job import NewJob
+from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
 from tokenspool.tasks.redis.records import load_record
@@ -57,12 +57,16 @@ class Prepared(NamedTuple):
 
 class LineProcessor:
     def __init__(self, services: Services, batch: Batch, lease: BatchLease):
-        self._services = services
+        self._services, self._models = copy(services), services.models
         self._batch = batch
         self._endpoint = ENDPOINTS[batch.endpoint]
         self._caller = load_record(Caller, batch.caller)
         self._default = DefaultModel(services.models, batch, lease)
         self._suspects = Suspects(lease)
+
+    def look_at_models(self) -> None:
+        """Read the models' catalog, once for the lines that are prepared next."""
+        self._services.models = self._models.as_of_now()
 
     def prepare(self, entry: Entry, request: LineRequest) -> Prepared | Result:
         """Make a line's jobs. A request that is refused has its result at once."""
@@ -93,7 +97,9 @@ class LineProcessor:
             except (QueueFullError, OwnerFullError, RedisFullError, ModelGoneError) as error:
                 raise RetryLaterError from error
 
-    def result(self, entry: Entry, tokens: int, directive: str) -> Result | None:
+    def result(
+        self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: str
+    ) -> Result | None:
         """Make the result of a line whose jobs ended with `tokens` in all, unless one is gone."""
         deaths = self._suspects.deaths(entry.line)
         if deaths and directive in STOPPED:
@@ -101,10 +107,11 @@ class LineProcessor:
         if deaths >= MAX_DEATHS:
             return self._refused(entry, KILLER)
         is_heavy = tokens > HEAVY_TOKENS or entry.end - entry.start > HEAVY_BYTES
-        return self._suspects.watch(entry.line, lambda: self._result(entry, directive), is_heavy)
+        return self._suspects.watch(
+            entry.line, lambda: self._result(entry, jobs, directive), is_heavy
+        )
 
-    def _result(self, entry: Entry, directive: str) -> Result | None:
-        found = self._services.store.get_all(entry.jobs)
+    def _result(self, entry: Entry, found: Iterable[Job | None], directive: str) -> Result | None:
         jobs = [without_request(job) if n else job for n, job in enumerate(found) if job]
         if len(jobs) < len(entry.jobs):
             return None
@@ -141,12 +148,12 @@ class LineProcessor:
             raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
         jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings)
         if headers := loosened_header(jobs[0].spec.grammar):
-            view = {**jobs[0].view, **LineView(headers=headers)}
-            jobs[0] = replace(jobs[0], view=cast(View, view))
+            jobs[0].view = cast(View, {**jobs[0].view, **LineView(headers=headers)})
         # A result must wait for a feeder, however long the API is down.
-        kept = batch.deadline - batch.created_at + DAY
+        for job in jobs:
+            job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
         entry.jobs = [job.id for job in jobs]
-        return Prepared(queue, [replace(job, priority="low", retention=kept) for job in jobs])
+        return Prepared(queue, jobs)
 
     def _refused(self, entry: Entry, error: Exception) -> Result:
         failure = as_api_error(error)

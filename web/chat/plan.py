@@ -49,7 +49,9 @@ def plan_chat(
     If no number of them does, all go that may, and the job's spec has the last word.
     """
     tools = asked.tool_set()
-    turns = droppable_turns(messages) if asked.truncation == "auto" else []
+    if asked.truncation != "auto":
+        return FittedChat(plan_turn(model, messages, tools, schema, variables, params, owner), 0)
+    turns = droppable_turns(messages)
     limit = model.context_length - (max_tokens or usual_room(model))
 
     @cache

@@ -32,9 +32,10 @@ class Ends:
 
     def remove(self, waiter: Waiter, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
-            self.waiters[job_id].discard(waiter)
-            if not self.waiters[job_id]:
-                del self.waiters[job_id]
+            if (waiters := self.waiters.get(job_id)) is not None:
+                waiters.discard(waiter)
+                if not waiters:
+                    del self.waiters[job_id]
 
     def receive(self, job_ids: list[str]) -> None:
         """Note that these jobs have ended or are gone."""

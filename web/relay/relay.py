@@ -30,8 +30,8 @@ MAX_POLLED_JOBS_PER_SECOND = 2000
 class Relay:
     def __init__(self, redis: RedisClient, store: Store):
         self._store = store
-        self._ends = Ends()
-        self._subscriptions = Subscriptions(redis, self._ends)
+        self.ends = Ends()
+        self._subscriptions = Subscriptions(redis, self.ends)
         self._resumable: set[Signal] = set()
         self._is_closing = False
         self._polls, self._jobs_polled = count(), 0
@@ -118,7 +118,7 @@ class Relay:
         """
         waiter, stop_at = Waiter(), seconds and time.monotonic() + seconds
         waiter.heard += () if are_new else job_ids
-        self._ends.add(waiter, job_ids)
+        self.ends.add(waiter, job_ids)
         try:
             with self._reading(waiter.wake, hangup, resumable):
                 while not stop_at or time.monotonic() < stop_at:
@@ -130,7 +130,7 @@ class Relay:
                     heard, waiter.heard = waiter.heard, []
                     yield heard
         finally:
-            self._ends.remove(waiter, job_ids)
+            self.ends.remove(waiter, job_ids)
 
     @contextmanager
     def _reading(self, wake: Signal, hangup: Hangup, resumable: bool) -> Iterator[None]:
@@ -179,13 +179,11 @@ class Relay:
             for channel, progress in zip(channels, self._store.progress(job_ids), strict=True):
                 for cursor in watched.get(channel, ()):
                     cursor.compare(progress)
-        awaited = (
-            list(self._ends.waiters) if at_quiet or self._subscriptions.has_missed_ends else []
-        )
+        awaited = list(self.ends.waiters) if at_quiet or self._subscriptions.has_missed_ends else []
         self._subscriptions.has_missed_ends = False
         found = zip(awaited, self._store.progress(awaited), strict=True)
-        self._ends.receive([job_id for job_id, now in found if not now or now.status not in OPEN])
-        self._jobs_polled = len(polled) + len(self._ends.waiters) // POLLS_PER_QUIET_CHECK
+        self.ends.receive([job_id for job_id, now in found if not now or now.status not in OPEN])
+        self._jobs_polled = len(polled) + len(self.ends.waiters) // POLLS_PER_QUIET_CHECK
 
 
 class Alarm:

@@ -2,7 +2,9 @@
 
 import gc
 
-YOUNG, MIDDLE, DEFAULT_FULL = gc.get_threshold()
+# More than a few hundred open requests hold. With Python's 700, they are walked again and again.
+YOUNG = 20_000
+_, MIDDLE, DEFAULT_FULL = gc.get_threshold()
 READERS_PER_COLLECTION = 10
 
 

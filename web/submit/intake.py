@@ -53,7 +53,8 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
         if not error.may_have_run:
             raise
         raise _perhaps_stored(error, jobs[0].id, can_retry=bool(admission.idempotency)) from error
-    _add_headers(loosened_header(jobs[0].spec.grammar))
+    if headers := loosened_header(jobs[0].spec.grammar):
+        _add_headers(headers)
     return submitted
 
 
@@ -61,8 +62,9 @@ def ready_to_store(
     jobs: Sequence[NewJob], owner: str, webhook_url: object, settings: ApiSettings
 ) -> list[NewJob]:
     """Give a request's jobs their owner's prefix cache, their answer's limits and their webhook."""
-    scoped = [replace(job, spec=replace(job.spec, cache_scope=owner)) for job in jobs]
-    return with_webhook(within_answer_limits(scoped), webhook_url, settings)
+    for job in jobs:
+        job.spec.cache_scope = owner
+    return with_webhook(within_answer_limits(jobs), webhook_url, settings)
 
 
 def idempotency(body: dict[str, Any]) -> tuple[str, str]:

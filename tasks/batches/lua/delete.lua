@@ -10,12 +10,8 @@ if call('SISMEMBER', key('open_batches', batch.owner), batch.id) == 1 then
   local left = MAX_JOBS_PER_CALL
   for _, entry in ipairs(call('HVALS', key('flight', batch.id))) do
     for _, id in ipairs(cjson.decode(entry).jobs) do
-      local job = fetch(id)
-      if job and left == 0 then return 1 end
-      if job then
-        erase(job)
-        left = left - 1
-      end
+      if erase(id) then left = left - 1 end
+      if left == 0 then return 1 end
     end
   end
   close_batch(batch, 'cancelled')

@@ -169,9 +169,15 @@ local function discard(job)
   delete_keys(job.id)
 end
 
-local function erase(job)
-  if is_open(job) then finish(job, 'cancelled', 'cancelled') end
-  discard(job)
+-- Cancel a job and discard it. Answers whether there was one.
+local function erase(id)
+  local job = fetch(id, {'status', 'owner', 'reserved', 'idempotency', 'follows'})
+  if job and is_open(job) then
+    job = fetch(id)
+    finish(job, 'cancelled', 'cancelled')
+  end
+  if job then discard(job) end
+  return job ~= nil
 end
 
 local function is_overdue(job)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from tokenspool.tasks.jobs.job import UNSTORED_SECONDS, NewJob
@@ -40,11 +41,11 @@ class JobFactory:
         self, spec: JobSpec, view: OpenAiView, choices: int = 1, **own: Any
     ) -> Iterator[NewJob]:
         """Yield a job for each choice. `own` are the fields that differ from the request."""
-        known = type(self.asked).model_fields.keys() - NOT_ECHOED
+        known = _echoed(type(self.asked))
         echo = {k: v for k, v in self.body.items() if v is not None and k in known} | own
         for index in range(choices):
             seed = spec.seed + index
-            each = replace(spec, seed=seed if seed < 2**64 else seed - 2**64)
+            each = replace(spec, seed=seed if seed < 2**64 else seed - 2**64) if index else spec
             own_view = view.copy()
             own_view["choice"] = index
             yield NewJob(
@@ -56,6 +57,11 @@ class JobFactory:
                 timeout=self.asked.timeout,
                 view=own_view,
             )
+
+
+@cache
+def _echoed(kind: type[OpenAiRequest]) -> set[str]:
+    return kind.model_fields.keys() - NOT_ECHOED
 
 
 def within_size(jobs: Iterable[NewJob]) -> list[NewJob]:

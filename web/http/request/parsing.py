@@ -21,8 +21,11 @@ MAX_LONG_NUMBERS = 10_000
 LONG_NUMBER = b"0" * 19
 # JSON of this size is within the counts, and parses within a time slice or two.
 PIECE_BYTES = 2**16
-IDS_PER_CHECK = 4096
+ITEMS_PER_PACE = 1024
 AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+# The names and indexes that lead to a value.
+Place = tuple[str | int, ...]
 
 
 def parse_json(raw: bytes | str, what: str = "The body") -> Any:
@@ -46,31 +49,40 @@ def check_values(body: dict[str, Any]) -> None:
     Tool calls' arguments are JSON in strings, which is parsed later. So they are counted too.
     """
     arguments: list[str] = []
-    _check(body, "", 0, arguments)
+    _check(body, (), arguments)
     if sum(map(len, arguments)) > PIECE_BYTES:
         _check_counts(map(str.encode, arguments), "The JSON in the tool calls' arguments")
 
 
-def _check(value: Any, path: str, depth: int, arguments: list[str]) -> None:
-    pace()
-    path = path[:200]  # It is copied for every item below it.
-    if isinstance(value, float) and not math.isfinite(value):
-        raise invalid(path, f"{path}: {value} is not a finite number.")
-    if isinstance(value, str) and not _is_unicode(value):
-        raise invalid(path, f"{path}: it has a lone surrogate, which is not valid Unicode.")
-    if isinstance(value, dict | list) and depth > MAX_DEPTH:
-        raise invalid(path, f"The body is nested more than {MAX_DEPTH} levels deep.")
-    if isinstance(value, dict):
-        for name, item in value.items():
-            _check(name, path or "a field's name", depth, arguments)
-            _check(item, f"{path}.{name[:200]}" if path else name, depth + 1, arguments)
-            if name == "arguments" and isinstance(item, str):
+def _check(value: Any, place: Place, arguments: list[str]) -> None:
+    kind = type(value)
+    if kind is str:
+        if not (value.isascii() or _is_unicode(value)):
+            raise _fault(place, "it has a lone surrogate, which is not valid Unicode")
+    elif kind is float:
+        if not math.isfinite(value):
+            raise _fault(place, f"{value} is not a finite number")
+    elif kind is dict or kind is list:
+        if len(place) > MAX_DEPTH:
+            raise invalid(_path(place), f"The body is nested more than {MAX_DEPTH} levels deep.")
+        for count, (name, item) in enumerate(value.items() if kind is dict else enumerate(value)):
+            if not count % ITEMS_PER_PACE:
+                pace()
+            if type(name) is str and not name.isascii():
+                _check(name, place or ("a field's name",), arguments)
+            if type(item) is not int:
+                _check(item, (*place, name), arguments)
+            if name == "arguments" and type(item) is str:
                 arguments.append(item)
-    elif isinstance(value, list):
-        for start in paced(range(0, len(value), IDS_PER_CHECK)):
-            for index, item in enumerate(value[start : start + IDS_PER_CHECK], start):
-                if type(item) is not int:
-                    _check(item, f"{path}[{index}]", depth + 1, arguments)
+
+
+def _path(place: Place) -> str:
+    steps = (f"[{each}]" if isinstance(each, int) else f".{each[:200]}" for each in place)
+    return "".join(steps).removeprefix(".")[:200]
+
+
+def _fault(place: Place, what: str) -> ApiError:
+    return invalid(_path(place), f"{_path(place)}: {what}.")
 
 
 def _as_utf8(raw: bytes | str) -> bytes:

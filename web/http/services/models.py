@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -118,6 +119,12 @@ class Models:
         self._catalog = combined(lambda asked: [registry.catalog()] * len(asked))
         self._loaded: dict[str, ServedModel] = {}  # by edition
         self._loading = Semaphore()
+
+    def as_of_now(self) -> "Models":
+        """Return a view that reads the catalog only once, for a batch's next lines."""
+        view, catalog = copy(self), self._catalog(None)
+        view._catalog = lambda _: catalog
+        return view
 
     def find(self, name: str | None, task: Kind = "generate") -> Listing:
         return self._catalog(None).find_for(task, name)
