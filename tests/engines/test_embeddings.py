@@ -19,10 +19,9 @@ from tests.tiny_embedders import (
 )
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.outside.embedding import AttachedEmbedding
+from tokenspool.workers.outside.engines.interface import Tokens
+from tokenspool.workers.outside.engines.registry import ENGINES
 from tokenspool.workers.outside.http import HttpClient
-from tokenspool.workers.outside.llama_server import LlamaServer
-from tokenspool.workers.outside.split_characters import SplitCharacters
-from tokenspool.workers.outside.vllm import Vllm
 
 # They take several requests to an outside engine, and the last fills the context.
 TEXTS = [
@@ -79,13 +78,12 @@ def test_an_engine_that_the_worker_starts_embeds_as_transformers_does(deployment
 @pytest.mark.parametrize("kind", ["llama-server", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_a_decoder_embeds_no_key_s_input_from_another_s_cache(deployment, folder, kind):
     server, tokens = SERVERS[kind](deployment, folder, embeds=True), list(range(400, 700))
-    http = HttpClient(server.url, KEY)
-    engine = Vllm(http) if kind == "vllm" else LlamaServer(http, SplitCharacters(BYTES, 400))
+    engine = ENGINES[kind].client(HttpClient(server.url, KEY), "", Tokens(BYTES, 400))
     made = []
 
     async def computed(*scopes):
         before = server.computed_tokens()
-        specs = [JobSpec(tokens, 0, cache_scope=each, embed=[300]) for each in scopes]
+        specs = [JobSpec(tokens, 0, cache_scope=each, input_lengths=[300]) for each in scopes]
         jobs = [AttachedEmbedding(0, spec, 64) for spec in specs]
         await asyncio.gather(*(job.run(engine, made.append, engine.status) for job in jobs))
         return server.computed_tokens() - before

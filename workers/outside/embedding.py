@@ -1,15 +1,13 @@
 """One embedding job on an outside engine, through the `/v1/embeddings` that both engines have."""
 
-import base64
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any
 
 import numpy as np
 
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.results import Vectors
-from tokenspool.workers.outside.engine import OutsideEngine
+from tokenspool.workers.outside.engines.interface import OutsideEngine
 from tokenspool.workers.outside.errors import InternalError
 
 # An engine is silent until a request ends, and a takeover repeats at most one.
@@ -58,9 +56,3 @@ class AttachedEmbedding:
                 inputs.popleft()
             self.progress += count
             emit(Vectors(self.key, vectors, is_last=not inputs))
-
-
-def read_vectors(answer: Any) -> list[bytes]:
-    """Read an answer in OpenAI's form, with base64."""
-    rows = sorted(answer["data"], key=lambda row: row["index"])
-    return [base64.b64decode(row["embedding"], validate=True) for row in rows]

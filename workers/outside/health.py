@@ -10,7 +10,7 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.results import Logprobs
-from tokenspool.workers.outside.engine import Continuation, OutsideEngine, Status
+from tokenspool.workers.outside.engines.interface import Continuation, OutsideEngine, Status
 from tokenspool.workers.outside.errors import (
     EngineAwayError,
     EngineError,

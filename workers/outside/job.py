@@ -14,7 +14,7 @@ from tokenspool.workers.engine.completion import Completion
 from tokenspool.workers.engine.results import Logprobs, Output
 from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.outside.engine import Continuation, OutsideEngine
+from tokenspool.workers.outside.engines.interface import Continuation, OutsideEngine
 from tokenspool.workers.outside.errors import InternalError, RefusedError
 
 # All streams share one loop. A grammar that holds it for longer has its work moved to a thread.

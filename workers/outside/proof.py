@@ -8,9 +8,9 @@ import re
 from tokenizers import Tokenizer
 
 from tokenspool.tasks.models.token_bytes import TokenBytes
-from tokenspool.workers.outside.engine import OutsideEngine
+from tokenspool.workers.outside.engines.interface import OutsideEngine
+from tokenspool.workers.outside.engines.split_characters import is_text
 from tokenspool.workers.outside.errors import InternalError, RefusedError
-from tokenspool.workers.outside.split_characters import is_text
 
 TOKENS_PER_CALL = 4096
 # Tokens that hold part of a character can be compared only within a text.

@@ -17,7 +17,8 @@ from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.outside.engine import OutsideEngine, Served, Status
+from tokenspool.workers.outside.engines.interface import OutsideEngine, Served, Status, Tokens
+from tokenspool.workers.outside.engines.registry import ENGINES
 from tokenspool.workers.outside.errors import (
     EngineError,
     InternalError,
@@ -34,17 +35,13 @@ from tokenspool.workers.outside.health import (
     make_one_token,
 )
 from tokenspool.workers.outside.http import HttpClient
-from tokenspool.workers.outside.llama_server import LlamaServer
 from tokenspool.workers.outside.proof import find_mismatch
 from tokenspool.workers.outside.source import AttachedSource
-from tokenspool.workers.outside.split_characters import SplitCharacters
-from tokenspool.workers.outside.vllm import Vllm
 
 log = logging.getLogger(__name__)
 
 REMIND_EVERY = 30
 MIN_PROOF_SECONDS = 120
-HOW_TO_EMBED = {Vllm.name: "--runner pooling", LlamaServer.name: "--embeddings and a --pooling"}
 
 
 def attach(
@@ -55,12 +52,8 @@ def attach(
     tokenizer = Tokenizer.from_str(model.identity.tokenizer)
     token_bytes = TokenBytes(tokenizer)
     http = HttpClient(settings.engine_url, settings.engine_key)
-    engine: OutsideEngine
-    if settings.engine == Vllm.name:
-        engine = Vllm(http, settings.engine_model)
-    else:
-        split = SplitCharacters(token_bytes, model.identity.vocabulary_size)
-        engine = LlamaServer(http, split, settings.engine_model)
+    tokens = Tokens(token_bytes, model.identity.vocabulary_size)
+    engine = ENGINES[settings.engine].client(http, settings.engine_model, tokens)
 
     remind_at = 0.0
     while True:
@@ -132,7 +125,7 @@ async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSett
     try:
         vector = await embed_one_token(engine)
     except (MisconfiguredError, RefusedError, InternalError) as error:
-        cure = f"start it with {HOW_TO_EMBED[engine.name]}, or give --task generate"
+        cure = f"start it with {engine.how_to_embed}, or give --task generate"
         raise StartError(f"{engine.name} makes no embeddings ({error}); {cure}") from error
     weights = f"{model.identity.weights}:{engine.name}"
     identity = replace(model.identity, weights=weights, task="embed", dimensions=len(vector) // 4)

@@ -10,7 +10,7 @@ from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.specs import make_spec
 from tokenspool.workers.checkpoints.description import describe_model
 from tokenspool.workers.checkpoints.files import fetch_weights, find_config
-from tokenspool.workers.outside.llama_server import LlamaServer
+from tokenspool.workers.outside.engines.llama_server import LlamaServer
 
 
 def served(folder):

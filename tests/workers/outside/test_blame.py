@@ -13,7 +13,7 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.models.model import Offer
 from tokenspool.workers.engine.results import Failure, Interruption
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.outside.engine import Served, Status
+from tokenspool.workers.outside.engines.interface import Served, Status
 from tokenspool.workers.outside.errors import (
     EngineAwayError,
     UnavailableError,

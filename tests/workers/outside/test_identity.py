@@ -7,7 +7,7 @@ import pytest
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.description import describe_model
 from tokenspool.workers.outside.description import describe_without_weights
-from tokenspool.workers.outside.engine import Served
+from tokenspool.workers.outside.engines.interface import Served
 from tokenspool.workers.outside.start import as_served
 
 

@@ -11,7 +11,7 @@ from tokenspool.tasks.models.model import Offer
 from tokenspool.workers.engine.results import Interruption, Output
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside import source as module
-from tokenspool.workers.outside.engine import Served, Status
+from tokenspool.workers.outside.engines.interface import Served, Status
 from tokenspool.workers.outside.health import Health
 from tokenspool.workers.serving.source import Sink
 

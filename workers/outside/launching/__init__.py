@@ -1,1 +1,1 @@
-"""Starting vLLM or llama-server: its command line, its processes, and whether it hangs."""
+"""Running an engine of any kind: its GPUs, its processes, and whether it hangs."""

@@ -15,14 +15,11 @@ from tokenspool.options import ENVIRONMENT_PREFIX
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import Launcher
-from tokenspool.workers.outside.launching.llama_server import LlamaServerLauncher
 from tokenspool.workers.outside.launching.output import EngineOutput
 from tokenspool.workers.outside.launching.process_group import ProcessGroup
-from tokenspool.workers.outside.launching.vllm import VllmLauncher
 
 log = logging.getLogger(__name__)
 
-LAUNCHERS: dict[str, type[Launcher]] = {"vllm": VllmLauncher, "llama-server": LlamaServerLauncher}
 LOADING_POLL_SECONDS = 0.1
 MAX_SECONDS_BETWEEN_CHECKS = 5.0
 # Each check has half of --step-timeout. One alone may fail because the whole machine was asleep.

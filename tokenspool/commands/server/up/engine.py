@@ -16,7 +16,8 @@ from tokenspool.commands.server.up.memory import devices_of
 from tokenspool.errors import StartError, escape_controls
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.adapters import check_adapters
-from tokenspool.workers.outside.launching.run import LAUNCHERS, EngineRun
+from tokenspool.workers.outside.launching.interface import Launcher
+from tokenspool.workers.outside.launching.run import EngineRun
 
 # A socket's path has about a hundred bytes, and vLLM puts names of 36 into the folder.
 MAX_TEMPORARY_PATH_BYTES = 40
@@ -30,7 +31,7 @@ class Engine:
         the memory that it sees come and go.
         """
         self.name = f"The {settings.engine} of {settings.served_name} on {settings.device}"
-        self._settings, self._launcher = settings, LAUNCHERS[settings.engine](settings)
+        self._settings, self._launcher = settings, launcher_for(settings)
         self._gpus = {number for number in devices_of(settings) if number >= 0}
         self._neighbours = [each for each in earlier if each._gpus & self._gpus]
         is_short = len(tempfile.gettempdir().encode()) <= MAX_TEMPORARY_PATH_BYTES
@@ -93,4 +94,11 @@ def check_engine(settings: WorkerSettings) -> None:
         raise StartError("--engine-args needs --engine vllm or llama-server, and no --engine-url")
     check_adapters(settings)
     if settings.starts_engine:
-        LAUNCHERS[settings.engine](settings)
+        launcher_for(settings)
+
+
+def launcher_for(settings: WorkerSettings) -> Launcher:
+    # Imported here, since `up` with the built-in engine needs no engine's client.
+    from tokenspool.workers.outside.engines.registry import ENGINES
+
+    return ENGINES[settings.engine].launcher(settings)

@@ -89,10 +89,11 @@ def _load_of(worker: WorkerSettings) -> tuple[object, ...]:
 
 def _estimate(worker: WorkerSettings) -> Need:
     if worker.starts_engine:
-        from tokenspool.workers.outside.launching.run import LAUNCHERS
+        from tokenspool.workers.outside.engines.registry import ENGINES
 
         totals = dict(zip(devices_of(worker), memory_of(worker.device), strict=True))
-        return Need(LAUNCHERS[worker.engine](worker).least_bytes() // len(totals), totals)
+        least = ENGINES[worker.engine].launcher(worker).least_bytes()
+        return Need(least // len(totals), totals)
 
     from tokenspool.commands.server.plan import arrangements, footprint
     from tokenspool.workers.checkpoints.files import find_model

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenspool.workers.outside.split_characters import SplitCharacters
+from tokenspool.workers.outside.engines.split_characters import SplitCharacters
 
 BIRD = "🦜".encode()
 PIECES = [b"a", *(bytes([byte]) for byte in range(128, 256)), b" \xf0", BIRD[:2], BIRD[1:3]]

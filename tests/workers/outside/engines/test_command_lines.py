@@ -12,11 +12,11 @@ from tests.workers.checkpoints.gguf.test_description import SMALL, write
 from tokenspool.cli import main
 from tokenspool.commands.server.up.config import read_config
 from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
+from tokenspool.commands.server.up.engine import launcher_for
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.adapters import one_for_each_name
 from tokenspool.workers.outside.launching.gpus import showing_only
-from tokenspool.workers.outside.launching.run import LAUNCHERS
 
 GIB = 2**30
 # Llama 3 8B's shape: 128 KiB of KV a token.
@@ -55,7 +55,7 @@ def planned(devices, **settings):
 
 
 def line_of(settings):
-    return LAUNCHERS[settings.engine](settings).command(Path("/run/e.sock"), "secret").line
+    return launcher_for(settings).command(Path("/run/e.sock"), "secret").line
 
 
 def values(settings, *flags):

@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from itertools import islice
 
-from tokenspool.workers.outside.engine import Continuation
+from tokenspool.workers.outside.engines.interface import Continuation
 from tokenspool.workers.outside.errors import RefusedError
 
 # vLLM's sampler holds this many in `logit_bias` or `allowed_token_ids`, and raises beyond it.

@@ -8,10 +8,11 @@ import pytest
 from tests.scripted_worker import VOCABULARY
 from tokenspool.errors import StartError
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.outside import health, vllm_penalties
+from tokenspool.workers.outside import health
+from tokenspool.workers.outside.engines import vllm_penalties
+from tokenspool.workers.outside.engines.vllm import Vllm
 from tokenspool.workers.outside.errors import InternalError, RefusedError
 from tokenspool.workers.outside.job import AttachedJob
-from tokenspool.workers.outside.vllm import Vllm
 
 
 class Cards:
@@ -25,7 +26,7 @@ class Cards:
 
 def test_a_vllm_that_comes_back_with_another_model_ends_the_worker(monkeypatch):
     monkeypatch.setattr(health, "CHECK_EVERY", 0.001)
-    engine = Vllm(cards := Cards())
+    engine = Vllm(cards := Cards(), "", None)
     watched = health.Health(engine, asyncio.run(engine.status()), 4, 60)
     cards.model = "/models/b"
 
@@ -85,7 +86,8 @@ def run(server, spec, logged=()):
     job, outputs = AttachedJob(0, spec, VOCABULARY, [], list(logged)), []
     loop = asyncio.new_event_loop()
     try:
-        loop.run_until_complete(job.run(Vllm(server), outputs.append, lambda: asyncio.sleep(0)))
+        engine = Vllm(server, "", None)
+        loop.run_until_complete(job.run(engine, outputs.append, lambda: asyncio.sleep(0)))
     finally:
         loop.close()
     return outputs

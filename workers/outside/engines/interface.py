@@ -1,14 +1,17 @@
 """What a worker needs from an outside engine. Token ids go in, and ids or vectors come out."""
 
+import base64
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.results import Logprobs
+from tokenspool.workers.outside.http import HttpClient
 
 Banned = NDArray[np.bool_]  # by token id
 
@@ -26,6 +29,13 @@ class Served:
 class Status(NamedTuple):
     served: Served
     context_length: int
+
+
+class Tokens(NamedTuple):
+    """What the model's token ids stand for."""
+
+    bytes_of: Callable[[int], bytes]
+    size: int
 
 
 class Continuation(NamedTuple):
@@ -71,6 +81,10 @@ class OutsideEngine(Protocol):
     name: str
     abilities: tuple[str, ...]
     follows_grammars: bool  # in llguidance's form
+    how_to_embed: str  # the flags with which it makes vectors
+
+    def __init__(self, http: HttpClient, model_id: str, tokens: Tokens):
+        """`model_id` is the model or adapter to ask for. Without one, it is the base model."""
 
     async def status(self, quick: bool = False) -> Status:
         """Ask what it serves. With `quick`, leave out the calls that would wait for its step."""
@@ -89,3 +103,9 @@ class OutsideEngine(Protocol):
 
     async def draw(self, request: Continuation, banned: Banned, reader: Reader) -> None:
         """Give the reader one token that is not banned."""
+
+
+def read_vectors(answer: Any) -> list[bytes]:
+    """Read an answer in OpenAI's form, with base64."""
+    rows = sorted(answer["data"], key=lambda row: row["index"])
+    return [base64.b64decode(row["embedding"], validate=True) for row in rows]
