@@ -25,8 +25,14 @@ KINDS = {
     "worker": (*TOKENSPOOL, "worker"),
     "scripted": (sys.executable, "-m", "tests.scripted_worker"),
 }
-API = ("commands.server.api", "web.server", "web.app", "web.batches.feeder", "web.webhooks.sender")
-WORKER = ("commands.server.worker", "workers.serving.service", "workers.sources.builtin")
+API = (
+    "commands.server.api",
+    "web.server",
+    "web.app",
+    "web.batches.feeder",
+    "web.relay.webhooks.sender",
+)
+WORKER = ("commands.server.worker", "workers.serving.service", "workers.engine.source")
 IMPORTS = {
     "api": tuple(f"tokenspool.{name}" for name in (*API, "cli")),
     "worker": tuple(f"tokenspool.{name}" for name in (*WORKER, "cli")),

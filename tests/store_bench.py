@@ -62,12 +62,10 @@ def stored_tokens(token_ids, check=0):
 class Bench:
     def __init__(self, redis, model=MODEL, offer=OFFER):
         self.redis, self.model, self.offer = redis, model, offer
-        self.store, self.registry = (
-            Store(redis, lambda some: self.messages.extend(map(tuple, some))),
-            Registry(redis),
-        )
-        redis.prepare()
         self.messages = []
+        self.store = Store(redis, lambda some: self.messages.extend(map(tuple, some)))
+        self.registry = Registry(redis)
+        redis.prepare()
         self.registry.publish(model, offer)
 
     def worker(self, name="w1"):
@@ -91,6 +89,14 @@ class Bench:
             if claimed.claims or not claimed.has_more:
                 return claimed
 
+    def beat(self, worker="w1", slots=1, leases=()):
+        return self.worker(worker).beat(slots, max(0, slots - len(leases)), {}, leases)
+
+    def preempt(self, worker="w1", **room):
+        """Claim with no slot free. Return the leases that made way, and the jobs that came."""
+        claimed = self.claim_all(worker, may_preempt=True, **room)
+        return claimed.made_way, [each.job_id for each in claimed.claims]
+
     def append(self, claim, after, token_ids, **more):
         check = check_after(0, self.store.token_ids(claim.job_id)[:after]) if after < 100 else 0
         append = Append(claim.job_id, claim.lease, after, *stored_tokens(token_ids, check), **more)
@@ -104,8 +110,8 @@ class Bench:
         messages = {}
         for step in [2] * (seconds // 2) + [1] * (seconds % 2):
             self.redis.advance(step)
-            for name, slots, leases in beating:
-                self.worker(name).beat(slots, slots - len(leases), {}, leases)
+            for each in beating:
+                self.beat(*each)
             messages |= reap(self.redis)
         return messages
 

@@ -53,19 +53,14 @@ local function append_plain(id, lease, after, number, stored, text)
   return (fills_quota(id, last, reserved) or times_out(id)) and -1 or last
 end
 
--- The fields that an attempt's first token sets. Where keys outnumber slots, a job's turn is a
--- second, or ten times what it took to take the job up again.
+-- The fields that an attempt's first token sets.
 local function first_fields(job, cached)
-  local MIN_TURN_MS, MAX_TURN_MS, TURN_PER_DELAY = 1000, 300000, 10
-  local delay = job.attempts == '1' and 0 or now - job.attempt_at
-  local turn = math.max(MIN_TURN_MS, math.min(MAX_TURN_MS, TURN_PER_DELAY * delay))
-  local turn_ends = string.format('%d', now + turn)
-  if job.tokens ~= '0' then return {'turn_ends', turn_ends} end
+  if job.tokens ~= '0' then return {'turn_at', NOW} end
   job.cached = cached
   observe('first_token', job.model, now - job.created, 1)
   count('prompt_tokens', job.model, job.prompt_tokens)
   count('cached_tokens', job.model, cached)
-  return {'turn_ends', turn_ends, 'cached', cached, 'first_token_at', NOW}
+  return {'turn_at', NOW, 'cached', cached, 'first_token_at', NOW}
 end
 
 -- Take over the prompt's logprobs from stage.lua. Answers false if Redis has lost some of them.

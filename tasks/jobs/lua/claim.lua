@@ -45,7 +45,7 @@ local function start(job, is_lent)
   remove_waiting(job)
   move(job, 'running', 'lease', own, 'worker', worker, 'attempts', string.format('%d', attempt),
     'started', job.started or NOW, 'attempt_at', NOW, 'tokens_before', job.tokens,
-    'turn_ends', '', 'lent_at', is_lent and NOW or '',
+    'turn_at', '', 'lent_at', is_lent and NOW or '',
     'history', history .. worker .. ' ' .. NOW .. ' ' .. job.tokens)
   if not job.started then observe('queue_wait', job.model, now - job.created, 1) end
   call('HSET', RUNNING, own, job.id .. ' ' .. lane_of(job))
@@ -143,19 +143,27 @@ local function running_in(lane)
   return memo.running[lane.name] or {}
 end
 
+-- A turn begins with the attempt's first token, and lasts a second. Against a lane that was waiting
+-- already, it lasts ten times what it took to take the job up again, so that little work is wasted.
+local function has_had_turn(job, asker)
+  local MIN_TURN_MS, MAX_TURN_MS, TURN_PER_DELAY = 1000, 300000, 10
+  if not tonumber(job.turn_at) then return false end
+  local is_newcomer = asker.since > job.attempt_at + 1
+  local delay = (is_newcomer or job.attempts == '1') and 0 or job.turn_at - job.attempt_at
+  return math.abs(now - job.turn_at) >= math.max(MIN_TURN_MS, math.min(MAX_TURN_MS, TURN_PER_DELAY * delay))
+end
+
 -- The youngest job here that a lane owes to `asker`. Where they differ by only one slot, they take
 -- turns: the asker must hold none, and the job must have had its turn.
 local function owed_job(giver, asker)
-  local MAX_TURN_MS = 600000
   local lead = giver.priority - urgency_of(asker)
   local is_owed = lead > 0 or (lead == 0 and giver.slots > asker.slots + 1)
   if not is_owed and (lead < 0 or asker.slots > 0 or giver == asker) then return end
   local ids = running_in(giver)
   for place = #ids, 1, -1 do
-    local times = hash(JOB .. ids[place], {'turn_ends', 'lent_at'})
-    local left = (tonumber(times.turn_ends) or now + 1) - now
+    local times = hash(JOB .. ids[place], {'attempts', 'attempt_at', 'turn_at', 'lent_at'})
     local is_lent = math.abs(now - (tonumber(times.lent_at) or 0)) < LENT_MS
-    if not is_lent and (is_owed or left <= 0 or left > MAX_TURN_MS) then
+    if not is_lent and (is_owed or has_had_turn(times, asker)) then
       return fetch(table.remove(ids, place))
     end
   end

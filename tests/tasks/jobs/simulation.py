@@ -58,12 +58,12 @@ class Simulation:
             for owner, (count, tokens, priority) in self.loads.items():
                 if count > unfinished[owner]:
                     self.submit(owner, tokens, count - unfinished[owner], priority)
-            for worker, (slots, attempts) in self.workers.items():
+            for worker, (_, attempts) in self.workers.items():
                 self._generate(worker, attempts)
-                self._claim(worker, slots, attempts)
-                for lease in worker.beat(slots, {}, attempts).lost:
-                    del attempts[lease]
-                self._claim(worker, slots, attempts)
+            for may_preempt in (False, True):
+                for worker, (slots, attempts) in self.workers.items():
+                    worker.beat(slots, slots - len(attempts), {}, attempts)
+                    self._claim(worker, slots - len(attempts), attempts, may_preempt)
         return self.tokens - before
 
     def wait_for_first_token(self, job_id, most=200):
@@ -72,8 +72,11 @@ class Simulation:
             self.run(STEP)
         return self.time - start
 
-    def _claim(self, worker, slots, attempts):
-        while len(attempts) < slots and (claim := worker.claim(self.dice.randbytes(8).hex())):
+    def _claim(self, worker, free, attempts, may_preempt):
+        claimed = self.bench.claim_all(worker.worker, free, may_preempt)
+        for lease in claimed.made_way:
+            del attempts[lease]
+        for claim in claimed.claims:
             self.resumed += claim.attempt > 1
             idle_steps = self.resume_steps if claim.attempt > 1 else 0
             attempts[claim.lease] = Running(claim, claim.tokens, idle_steps)
@@ -89,7 +92,7 @@ class Simulation:
             count = min(TOKENS_PER_STEP, length - each.tokens)
             reason = "length" if each.tokens + count == length else None
             tokens = stored_tokens([1] * count)
-            appends.append(Append(job_id, lease, each.tokens, tokens, finish_reason=reason))
+            appends.append(Append(job_id, lease, each.tokens, *tokens, finish_reason=reason))
             each.tokens += count
             self.tokens[owner] += count
             self.first_token_at.setdefault(job_id, self.time)

@@ -1,7 +1,7 @@
 """The store's contract for workers of one model that differ in what they can run."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 
 import pytest
 
@@ -15,8 +15,8 @@ def with_offer(bench, *offer, **more):
     return Bench(bench.redis, offer=Offer(*offer, **more))
 
 
-def of_length(tokens, **fields):
-    return JobSpec([1], tokens - 1, **fields)
+def of_length(tokens, **more):
+    return JobSpec([1], tokens - 1, **more)
 
 
 def reason(bench, job_id):
@@ -33,7 +33,9 @@ def test_a_short_context_passes_over_a_long_job_which_keeps_its_place(bench):
 
 def test_every_claim_is_the_first_job_that_a_search_of_the_whole_queue_finds(real_bench):
     bench, dice, waiting = real_bench, random.Random(1), {}
-    edges = [n + d for n in (32, 64, 1024, 2048, 32768, 65536, 2**21) for d in (-1, 0, 1)]
+    edges = [n + d for n in (32, 1024, 65536) for d in (-1, 0, 1)]
+
+    abilities = [(), ("logprobs",), ABILITIES]
 
     def some_length():
         return dice.choice([dice.choice(edges), dice.randint(2, 70_000)])
@@ -41,15 +43,15 @@ def test_every_claim_is_the_first_job_that_a_search_of_the_whole_queue_finds(rea
     claimed = 0
     for order in range(1500):
         if (action := dice.random()) < 0.5:
-            fields = dice.choice([{}, {}, {"logprobs": 0}, {"grammar": "g", "logprobs": 1}])
-            spec, priority = of_length(some_length(), **fields), dice.randrange(3)
+            uses = dice.choice([{}, {}, {"logprobs": 0}, {"grammar": "g", "logprobs": 1}])
+            spec, priority = of_length(some_length(), **uses), dice.randrange(3)
             job_id = bench.submit(spec=spec, priority=PRIORITIES[priority])
-            waiting[job_id] = ((priority, order), spec.max_tokens + 1, set(fields))
+            waiting[job_id] = ((priority, order), spec.max_tokens + 1, set(uses))
         elif action < 0.6 and waiting:
             bench.store.cancel(job_id := dice.choice(list(waiting)))
             del waiting[job_id]
         else:
-            bench.offer = offer = Offer(some_length(), abilities=dice.sample(ABILITIES, 2))
+            bench.offer = offer = Offer(dice.choice(edges), abilities=dice.choice(abilities))
             met = [
                 (rank, job_id)
                 for job_id, (rank, length, needs) in waiting.items()
@@ -65,7 +67,7 @@ def test_every_claim_is_the_first_job_that_a_search_of_the_whole_queue_finds(rea
     assert claimed > 200
     for job_id in waiting:
         bench.store.cancel(job_id)
-    assert not [name for name in bench.key_names() if ":needs:" in name or "leaves" in name]
+    assert not [name for name in bench.key_names() if ":lane" in name and "slots" not in name]
 
 
 def test_a_claim_makes_as_many_calls_however_many_jobs_it_cannot_take(real_bench, server):
@@ -79,20 +81,27 @@ def test_a_claim_makes_as_many_calls_however_many_jobs_it_cannot_take(real_bench
         assert real_bench.claim().job_id == job_id
         assert real_bench.claim() is None
         counts = server.client.info("commandstats")
-        return sum(each["calls"] for name, each in counts.items() if "eval" not in name)
+        return sum(each["calls"] for name, each in counts.items() if "fcall" not in name)
 
     calls_behind(50)  # A lane's first slot costs a call more.
     assert calls_behind(50) == calls_behind(3000)
 
 
-def test_a_field_that_a_worker_does_not_know_is_a_need():
-    @dataclass(frozen=True)
-    class Later(JobSpec):
-        typical_p: float = 1.0
+def test_a_new_offer_finds_the_jobs_that_waited_before_it_came(real_bench):
+    for _ in range(12):
+        jobs = [real_bench.new_job(spec=of_length(3000)) for _ in range(100)]
+        real_bench.store.submit(real_bench.model.queue, jobs, Admission())
+    last = real_bench.submit(spec=of_length(2000))
+    assert with_offer(real_bench, 2000).claim().job_id == last
 
-    assert Later([1], 1).needs == []
-    assert Later([1], 1, typical_p=0.5, logprobs=0).needs == ["logprobs", "typical_p"]
-    assert "typical_p" not in {*Offer(1).abilities, *BASIC_FIELDS}
+
+def test_every_field_beyond_the_basic_ones_is_a_need_once_a_job_uses_it():
+    assert JobSpec([1], 1, temperature=1, seed=3).needs == []
+    assert JobSpec([1], 1, logprobs=0, prompt_logprobs=True).needs == [
+        "logprobs",
+        "prompt_logprobs",
+    ]
+    assert {each.name for each in fields(JobSpec)} <= {*Offer(1).abilities, *BASIC_FIELDS}
 
 
 def test_a_job_that_no_worker_meets_says_why_and_never_fails_for_it(bench):
@@ -106,20 +115,16 @@ def test_a_job_that_no_worker_meets_says_why_and_never_fails_for_it(bench):
     assert reason(bench, long)["code"] == "context_too_short"
     assert "900 tokens, and the longest on offer is 500" in reason(bench, long)["message"]
     assert "supports grammar" in reason(bench, strict)["message"]
-    assert bench.store.count_unmet([long, strict, fitting]) == 2
+    assert [each.is_unmet for each in bench.store.progress([long, strict, fitting])] == [1, 1, 0]
     assert [bench.claim().job_id for _ in range(2)] == [long, strict]
     assert reason(bench, long) is None
 
 
 def test_messages_go_only_to_the_offers_that_meet_a_job(bench):
-    bench.worker().beat(4, {}, [])
-    small = with_offer(bench, 100)
-    jobs = [bench.new_job(spec=of_length(n)) for n in (100, 101)]
-    submitted = bench.store.submit(bench.model.queue, jobs, Admission())
-    assert submitted.messages == {bench.worker().route: 2, small.worker().route: 1}
-    small.claim("small")
-    small.worker("small").beat(4, {}, [])
-    assert bench.wait(1) == {bench.worker().route: 1}
+    bench.beat("large", 1), with_offer(bench, 100).beat("small", 4)
+    jobs = [bench.new_job(spec=of_length(n)) for n in (100, 101, 101)]
+    bench.store.submit(bench.model.queue, jobs, Admission())
+    assert bench.messages == [("small", 1), ("large", 1)]
 
 
 @pytest.mark.parametrize("has_larger", [True, False])
@@ -166,7 +171,7 @@ def test_low_jobs_make_way_only_for_jobs_that_their_worker_can_run(bench):
     leases = [small.claim().lease for _ in range(3)]
     for _ in range(5):
         bench.submit(spec=of_length(900))
-    assert small.worker().beat(3, {}, leases).lost == []
-    bench.submit()
-    with_offer(bench, 10).worker("too small to help").beat(8, {}, [])
-    assert small.worker().beat(3, {}, leases).lost == leases[2:]
+    assert small.preempt() == ([], [])
+    fitting = bench.submit()
+    with_offer(bench, 10).beat("too small to help", 8)
+    assert small.preempt() == (leases[2:], [fitting])

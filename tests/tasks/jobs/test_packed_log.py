@@ -23,17 +23,16 @@ TEXTS = [f"<{each}>" for each in IDS]
 
 def pack(bench, claim, start, stop, **more):
     stored = pack_tokens(check_after(0, IDS[:start]), IDS[start:stop], TEXTS[start:stop], ())
-    entries = [(stored, "".join(TEXTS[start:stop]))]
-    return bench.worker().append(
-        [Append(claim.job_id, claim.lease, start, entries, stop - start, **more)]
-    )
+    text = "".join(TEXTS[start:stop])
+    append = Append(claim.job_id, claim.lease, start, stop - start, stored, text, **more)
+    return bench.worker().append([append])
 
 
 @pytest.fixture
 def job_id(bench):
-    """Two tokens as format 1 wrote them, then entries of seven and of three, and the end."""
+    """Two single tokens, then entries of seven and of three, and the end."""
     job_id, claim = bench.submit(), bench.claim()
-    bench.append(claim, 0, IDS[:2])
+    bench.append(claim, 0, IDS[:1]), bench.append(claim, 1, IDS[1:2])
     pack(bench, claim, 2, 9)
     pack(bench, claim, 9, 12, held="!", finish_reason="length")
     return job_id
@@ -86,8 +85,8 @@ def test_any_texts_come_back_from_an_entry_as_they_were(texts):
 def test_a_job_counts_as_read_only_while_its_tokens_have_a_listener(bench):
     job_id, claim = bench.submit(), bench.claim()
     with bench.redis.commands() as client, client.pubsub() as listener:
-        for start, topic, read in ((0, "end", set()), (2, "events", {0})):
-            listener.subscribe(key(topic, job_id))
+        for start, topic, read in ((0, key("ends"), set()), (2, key("events", job_id), {0})):
+            listener.subscribe(topic)
             assert listener.get_message(timeout=30)["type"] == "subscribe"
             assert pack(bench, claim, start, start + 2).read == read
         assert listener.get_message(timeout=30)["data"].startswith("4 [[")

@@ -20,7 +20,7 @@ class Member:
         self.beat()
 
     def beat(self):
-        return self._bench.worker(self._name).beat(2, {}, [self.lease])
+        return self._bench.beat(self._name, 2, [self.lease])
 
     def drop(self):
         self.presence.close()
@@ -60,13 +60,24 @@ def test_a_closed_worker_s_jobs_are_sent_to_another_within_a_second(real_bench, 
     dead, heir = join("dead"), join("heir")
     rounds(real_bench, 2, dead, heir)
     dead.drop()
-    assert rounds(real_bench, 4, heir) == {real_bench.worker().route: 1}
+    assert rounds(real_bench, 4, heir) == {"heir": 1}
     assert (dead.status, heir.status) == ("queued", "running")
     assert [each.is_live for each in real_bench.registry.workers()] == [False, True]
 
 
+def test_an_api_process_is_witness_enough_when_the_only_worker_dies(real_bench, join):
+    dead, api = join("dead"), Presence(real_bench.redis, "api")
+    api.open()
+    assert real_bench.redis.run("monitoring/api_heartbeat", "api", 0)
+    rounds(real_bench, 2, dead)
+    dead.drop()
+    rounds(real_bench, 4)
+    api.close()
+    assert dead.status == "queued"
+
+
 def test_the_reaper_comes_back_when_a_lease_is_about_to_lapse(real_bench, join):
-    dead, heir, reaper = join("dead"), join("heir"), Reaper(real_bench.redis, dict)
+    dead, heir, reaper = join("dead"), join("heir"), Reaper(real_bench.redis, list)
     rounds(real_bench, 2, dead, heir)
     dead.drop()
     pauses = []

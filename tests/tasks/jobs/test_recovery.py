@@ -1,9 +1,11 @@
 """The store's contract for leases and the reaper, on fakeredis and on a real server."""
 
+import re
+
 import pytest
 
-from tests.store_bench import Bench, SteppedClient, reap
-from tokenspool.tasks.jobs.leases import BEATS_PER_COMPARISON
+from tests.store_bench import Bench, SteppedClient
+from tokenspool.tasks.jobs.leases import BEATS_PER_COMPARISON, CLEARING_TOKENS
 from tokenspool.tasks.jobs.reaper import Reaper
 from tokenspool.tasks.jobs.store import JOBS_PER_CALL
 from tokenspool.tasks.jobs.submits import Admission
@@ -36,7 +38,7 @@ def test_a_lapsed_job_keeps_its_place_and_its_old_lease_is_fenced_off(bench):
     new = bench.claim("w2")
     assert (new.job_id, new.attempt, new.tokens, new.is_suspect) == (job_id, 2, 2, False)
     assert bench.append(old, 2, [99], finish_reason="stop") is None
-    assert bench.worker("w1").beat(1, {}, [old.lease]).lost == [old.lease]
+    assert bench.beat("w1", 1, [old.lease]).lost == [old.lease]
     assert bench.worker("w1").release([old.lease], "released") == 0
     assert bench.append(new, 2, [3]) == 3
     assert bench.token_ids(job_id) == [1, 2, 3]
@@ -61,57 +63,59 @@ def test_after_an_outage_leases_get_time_to_be_renewed(bench):
     assert bench.store.get(job_id).status == "queued"
 
 
-def test_only_one_offer_a_second_reaps(bench):
-    bench.submit()
-    assert bench.wait(1, beating=[("w1", 4, [])]) == {bench.worker().route: 1}
-    assert reap(bench.redis) == {}
+def crash(bench, claims):
+    assert bench.worker().release([each.lease for each in claims], "worker_failed") == len(claims)
 
 
-def test_the_third_lapse_without_a_token_fails_the_job(bench):
+def test_the_fourth_crash_in_a_row_fails_the_job(bench):
     job_id = bench.submit()
-    assert [lapse(bench).is_suspect for _ in range(3)] == [False, True, True]
+    assert [lapse(bench).is_suspect for _ in range(4)] == [False, False, True, True]
     job = bench.store.get(job_id)
     assert (job.status, job.finish_reason) == ("failed", "error")
     assert job.error["code"] == "too_many_attempts"
-    assert outcomes(bench, job_id) == [("w1", 0, "worker_lost")] * 3
+    assert outcomes(bench, job_id) == [("w1", 0, "worker_lost")] * 4
 
 
-def test_a_token_clears_a_suspect(bench):
+@pytest.mark.parametrize(
+    ("tokens", "status"), [(CLEARING_TOKENS - 1, "failed"), (CLEARING_TOKENS, "queued")]
+)
+def test_only_an_attempt_that_makes_several_tokens_clears_its_job(bench, tokens, status):
     job_id = bench.submit()
-    lapse(bench), lapse(bench)
-    bench.append(bench.claim(), 0, [1])
-    bench.wait(6)
-    assert [lapse(bench).is_suspect for _ in range(2)] == [False, True]
-    assert bench.store.get(job_id).status == "queued"
+    for _ in range(4):
+        claim = bench.claim()
+        bench.append(claim, claim.tokens, [1] * tokens)
+        crash(bench, [claim])
+    assert bench.store.get(job_id).status == status
 
 
-def test_a_release_is_no_strike_and_a_worker_s_failure_is_one(bench):
+def test_a_release_is_no_crash_and_a_worker_s_failure_is_one(bench):
     job_id = bench.submit()
-    for why in ["released"] * 4 + ["worker_failed"] * 3:
+    for why in ["released"] * 5 + ["worker_failed"] * 4:
         assert bench.store.get(job_id).status == "queued"
         assert bench.worker().release([bench.claim().lease], why) == 1
     assert bench.store.get(job_id).status == "failed"
 
 
-def test_a_worker_runs_one_suspect_at_a_time_and_other_jobs_beside_it(bench):
+def test_a_suspect_goes_first_but_starts_only_alone(bench):
     suspects = [bench.submit(), bench.submit()]
-    bench.worker().release([bench.claim().lease for _ in suspects], "worker_failed")
+    for _ in range(2):
+        crash(bench, bench.claim_all(slots=8).claims)
     innocent = bench.submit()
-    assert [bench.claim().job_id, bench.claim().job_id] == [suspects[0], innocent]
-    assert bench.claim() is None
-    assert bench.claim("w2").job_id == suspects[1]
+    assert bench.claim_all(slots=8, has_uncleared=True).claims == []
+    for job_id in (*suspects, innocent):
+        assert [each.job_id for each in bench.claim_all(slots=8).claims] == [job_id]
 
 
 def test_a_beat_finds_a_cancel_and_a_claim_that_its_worker_never_heard_of(bench):
     cancelled, _, _ = bench.submit(), bench.submit(), bench.submit()
     known, worker = [bench.claim().lease, bench.claim().lease], bench.worker()
     unheard = bench.claim().lease
-    assert worker.beat(3, {}, known).unknown == [unheard]
+    assert worker.beat(3, 1, {}, known).unknown == [unheard]
     bench.store.cancel(cancelled)
-    beats = [worker.beat(3, {}, known) for _ in range(BEATS_PER_COMPARISON)]
+    beats = [worker.beat(3, 1, {}, known) for _ in range(BEATS_PER_COMPARISON)]
     assert (known[:1], [unheard]) in [(each.lost, each.unknown) for each in beats]
     worker.release([unheard], "released")
-    assert worker.beat(3, {}, known).lost == known[:1]
+    assert worker.beat(3, 1, {}, known).lost == known[:1]
 
 
 def test_only_the_latest_hundred_attempts_are_listed(bench):
@@ -125,31 +129,31 @@ def test_the_youngest_low_job_makes_way_once_and_only_when_no_slot_is_free(bench
     lows = [bench.submit(priority="low") for _ in range(3)]
     leases = [bench.claim().lease for _ in lows]
     bench.submit(priority="low")
-    assert bench.worker().beat(3, {}, leases).lost == []
+    assert bench.preempt() == ([], [])
     urgent = bench.submit()
-    bench.worker("idle").beat(1, {}, [])
-    assert bench.worker().beat(3, {}, leases).lost == []
+    bench.beat("idle")
+    assert bench.preempt() == ([], [])
     bench.worker("idle").leave()
-    assert bench.worker().beat(3, {}, leases).lost == leases[2:]
-    assert bench.worker().beat(3, {}, leases[:2]).lost == []
+    assert bench.preempt() == (leases[2:], [urgent])
+    assert bench.preempt() == ([], [])
     assert outcomes(bench, lows[2]) == [("w1", 0, "preempted")]
-    assert [bench.claim().job_id, bench.claim().job_id] == [urgent, lows[2]]
+    assert bench.claim().job_id == lows[2]
 
 
 def test_normal_jobs_make_way_for_high_ones_once_no_low_job_is_left(bench):
     for priority in ("high", "normal", "low"):
         bench.submit(priority=priority)
     leases = [bench.claim().lease for _ in range(3)]
-    for lost in (leases[2:], leases[1:], leases[1:]):
+    for made_way in (leases[2:], leases[1:2], []):
         bench.submit(priority="high")
-        assert bench.worker().beat(3, {}, leases).lost == lost
+        assert bench.preempt()[0] == made_way
 
 
 def test_low_jobs_hold_no_more_than_the_low_slots(bench):
     bench.submit(priority="low"), bench.submit(priority="low")
-    assert bench.claim(low_slots=1)
-    assert bench.claim(low_slots=1) is None
-    assert bench.submit() == bench.claim(low_slots=1).job_id
+    assert len(bench.claim_all(slots=8, low_slots=1).claims) == 1
+    assert bench.claim(low_slots=0) is None
+    assert bench.submit() == bench.claim(low_slots=0).job_id
 
 
 def test_a_timeout_ends_a_job_waiting_or_running_and_keeps_its_text(bench):
@@ -173,31 +177,27 @@ def test_an_overdue_job_is_not_started_before_the_reaper_comes(bench):
     assert bench.store.get(job_id).finish_reason == "timeout"
 
 
-def test_only_a_finished_job_s_keys_expire(bench):
+def test_only_a_finished_job_expires_and_the_reaper_then_leaves_nothing_of_it(bench):
     job_id, claim = bench.submit(retention=1), bench.claim()
     bench.append(claim, 0, [1])
-    names = [key(kind, job_id) for kind in ("job", "log", "text")]
-    with bench.redis.commands() as client:
-        assert [client.pexpiretime(name) for name in names] == [-1] * 3
-        bench.store.cancel(job_id)
-        assert [client.pexpiretime(name) for name in names] == [(bench.redis.now + 1) * 1000] * 3
+    assert bench.redis.call("PEXPIRETIME", key("job", job_id)) == -1
+    bench.store.cancel(job_id)
+    assert bench.redis.call("PEXPIRETIME", key("job", job_id)) == (bench.redis.now + 1) * 1000
     bench.wait(2)
-    assert not [name for name in bench.key_names() if "index" in name or "expiry" in name]
+    assert not [name for name in bench.key_names() if re.search(f"index:|expiry|{job_id}", name)]
 
 
-def test_messages_are_made_up_for_free_slots_and_spare_ones_dropped(bench):
-    queue = key("queue", bench.worker().route)
-    for _ in range(5):
-        bench.submit()
-    assert bench.wait(1) == {}
-    with bench.redis.commands() as client:
-        client.lpush(queue, "message")
-        assert bench.wait(1, beating=[("w1", 3, [])]) == {bench.worker().route: 2}
-        assert bench.worker().lacks_messages()
-        client.lpush(queue, *["message"] * 9)
-        assert bench.wait(1, beating=[("w1", 3, [])]) == {}
-        assert client.llen(queue) == 5
-        assert not bench.worker().lacks_messages()
+def test_only_free_slots_get_messages_and_each_of_them_one(bench):
+    bench.beat("small", 1), bench.beat("large", 3), bench.beat("full", 1, ["lease"])
+    bench.store.submit(bench.model.queue, [bench.new_job() for _ in range(9)], Admission())
+    bench.submit()
+    assert bench.messages == [("large", 3), ("small", 1)]
+
+
+def test_a_beat_tells_a_worker_of_the_jobs_whose_message_was_lost(bench):
+    assert not bench.beat().may_claim
+    bench.submit()
+    assert bench.beat().may_claim
 
 
 def test_jobs_of_a_model_with_no_worker_wait_for_good(bench):
@@ -208,7 +208,7 @@ def test_jobs_of_a_model_with_no_worker_wait_for_good(bench):
 
 
 def test_a_silent_worker_counts_as_missing_and_is_forgotten_in_the_end(bench):
-    bench.worker().beat(2, {"device": "cpu"}, [])
+    bench.worker().beat(2, 2, {"device": "cpu"}, [])
     assert [(w.id, w.report, w.is_live) for w in bench.registry.workers()] == [
         ("w1", {"device": "cpu"}, True)
     ]
@@ -250,7 +250,7 @@ def test_jobs_are_not_withdrawn_once_one_has_begun_unless_another_is_lost(bench,
 
 
 def commands_of(server, action):
-    """How many commands Redis runs for `action`, those within scripts too."""
+    """How many commands Redis runs for `action`, those within functions too."""
     server.client.config_resetstat()
     action()
     return sum(each["calls"] for each in server.client.info("commandstats").values())
@@ -260,26 +260,26 @@ def test_a_beat_costs_the_same_whatever_the_number_of_jobs(real_bench, server):
     def cost_with(jobs):
         leases = [real_bench.submit() and real_bench.claim(f"w{jobs}").lease for _ in range(jobs)]
         worker = real_bench.worker(f"w{jobs}")
-        worker.beat(jobs, {}, leases)
-        return commands_of(server, lambda: worker.beat(jobs, {}, leases))
+        worker.beat(jobs, 0, {}, leases)
+        return commands_of(server, lambda: worker.beat(jobs, 0, {}, leases))
 
     assert cost_with(1) == cost_with(50)
 
 
 def test_many_workers_beat_less_often_but_at_least_once_a_second(real_bench):
-    pauses = [real_bench.worker(f"w{n}").beat(1, {}, []).pause for n in range(120)]
+    pauses = [real_bench.beat(f"w{n}").pause for n in range(120)]
     assert (pauses[0], pauses[59], pauses[119]) == (0.2, 0.42, 0.7)
 
 
 def test_a_worker_of_many_offers_to_reap_less_often_unless_the_last_round_was_its_own(real_bench):
     for number in range(40):
-        real_bench.worker(f"w{number}").beat(1, {}, [])
+        real_bench.beat(f"w{number}")
     first, second = (Reaper(real_bench.redis, lambda messages: None) for _ in range(2))
     first.offer(), second.offer()
     assert (first.worker_pause(), second.worker_pause()) == (0.25, 2)
 
 
-def test_many_lapsed_jobs_are_requeued_in_one_round_and_few_in_one_script(real_bench):
+def test_many_lapsed_jobs_are_requeued_in_one_round_and_few_in_one_call(real_bench):
     bench = real_bench
     bench.wait(1)
     for worker in ["w1"] * 90 + ["w2"] * 10:

@@ -49,17 +49,17 @@ def test_jobs_are_claimed_by_priority_and_then_in_order_of_submit(bench):
     assert bench.claim() is None
 
 
-def test_a_claim_asked_twice_gives_one_job(bench):
-    first, second = bench.submit(), bench.submit()
-    assert bench.worker().claim("lease") == bench.worker().claim("lease")
-    assert bench.store.get(first).attempts == 1
-    assert bench.store.get(second).status == "queued"
+def test_one_claim_fills_many_slots_each_with_a_lease_of_its_own(bench):
+    ids = [bench.submit() for _ in range(5)]
+    claims = bench.claim_all(slots=3).claims
+    assert [each.job_id for each in claims] == ids[:3]
+    assert len({each.lease for each in claims}) == 3
 
 
 def test_a_submit_sent_twice_stores_one_job(bench):
     job = bench.new_job()
     answers = [bench.store.submit(bench.model.queue, [job], Admission()) for _ in range(2)]
-    assert answers == [([job.id], False, {bench.worker().route: 1}), ([job.id], True, {})]
+    assert answers == [([job.id], False), ([job.id], True)]
     assert bench.claim().job_id == job.id
     assert bench.claim() is None
 
@@ -68,7 +68,8 @@ def test_an_append_skips_what_is_logged_and_refuses_a_gap(bench):
     job_id, claim = bench.submit(), bench.claim()
     assert bench.append(claim, 0, [1, 2]) == 2
     assert bench.append(claim, 0, [1, 2]) == 2
-    assert bench.append(claim, 1, [2, 3]) == 3
+    assert bench.append(claim, 1, [2, 3]) == 2
+    assert bench.append(claim, 2, [3]) == 3
     assert bench.append(claim, 5, [6], finish_reason="stop") == 3
     assert bench.token_ids(job_id) == [1, 2, 3]
     assert bench.store.get(job_id).text == "<1><2><3>"
@@ -80,7 +81,9 @@ def test_one_append_answers_for_each_job_of_the_batch(bench):
     claims = [bench.claim() for _ in ids]
     bench.store.cancel(ids[0])
     afters = zip(claims, (0, 0, 4), strict=True)
-    appends = [Append(each.job_id, each.lease, after, stored_tokens([5])) for each, after in afters]
+    appends = [
+        Append(each.job_id, each.lease, after, *stored_tokens([5])) for each, after in afters
+    ]
     assert bench.worker().append(appends).lengths == [None, 1, 0]
     assert [bench.token_ids(each) for each in ids] == [[], [5], []]
 
@@ -91,8 +94,8 @@ def test_every_event_is_published_on_the_job_s_channel(bench):
         listener.subscribe(key("events", job_id))
         assert listener.get_message(timeout=5)["type"] == "subscribe"
         bench.append(claim, 0, [4, 5], finish_reason="stop")
-        heard = [listener.get_message(timeout=5)["data"] for _ in range(3)]
-    assert [each[:5] for each in heard] == ["1 [4,", "2 [5,", '3 {"s']
+        heard = [listener.get_message(timeout=5)["data"] for _ in range(2)]
+    assert [each[:4] for each in heard] == ["2 [[", '3 {"']
 
 
 def test_cancel_keeps_the_text_with_what_was_held_back(bench):
@@ -119,7 +122,7 @@ def test_delete_leaves_no_key_of_a_job(bench):
     bench.append(claim, 0, [1])
     assert bench.store.delete(job_id)
     assert bench.append(claim, 1, [2]) is None
-    assert bench.key_names() - {key("leaseholders")} == before
+    assert bench.key_names() - before == {key("leaseholders"), key("indexed", bench.model.queue)}
     assert not bench.store.delete(job_id)
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError, RedisAwayError
-from tokenspool.tasks.jobs.submits import MAX_SCRIPTED_BYTES, Admission, Submission
+from tokenspool.tasks.jobs.submits import MAX_INLINE_BYTES, Admission, Submission
 from tokenspool.tasks.redis.client import key
 
-LARGE = {"prompt": "é" * (MAX_SCRIPTED_BYTES + 1)}
+LARGE = {"prompt": "é" * (MAX_INLINE_BYTES + 1)}
 KEYED = Admission(max_queued=5, idempotency="k", fingerprint="f")
 
 
@@ -25,8 +25,7 @@ def after_staging(monkeypatch, then):
 @pytest.mark.parametrize("fields", [{}, LARGE])
 def test_a_request_has_one_limit_and_one_idempotency_key(bench, fields):
     first = submit(bench, 5, request=fields)
-    assert list(first.messages.values()) == [5]
-    assert submit(bench, 5, request=fields) == (first.ids, True, {})
+    assert submit(bench, 5, request=fields) == (first.ids, True)
     assert [bench.claim().job_id for _ in first.ids] == first.ids
 
 

@@ -3,20 +3,20 @@ import struct
 import pytest
 
 from tests.store_bench import Bench, model_of
-from tokenspool.tasks.jobs.spec import EMBEDDING_ABILITIES, JobSpec
+from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.vectors import NewVectors
 from tokenspool.tasks.models.catalog import ModelLoadingError, WrongTaskError
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.start import connect
 
-EMBEDDER = model_of("embedder", dimensions=2)
+EMBEDDER = model_of("embedder", task="embed", dimensions=2)
 # No text encoding could hold these.
 VECTORS = [struct.pack("<2f", -1.5 * number, 0) for number in range(6)]
 
 
 @pytest.fixture
 def embedder(bench):
-    return Bench(bench.redis, EMBEDDER, Offer(4, abilities=EMBEDDING_ABILITIES))
+    return Bench(bench.redis, EMBEDDER, Offer(4, abilities=()))
 
 
 def start(embedder):
@@ -29,10 +29,9 @@ def add(embedder, claim, first, last, reason=None):
     return embedder.store.vectors.add([write]) == ["stored"]
 
 
-def test_a_job_needs_a_context_for_its_longest_input_and_a_worker_that_embeds(embedder):
+def test_a_job_needs_a_context_for_its_longest_input(embedder):
     embedder.submit(spec=JobSpec.of_inputs([[1] * 5, [1]]))
     assert embedder.claim() is None
-    assert Bench(embedder.redis, EMBEDDER, Offer(100)).claim() is None
     assert JobSpec.loads(start(embedder).spec).inputs == [[1, 2, 3, 4]] * 6
 
 
@@ -68,7 +67,7 @@ def test_a_job_outlives_any_number_of_crashes_while_it_gains_vectors(embedder):
 
 def test_a_full_redis_takes_the_rest_of_a_job_s_vectors_but_not_its_first(deployment):
     server = deployment.redis("--appendonly", "no")
-    embedder = Bench(connect(server.url), EMBEDDER, Offer(4, abilities=EMBEDDING_ABILITIES))
+    embedder = Bench(connect(server.url), EMBEDDER, Offer(4, abilities=()))
     begun, fresh = start(embedder), start(embedder)
     assert add(embedder, begun, 0, 1)
     server.client.config_set("maxmemory", 1)

@@ -20,7 +20,7 @@ ANN = Admission("ann")
 def quotas(bench):
     for name in ("ann", "bob"):
         record = ApiKey(name, name, name, False, None, "high", 0, None, QUOTA)
-        bench.redis.run("keys/add", name, name, compact(vars(record)))
+        bench.redis.run("keys/add", name, name, compact(vars(record)), name, QUOTA)
 
 
 def used(bench):

@@ -27,10 +27,10 @@ def keys_of(bench, model=MODEL):
 
 
 def test_new_jobs_take_the_newest_identity_that_has_a_worker(bench):
-    bench.worker("old").beat(1, {}, [])
+    bench.beat("old")
     newer = Bench(bench.redis, model_of(weights="2"))
     assert found(bench).queue == MODEL.queue
-    newer.worker("new").beat(1, {}, [])
+    newer.beat("new")
     bench.registry.publish(MODEL, OFFER)  # as a second worker of the old revision would
     assert found(bench).queue == newer.model.queue
     bench.wait(6, beating=[("old", 1, [])])
@@ -62,7 +62,7 @@ def test_a_new_template_serves_new_requests_and_strands_no_job(bench):
 
 def test_the_default_is_the_chosen_else_the_only_live_else_the_last_served(bench):
     other = Bench(bench.redis, model_of("other"))
-    bench.worker("a").beat(1, {}, [])
+    bench.beat("a")
     assert found(bench).name == "model"
     other.wait(2, beating=[("b", 1, [])])
     with pytest.raises(AmbiguousModelError):
@@ -70,7 +70,7 @@ def test_the_default_is_the_chosen_else_the_only_live_else_the_last_served(bench
     bench.wait(10)
     assert found(bench).name == "other"
     bench.registry.choose_default("model")
-    other.worker("b").beat(1, {}, [])
+    other.beat("b")
     catalog = bench.registry.catalog()
     assert (catalog.default, [m.name for m in catalog.ranked()]) == ("model", ["other", "model"])
     bench.registry.choose_default(None)
@@ -108,7 +108,7 @@ def test_one_model_s_full_queue_does_not_refuse_another_s_jobs(bench):
 
 def test_a_departed_worker_s_context_stands_until_another_starts_in_its_place(bench):
     small = Bench(bench.redis, offer=Offer(100))
-    bench.worker("large").beat(1, {}, [])
+    bench.beat("large")
     bench.worker("large").leave()
     small.wait(6, beating=[("small", 1, [])])
     assert found(bench).context_length == 1000
@@ -118,7 +118,7 @@ def test_a_departed_worker_s_context_stands_until_another_starts_in_its_place(be
 
 def test_a_departed_worker_s_context_goes_after_ten_minutes_of_the_others(bench):
     small = Bench(bench.redis, offer=Offer(100))
-    bench.worker("large").beat(1, {}, [])
+    bench.beat("large")
     bench.redis.advance(3600)
     bench.wait(1)
     assert found(bench).context_length == 1000
@@ -153,7 +153,7 @@ def test_a_long_queue_is_failed_whole(real_bench):
 
 def test_a_model_with_a_worker_is_not_removed_and_its_lost_worker_s_job_still_ends(bench):
     job_id, claim = bench.submit(), bench.claim()
-    bench.worker().beat(1, {}, [claim.lease])
+    bench.beat("w1", 1, [claim.lease])
     with pytest.raises(ModelInUseError):
         bench.registry.remove("model")
     bench.redis.advance(60)
@@ -161,7 +161,7 @@ def test_a_model_with_a_worker_is_not_removed_and_its_lost_worker_s_job_still_en
     bench.wait(10)
     assert bench.store.get(job_id).error["code"] == "model_removed"
     assert keys_of(bench) == []
-    assert not bench.worker().beat(1, {}, []).has_model
+    assert not bench.beat().has_model
 
 
 def test_a_model_goes_after_a_week_without_a_worker_or_a_job(bench):
@@ -178,7 +178,7 @@ def test_a_model_goes_after_a_week_without_a_worker_or_a_job(bench):
 
 def test_a_job_that_ran_when_everything_stopped_outlasts_that_week(bench):
     job_id, claim = bench.submit(), bench.claim()
-    bench.worker().beat(1, {}, [claim.lease])
+    bench.beat("w1", 1, [claim.lease])
     bench.redis.advance(2 * WEEK)
     bench.wait(12)
     assert bench.claim("w2").job_id == job_id

@@ -2,7 +2,6 @@ import pytest
 
 from tokenspool.tasks.redis.address import RedisAddress
 from tokenspool.tasks.redis.broker import (
-    MAX_MESSAGES_PER_CALL,
     TASK,
     Dispatcher,
     celery_url,
@@ -26,13 +25,11 @@ def test_an_address_is_spelled_for_celery_without_its_password(ours, celerys):
     assert celery_url(RedisAddress.parse(ours)) == celerys
 
 
-def test_kombu_reads_each_message_as_a_call_of_its_own_even_from_a_full_redis(real_bench, server):
-    count = MAX_MESSAGES_PER_CALL + 1
-    server.client.config_set("maxmemory", 1)
-    Dispatcher(real_bench.redis).send("route", count)
-    server.client.config_set("maxmemory", 0)
-    with create_celery(RedisAddress.parse(server.url)).connection_for_read() as connection:
-        messages = list(iter(queue_of("route")(connection.default_channel).get, None))
-    assert len({each.headers["id"] for each in messages}) == count
-    assert len({each.delivery_tag for each in messages}) == count
-    assert (messages[0].headers["task"], messages[0].decode()) == (TASK, [[], {}, {}])
+def test_a_message_reaches_its_worker_s_queue_and_leaves_no_other_key(real_bench, server):
+    app, before = create_celery(RedisAddress.parse(server.url)), real_bench.key_names()
+    Dispatcher(app).send([("w1", 3)])
+    assert set(server.client.keys()) - before - {"clock"} == {"tokenspool:queue:w1"}
+    with app.connection_for_read() as connection:
+        message = queue_of("w1")(connection.default_channel).get(no_ack=True)
+    assert (message.headers["task"], message.decode()[0]) == (TASK, [3])
+    app.close()

@@ -7,6 +7,7 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.errors import DiskFullError, RedisAwayError, RedisFullError
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.redis.client import ACL, key
+from tokenspool.tasks.redis.library import FORMAT
 from tokenspool.tasks.start import connect
 
 
@@ -20,7 +21,7 @@ def test_a_full_redis_refuses_new_jobs_and_lets_the_others_end(real_bench, serve
         bench.submit()
 
     server.client.config_set("maxmemory", used // 2)
-    assert bench.worker().beat(2, {}, [claim.lease]).lost == []
+    assert bench.beat("w1", 2, [claim.lease]).lost == []
     bench.append(claim, 0, [1, 2], finish_reason="stop")
     bench.append(bench.claim(), 0, [3], finish_reason="stop")
     bench.store.cancel(cancelled)
@@ -28,9 +29,9 @@ def test_a_full_redis_refuses_new_jobs_and_lets_the_others_end(real_bench, serve
     assert bench.store.delete(cancelled)
 
 
-def test_scripts_run_after_redis_forgot_them(real_bench, server):
+def test_functions_run_after_redis_forgot_them(real_bench, server):
     job_id = real_bench.submit()
-    server.client.script_flush()
+    server.client.function_flush()
     assert real_bench.claim().job_id == job_id
 
 
@@ -69,10 +70,10 @@ def test_the_submit_that_finds_the_disk_full_is_not_accepted(deployment):
     ("rules", "named"),
     [
         ("~* +@all", "PUBLISH, SUBSCRIBE"),
-        ("~other:* &* +@all", "DEL, PEXPIRE"),
+        ("~other:* &* +@all", "key"),
         (f"{ACL} -brpop", "(BRPOP)"),
         (f"{ACL} -time", ""),
-        (f"{ACL} -@scripting", "evalsha"),
+        (f"{ACL} -@scripting", "no permissions to run"),
     ],
 )
 def test_an_acl_that_jobs_could_not_run_under_is_refused_at_start(server, rules, named):
@@ -85,10 +86,10 @@ def test_an_acl_that_jobs_could_not_run_under_is_refused_at_start(server, rules,
 
 def test_a_store_of_a_later_format_is_refused_untouched(deployment):
     server = deployment.redis()
-    server.client.hset(key("store"), "format", 3)
-    with pytest.raises(StartError, match="store format 3"):
+    server.client.hset(key("store"), "format", FORMAT + 1)
+    with pytest.raises(StartError, match=f"store format {FORMAT + 1}"):
         connect(server.url)
-    assert server.client.hget(key("store"), "format") == "3"
+    assert server.client.hget(key("store"), "format") == str(FORMAT + 1)
 
 
 def test_a_wrong_password_is_named_and_not_shown(deployment):

@@ -29,7 +29,7 @@ def test_an_admin_lists_chooses_and_removes(deployment, models, way):
     deployment.redis()
     redis = connect(deployment.redis_url, lease=600)
     live, idle = Bench(redis, model_of("org/live")), Bench(redis, model_of("org/idle\x1b"))
-    live.worker().beat(1, {}, [])
+    live.beat()
     job_id = idle.submit()
     where = (way, deployment.api().url if way == "--url" else deployment.redis_url)
 
