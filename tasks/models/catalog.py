@@ -1,7 +1,9 @@
 """The models that are known at one moment, and which of them a request means."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.models.model import Offer
@@ -46,6 +48,20 @@ class Listing(NamedTuple):
     @property
     def context_length(self) -> int:
         return max((offer.context_length for offer in self.offers), default=0)
+
+
+class ModelJson(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+    workers: int
+    queued: int
+    default: bool
+    task: Kind
+    dimensions: int | None
+    served_at: float
 
 
 @dataclass(frozen=True)
@@ -108,7 +124,7 @@ class Catalog:
             key=lambda m: (not m.workers, m.task == "embed", m.name != default, m.name),
         )
 
-    def describe(self, listing: Listing) -> dict[str, Any]:
+    def describe(self, listing: Listing) -> ModelJson:
         """Show a model as `/v1/models` and `tokenspool models` do."""
         return {
             "id": listing.name,
@@ -124,7 +140,7 @@ class Catalog:
             "served_at": listing.served_at,
         }
 
-    def describe_all(self) -> list[dict[str, Any]]:
+    def describe_all(self) -> list[ModelJson]:
         return list(map(self.describe, self.ranked()))
 
     def _live(self) -> list[str]:

@@ -4,8 +4,10 @@ import json
 import os
 import socket
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.models.catalog import Catalog, Listing
 from tokenspool.tasks.models.model import Model, Offer
@@ -22,11 +24,18 @@ class ModelInUseError(Exception):
         )
 
 
+class RemovedModelJson(TypedDict):
+    id: str
+    object: str
+    deleted: Literal[True]
+    failed_jobs: int
+
+
 class Removal(NamedTuple):
     name: str
     failed_jobs: int
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> RemovedModelJson:
         return {
             "id": self.name,
             "object": "model",

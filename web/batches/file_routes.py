@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, Response, request
 
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.web.batches.upload import receive_file
-from tokenspool.web.batches.wire import show_file, show_page
+from tokenspool.web.batches.wire import FileJson, show_file, show_page
 from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.openapi.declarations import (
+    ORDER,
+    DeletedJson,
+    Download,
+    PageJson,
+    paging,
+    takes,
+)
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
 from tokenspool.web.http.request.hangup import HungUpError
@@ -21,29 +29,44 @@ routes = Blueprint("files", __name__, url_prefix="/v1/files")
 
 ID = re.compile(r"(file-|batch_)[0-9a-f]{40}")
 MAX_PAGE_SIZE = 10_000
+FORM = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"enum": ["batch", "table"]},
+        "expires_after[seconds]": {"type": "integer", "minimum": 1},
+    },
+}
 
 
 @routes.post("")
-def upload() -> Response:
-    return jsonify(show_file(find_file(receive_file())))
+@takes(FORM)
+def upload() -> FileJson:
+    """Upload a batch's input."""
+    return show_file(find_file(receive_file()))
 
 
 @routes.get("")
-def list_files() -> Response:
+@takes(order=ORDER, purpose=str, **paging(MAX_PAGE_SIZE))
+def list_files() -> PageJson[FileJson]:
+    """List files."""
     limit = query.integer("limit", MAX_PAGE_SIZE, 1, MAX_PAGE_SIZE)
     order, purpose = query.choice("order", "desc", "asc"), request.args.get("purpose")
     files = map(Files(services().redis).get, own_ids("file", order == "desc"))
     wanted = (file for file in files if file and purpose in (None, "", file.purpose))
-    return jsonify(show_page(map(show_file, wanted), limit))
+    return show_page(map(show_file, wanted), limit)
 
 
 @routes.get("/<file_id>")
-def get(file_id: str) -> Response:
-    return jsonify(show_file(find_file(file_id)))
+def get(file_id: str) -> FileJson:
+    """Read a file's description."""
+    return show_file(find_file(file_id))
 
 
 @routes.get("/<file_id>/content")
-def content(file_id: str) -> Response:
+def content(file_id: str) -> Download:
+    """Download a file."""
     file, files = find_file(file_id), Files(services().redis)
 
     def chunks() -> Iterator[bytes]:
@@ -61,11 +84,12 @@ def content(file_id: str) -> Response:
 
 
 @routes.delete("/<file_id>")
-def delete(file_id: str) -> Response:
+def delete(file_id: str) -> DeletedJson:
+    """Delete a file; 409 while a batch uses it."""
     if batch_id := Files(services().redis).delete(find_file(file_id).id):
         message = f"{batch_id} is using this file. Cancel it, or wait for its end."
         raise ApiError(409, "file_in_use", message, headers={"x-should-retry": "false"})
-    return jsonify(id=file_id, object="file", deleted=True)
+    return {"id": file_id, "object": "file", "deleted": True}
 
 
 def own_ids(kind: Literal["file", "batch"], newest_first: bool = True) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from flask import Blueprint, Response, jsonify
+from flask import Blueprint
 from pydantic import Field
 
 from tokenspool.tasks.batches.store import Batch, Batches, NewBatch
@@ -21,8 +21,15 @@ from tokenspool.units import parse_seconds
 from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.file_routes import ID, no_such_file, own_ids
 from tokenspool.web.batches.lines import with_version
-from tokenspool.web.batches.wire import show_batch, show_page
+from tokenspool.web.batches.wire import BatchJson, show_batch, show_page
 from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.openapi.declarations import (
+    IDEMPOTENT,
+    DeletedJson,
+    PageJson,
+    paging,
+    takes,
+)
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
@@ -52,13 +59,15 @@ class BatchRequest(Strict):
 
 
 @routes.post("")
-def create() -> Response:
+@takes(BatchRequest, IDEMPOTENT)
+def create() -> BatchJson:
+    """Create a batch."""
     return create_batch(read_body())
 
 
 def create_batch(
     body: dict[str, Any], sent: dict[str, Any] | None = None, table: str = ""
-) -> Response:
+) -> BatchJson:
     """Make a batch. One that is made from a `table` names the request that its client `sent`."""
     settings, who = services().settings, caller()
     asked = validate(BatchRequest, body)
@@ -78,7 +87,7 @@ def create_batch(
     batch_id = None
     try:
         batch_id = Batches(services().redis).create(batch, admission, who.sees_all)
-        return jsonify(show_batch(find_batch(batch_id)))
+        return show_batch(find_batch(batch_id))
     except FileGoneError:
         raise no_such_file(asked.input_file_id, "input_file_id") from None
     except NotInputError:
@@ -98,39 +107,46 @@ def create_batch(
 
 
 @routes.get("")
-def list_batches() -> Response:
+@takes(**paging(MAX_PAGE_SIZE))
+def list_batches() -> PageJson[BatchJson]:
+    """List batches."""
     limit = query.integer("limit", 20, 1, MAX_PAGE_SIZE)
     batches = filter(None, map(Batches(services().redis).get, own_ids("batch")))
-    return jsonify(show_page(map(show_batch, batches), limit))
+    return show_page(map(show_batch, batches), limit)
 
 
 @routes.get("/<batch_id>")
-def get(batch_id: str) -> Response:
-    return jsonify(show_batch(find_batch(batch_id)))
+def get(batch_id: str) -> BatchJson:
+    """Read a batch."""
+    return show_batch(find_batch(batch_id))
 
 
 @routes.delete("/<batch_id>")
-def delete(batch_id: str) -> Response:
+def delete(batch_id: str) -> DeletedJson:
+    """Delete a batch, with its jobs and results."""
     Batches(services().redis).delete(find_batch(batch_id).id)
-    return jsonify(id=batch_id, object="batch", deleted=True)
+    return {"id": batch_id, "object": "batch", "deleted": True}
 
 
 @routes.post("/<batch_id>/cancel")
-def cancel(batch_id: str) -> Response:
+def cancel(batch_id: str) -> BatchJson:
+    """Cancel a batch."""
     return _steer(batch_id, "cancel")
 
 
 @routes.post("/<batch_id>/pause")
-def pause(batch_id: str) -> Response:
+def pause(batch_id: str) -> BatchJson:
+    """Pause a batch."""
     return _steer(batch_id, "pause")
 
 
 @routes.post("/<batch_id>/resume")
-def resume(batch_id: str) -> Response:
+def resume(batch_id: str) -> BatchJson:
+    """Resume a batch."""
     return _steer(batch_id, "resume")
 
 
-def _steer(batch_id: str, verb: Literal["pause", "resume", "cancel"]) -> Response:
+def _steer(batch_id: str, verb: Literal["pause", "resume", "cancel"]) -> BatchJson:
     Batches(services().redis).control(find_batch(batch_id).id, verb)
     return get(batch_id)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, cast
+from typing import Any, Literal, TypeVar, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.batches.files import File
 from tokenspool.tasks.batches.lease import Entry, Result
@@ -10,11 +12,60 @@ from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.jobs.job import Job
 from tokenspool.tasks.jobs.view import LineView
 from tokenspool.web.batches.lines import fault
+from tokenspool.web.dialects.openai.responses.wire import ResponseUsageJson
+from tokenspool.web.http.openapi.declarations import PageJson
 from tokenspool.web.http.request.answers import Spool, json_line
 from tokenspool.web.http.request.errors import ApiError
 
 
-def show_file(file: File) -> dict[str, Any]:
+class FileJson(TypedDict):
+    id: str
+    object: Literal["file"]
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    purpose: str
+    status: Literal["processed"]
+
+
+class RequestCountsJson(TypedDict):
+    total: int
+    completed: int
+    failed: int
+
+
+class BatchJson(TypedDict):
+    id: str
+    object: Literal["batch"]
+    status: str
+    paused_at: int | None
+    endpoint: str
+    model: str | None
+    completion_window: str
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: dict[str, Any] | None
+    request_counts: RequestCountsJson
+    usage: ResponseUsageJson
+    metadata: dict[str, Any]
+    webhook: dict[str, Any] | None
+    created_at: int
+    expires_at: int
+    finalizing_at: int | None
+    in_progress_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelling_at: int | None
+    cancelled_at: int | None
+
+
+Listed = TypeVar("Listed", FileJson, BatchJson)
+
+
+def show_file(file: File) -> FileJson:
     return {
         "id": file.id,
         "object": "file",
@@ -27,8 +78,8 @@ def show_file(file: File) -> dict[str, Any]:
     }
 
 
-def show_batch(batch: Batch) -> dict[str, Any]:
-    used = batch.usage
+def show_batch(batch: Batch) -> BatchJson:
+    used, moments = batch.usage, batch.moments
     return {
         "id": batch.id,
         "object": "batch",
@@ -58,12 +109,17 @@ def show_batch(batch: Batch) -> dict[str, Any]:
         "webhook": batch.webhook,
         "created_at": batch.created_at,
         "expires_at": batch.deadline,
-        "finalizing_at": batch.moments["completed"],
-        **{f"{name}_at": moment for name, moment in batch.moments.items()},
+        "finalizing_at": moments["completed"],
+        "in_progress_at": moments["in_progress"],
+        "completed_at": moments["completed"],
+        "failed_at": moments["failed"],
+        "expired_at": moments["expired"],
+        "cancelling_at": moments["cancelling"],
+        "cancelled_at": moments["cancelled"],
     }
 
 
-def show_page(shown: Iterator[dict[str, Any]], limit: int) -> dict[str, Any]:
+def show_page(shown: Iterator[Listed], limit: int) -> PageJson[Listed]:
     data = list(islice(shown, limit))
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     more = any(shown)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.view import ParserSettings
@@ -10,6 +12,26 @@ from tokenspool.web.chat.turn.parser import OutputParser, Piece
 
 # Clients know the reasoning under one of these names: DeepSeek's, or vLLM's and OpenRouter's.
 REASONING = ("reasoning_content", "reasoning")
+
+
+class FunctionCallJson(TypedDict):
+    name: str
+    arguments: str
+
+
+class ChatCallJson(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCallJson
+
+
+class AssistantMessageJson(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+    tool_calls: NotRequired[list[ChatCallJson] | None]
+    refusal: NotRequired[None]
 
 
 def call_id(job_id: str, index: int) -> str:
@@ -28,11 +50,12 @@ class MessageReader:
     def delta(self, event: Token | End) -> dict[str, Any]:
         return self._join(self._pieces(event))
 
-    def whole(self, events: Iterable[Token | End]) -> dict[str, Any]:
+    def whole(self, events: Iterable[Token | End]) -> AssistantMessageJson:
         message = self._join(_in_runs(piece for event in events for piece in self._pieces(event)))
         for call in message.get("tool_calls", ()):
             del call["index"]
-        return {"role": "assistant", "content": None if self._calls else ""} | message
+        blank = {"role": "assistant", "content": None if self._calls else ""}
+        return cast(AssistantMessageJson, blank | message)
 
     def _pieces(self, event: Token | End) -> list[Piece]:
         if isinstance(event, Token):

@@ -1,6 +1,7 @@
 """Serving the page's files as they are. They hold no data, so they need no key."""
 
 from pathlib import Path
+from typing import Annotated
 
 from flask import Blueprint, Response, send_from_directory
 
@@ -29,19 +30,22 @@ POLICY = "; ".join(
 
 @routes.get("/")
 @public
-def index() -> Response:
+def index() -> Annotated[Response, "text/html"]:
+    """The page."""
     return part("index.html")
 
 
 @routes.get("/client.js")
 @public
-def client() -> Response:
+def client() -> Annotated[Response, "text/javascript"]:
+    """A browser client that reconnects."""
     return part("client.js")
 
 
 @routes.get("/page/<name>")
 @public
-def part(name: str) -> Response:
+def part(name: str) -> Annotated[Response, *TYPES.values()]:
+    """One of the page's files."""
     response = send_from_directory(FILES, name, mimetype=TYPES.get(Path(name).suffix))
     response.headers["Content-Security-Policy"] = POLICY
     return response

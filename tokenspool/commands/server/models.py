@@ -1,7 +1,7 @@
 """`tokenspool models`."""
 
 import argparse
-from typing import Any, Protocol
+from typing import Protocol, cast
 from urllib.parse import quote
 
 from tokenspool.client.blocking import Client
@@ -11,8 +11,8 @@ from tokenspool.commands.client.console import local_time, tell, write, write_js
 from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.server.store_access import add_store_options, open_store
 from tokenspool.errors import StartError
-from tokenspool.tasks.models.catalog import ModelChoiceError
-from tokenspool.tasks.models.registry import ModelInUseError, Registry
+from tokenspool.tasks.models.catalog import ModelChoiceError, ModelJson
+from tokenspool.tasks.models.registry import ModelInUseError, Registry, RemovedModelJson
 
 EXAMPLES = """examples:
   tokenspool models list
@@ -25,9 +25,9 @@ Without --url or --redis-url, the models are those of `tokenspool up` in --data-
 class Admin(Protocol):
     """The same three calls, on a Redis or through an API. Each answers as its route does."""
 
-    def list_models(self) -> list[dict[str, Any]]: ...
+    def list_models(self) -> list[ModelJson]: ...
 
-    def remove(self, name: str) -> dict[str, Any]: ...
+    def remove(self, name: str) -> RemovedModelJson: ...
 
     def choose_default(self, name: str | None) -> None: ...
 
@@ -36,10 +36,10 @@ class RedisAdmin:
     def __init__(self, registry: Registry):
         self._registry = registry
 
-    def list_models(self) -> list[dict[str, Any]]:
+    def list_models(self) -> list[ModelJson]:
         return self._registry.catalog().describe_all()
 
-    def remove(self, name: str) -> dict[str, Any]:
+    def remove(self, name: str) -> RemovedModelJson:
         return self._registry.remove(name).describe()
 
     def choose_default(self, name: str | None) -> None:
@@ -50,11 +50,12 @@ class ApiAdmin:
     def __init__(self, client: Client):
         self._send = client.send
 
-    def list_models(self) -> list[dict[str, Any]]:
+    def list_models(self) -> list[ModelJson]:
         return list(self._send(Call("GET", "/v1/models"))["data"])
 
-    def remove(self, name: str) -> dict[str, Any]:
-        return dict(self._send(Call("DELETE", f"/v1/models/{quote(name, safe='')}")))
+    def remove(self, name: str) -> RemovedModelJson:
+        call = Call("DELETE", f"/v1/models/{quote(name, safe='')}")
+        return cast(RemovedModelJson, self._send(call))
 
     def choose_default(self, name: str | None) -> None:
         self._send(Call("POST", "/v1/default_model", {"json": {"model": name}}))
@@ -119,7 +120,7 @@ def _remove(admin: Admin, arguments: argparse.Namespace) -> None:
 def _default(admin: Admin, arguments: argparse.Namespace) -> None:
     if arguments.name or arguments.unset:
         admin.choose_default(arguments.name or None)
-    model = next((each for each in admin.list_models() if each.get("default")), None)
+    model = next((each for each in admin.list_models() if each["default"]), None)
     if arguments.json:
         write_json(model)
     elif model:
@@ -130,10 +131,10 @@ def _default(admin: Admin, arguments: argparse.Namespace) -> None:
         tell("It has no worker now, so its jobs wait.")
 
 
-def _row(model: dict[str, Any]) -> list[str]:
+def _row(model: ModelJson) -> list[str]:
     return [
         model["id"],
         "yes" if model["default"] else "",
-        *(f"{model[name]:,}" for name in ("workers", "max_model_len", "queued")),
+        *(f"{count:,}" for count in (model["workers"], model["max_model_len"], model["queued"])),
         "now" if model["workers"] else local_time(model["served_at"]),
     ]

@@ -1,6 +1,9 @@
 """The routes that say whether jobs can run, and on what."""
 
-from flask import Blueprint, Response, jsonify
+from typing import Literal, cast
+
+from flask import Blueprint
+from typing_extensions import TypedDict
 
 from tokenspool.web.http.access.gate import public
 from tokenspool.web.http.services import services
@@ -9,24 +12,50 @@ from tokenspool.web.http.services.readiness import ready_models
 routes = Blueprint("health", __name__)
 
 
+class HealthJson(TypedDict):
+    status: Literal["ok"]
+
+
+class ReadyJson(TypedDict):
+    status: Literal["ready"]
+    models: list[str]
+
+
+class WorkerJson(TypedDict):
+    id: str
+    model: str
+    device: str
+    concurrency: int
+    running: int
+    context_length: int
+    seen_at: float
+
+
+class WorkersJson(TypedDict):
+    data: list[WorkerJson]
+
+
 @routes.get("/health")
 @public
-def health() -> Response:
-    return jsonify(status="ok")
+def health() -> HealthJson:
+    """Whether this process lives."""
+    return {"status": "ok"}
 
 
 @routes.get("/ready")
 @public
-def ready() -> Response:
+def ready() -> ReadyJson:
+    """Whether Redis takes new jobs and a worker is up."""
     served = ready_models(services())
     # Read the tokenizers now, so that the first job does not wait for that.
     for each in served:
         services().models.load(each)
-    return jsonify(status="ready", models=sorted(each.name for each in served))
+    return {"status": "ready", "models": sorted(each.name for each in served)}
 
 
 @routes.get("/v1/workers")
-def workers() -> Response:
+def workers() -> WorkersJson:
+    """List the live workers."""
     live = [each for each in services().registry.workers() if each.is_live]
     shown = [{"id": w.id, **w.report, "running": w.running, "seen_at": w.seen_at} for w in live]
-    return jsonify(data=shown)
+    return {"data": cast(list[WorkerJson], shown)}

@@ -1,11 +1,12 @@
 """The /metrics and /v1/status routes, and the count of refusals."""
 
-from typing import Any
+from typing import Annotated, Literal
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, Response, request
 from prometheus_client import generate_latest
+from typing_extensions import TypedDict
 
-from tokenspool.tasks.jobs.spec import PRIORITIES
+from tokenspool.tasks.jobs.spec import PRIORITIES, Kind, Priority
 from tokenspool.tasks.monitoring.overview import Overview, read_overview
 from tokenspool.web.admin.monitoring.metrics import Metrics
 from tokenspool.web.http.services import services
@@ -15,17 +16,59 @@ routes = Blueprint("monitoring", __name__)
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
+class QueueJson(TypedDict):
+    depth: int
+    oldest_wait_seconds: float | None
+
+
+class ModelStatusJson(TypedDict):
+    model: str
+    task: Kind
+    default: bool
+    workers: int
+    slots: int
+    running: int
+    queued: int
+    queues: dict[Priority, QueueJson]
+    completion_tokens: int
+
+
+class MissingWorkerJson(TypedDict):
+    id: str
+    model: str | None
+    seen_at: float
+
+
+class RedisMemoryJson(TypedDict):
+    memory_bytes: int | None
+    memory_limit_bytes: int | None
+
+
+class DeploymentStatusJson(TypedDict):
+    status: Literal["ok", "degraded", "no_worker"]
+    time: float
+    queued: int
+    running: int
+    models: list[ModelStatusJson]
+    missing_workers: list[MissingWorkerJson]
+    api_processes: int
+    open_streams: int
+    redis: RedisMemoryJson
+
+
 @routes.get("/metrics")
-def metrics() -> Response:
+def metrics() -> Annotated[Response, PROMETHEUS_TEXT]:
+    """Metrics for Prometheus."""
     return Response(generate_latest(Metrics(_fresh_overview())), content_type=PROMETHEUS_TEXT)
 
 
 @routes.get("/v1/status")
-def status() -> Response:
+def status() -> DeploymentStatusJson:
+    """Queues, workers and Redis's memory."""
     seen = _fresh_overview()
     models = [_show_model(seen, model) for model in seen.models]
     is_stuck = any(each["queued"] and not each["workers"] for each in models)
-    return jsonify(
+    return DeploymentStatusJson(
         status="no_worker" if not seen.workers else "degraded" if is_stuck else "ok",
         time=seen.time,
         queued=sum(each["queued"] for each in models),
@@ -56,7 +99,7 @@ def _fresh_overview() -> Overview:
     return read_overview(services().redis)
 
 
-def _show_model(seen: Overview, model: str) -> dict[str, Any]:
+def _show_model(seen: Overview, model: str) -> ModelStatusJson:
     workers = seen.workers_of(model)
     queues = {priority: seen.queues[model, priority] for priority in PRIORITIES}
     task = listing.task if (listing := seen.catalog.models.get(model)) else "generate"

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any
 
-from flask import Blueprint, Response, jsonify
+from flask import Blueprint, Response
 from pydantic import Field
+from typing_extensions import TypedDict
 from werkzeug.wsgi import FileWrapper
 
 from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
@@ -15,7 +16,9 @@ from tokenspool.tasks.errors import FileGoneError
 from tokenspool.web.batches.file_routes import find_file, no_such_file
 from tokenspool.web.batches.routes import create_batch, find_batch
 from tokenspool.web.batches.tables.conversion import converted
+from tokenspool.web.batches.wire import BatchJson
 from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.openapi.declarations import Download, takes
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import answer_error, invalid
 from tokenspool.web.http.request.fields import MAX_TOKENS, WHOLE, Strict
@@ -25,19 +28,6 @@ routes = Blueprint("tables", __name__, url_prefix="/v1/tables")
 
 MAX_TABLE_BYTES = 50 * 2**20
 WINDOW_SECONDS = 30 * 86400
-BLANK: dict[str, Any] = {
-    "problem": None,
-    "columns": [],
-    "wordiest_column": None,
-    "prompts": 0,
-    "first_prompts": [],
-    "notes": [],
-    "sheet": None,
-    "sheets": [],
-    "separator": None,
-    "header_row": None,
-    "first_rows": [],
-}
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 
 
@@ -62,16 +52,50 @@ class TableRequest(Strict):
         return self.model_dump(exclude={"file_id"}, exclude_none=True)
 
 
+class FirstRowJson(TypedDict):
+    row: int
+    text: str
+
+
+class TablePreviewJson(TypedDict):
+    problem: str | None
+    columns: list[str]
+    wordiest_column: str | None
+    prompts: int
+    first_prompts: list[str]
+    notes: list[str]
+    sheet: str | None
+    sheets: list[str]
+    separator: str | None
+    header_row: int | None
+    first_rows: list[FirstRowJson]
+
+
 @routes.post("/preview")
-def preview() -> Response:
+@takes(TableRequest)
+def preview() -> TablePreviewJson:
+    """Show a table's columns and first prompts."""
     asked = validate(TableRequest, read_body())
     with converted("requests", _table(asked), asked.options) as (report, _):
-        return jsonify({name: report.get(name, value) for name, value in BLANK.items()})
+        return TablePreviewJson(
+            problem=report.get("problem"),
+            columns=report.get("columns", []),
+            wordiest_column=report.get("wordiest_column"),
+            prompts=report.get("prompts", 0),
+            first_prompts=report.get("first_prompts", []),
+            notes=report.get("notes", []),
+            sheet=report.get("sheet"),
+            sheets=report.get("sheets", []),
+            separator=report.get("separator"),
+            header_row=report.get("header_row"),
+            first_rows=report.get("first_rows", []),
+        )
 
 
 @routes.post("/batches")
-def start() -> Response:
-    """Make a batch, whose metadata is the request, with a copy of the table that lasts as long."""
+@takes(TableRequest)
+def start() -> BatchJson:
+    """Make a batch from a table."""
     asked = validate(TableRequest, read_body())
     table, files = _table(asked), Files(services().redis)
     made: list[str] = []
@@ -87,8 +111,9 @@ def start() -> Response:
         with converted("requests", table, asked.options) as (report, lines):
             _refuse_problem(report)
             requests = store(iter(partial(lines.read, CHUNK_BYTES), b""), "batch")
+        # The batch has the request as its metadata, with a copy of the table that lasts as long.
         kept = asked.options | {"file_id": store(files.read(table), "table")}
-        response = create_batch(
+        batch = create_batch(
             {
                 "input_file_id": requests,
                 "endpoint": report["endpoint"],
@@ -99,16 +124,17 @@ def start() -> Response:
             kept["file_id"],
         )
         # A retry gets its first try's batch, which has files of its own.
-        if response.get_json()["input_file_id"] == requests:
+        if batch["input_file_id"] == requests:
             made.clear()
-        return response
+        return batch
     finally:
         for file_id in made:
             files.delete(file_id, caller().owner)
 
 
 @routes.get("/batches/<batch_id>/results")
-def results(batch_id: str) -> Response:
+def results(batch_id: str) -> Download:
+    """Download the table with the answers so far."""
     batch = find_batch(batch_id)
     if not isinstance(kept := batch.metadata.get("table"), dict):
         raise invalid(None, "This batch was not made from a table. Download its output file.")

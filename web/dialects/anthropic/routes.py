@@ -1,20 +1,35 @@
 """The /v1/messages routes."""
 
 from flask import Blueprint, Response, jsonify, request
+from typing_extensions import TypedDict
 
 from tokenspool.web.dialects.anthropic.request import MessagesRequest, make_job
-from tokenspool.web.dialects.anthropic.wire import Reply, show_error, show_stream
+from tokenspool.web.dialects.anthropic.wire import (
+    AnthropicMessageJson,
+    Reply,
+    show_error,
+    show_stream,
+)
 from tokenspool.web.dialects.openai.jobs import JobFactory
+from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.streams import Stream
 
 PATH = "/v1/messages"
 routes = Blueprint("anthropic", __name__, url_prefix=PATH)
 
 
+class TokenCountJson(TypedDict):
+    input_tokens: int
+
+
 @routes.post("")
-def create() -> Response:
+@takes(MessagesRequest, IDEMPOTENT)
+def create() -> Deferred[AnthropicMessageJson] | Stream:
+    """Answer a chat."""
     body, shared = read_body(), services()
     asked = MessagesRequest.read(body)
     factory = JobFactory.of(asked, body, shared)
@@ -29,9 +44,11 @@ def create() -> Response:
 
 
 @routes.post("/count_tokens")
-def count_tokens() -> Response:
+@takes(MessagesRequest)
+def count_tokens() -> TokenCountJson:
+    """Count the tokens of a chat's prompt."""
     asked = MessagesRequest.read(read_body())
-    return jsonify(input_tokens=len(asked.plan(services().models.choose(asked.model)).turn.prompt))
+    return {"input_tokens": len(asked.plan(services().models.choose(asked.model)).turn.prompt)}
 
 
 @routes.after_app_request

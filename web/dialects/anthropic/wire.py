@@ -2,7 +2,9 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.job import NewJob
@@ -11,7 +13,7 @@ from tokenspool.tasks.redis.records import load_large
 from tokenspool.web.chat.message import call_id
 from tokenspool.web.chat.turn.parser import OutputParser, Piece
 from tokenspool.web.http.access.callers import no_such_job
-from tokenspool.web.http.request.errors import ApiError, ErrorJson
+from tokenspool.web.http.request.errors import ApiError, ErrorJson, RefusalJson
 from tokenspool.web.http.request.wire import public_id, wire_json
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.relay.cursor import Lost, Status, Update
@@ -29,6 +31,47 @@ ERROR_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_erro
 # The one key of a call's input, when the model's arguments were no JSON. It holds their text.
 INVALID_JSON = "INVALID_JSON"
 PING: Event = {"type": "ping"}
+
+StopReason = Literal[
+    "end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"
+]
+
+
+class ContentBlockJson(TypedDict):
+    type: Literal["text", "thinking", "tool_use"]
+    text: NotRequired[str | None]
+    thinking: NotRequired[str | None]
+    signature: NotRequired[str | None]
+    id: NotRequired[str | None]
+    name: NotRequired[str | None]
+    input: NotRequired[dict[str, Any] | None]
+
+
+class MessageUsageJson(TypedDict):
+    """input_tokens leaves out those that were read from the cache."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+
+
+class Ending(TypedDict):
+    stop_reason: StopReason
+    stop_sequence: str | None
+
+
+class AnthropicMessageJson(Ending):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ContentBlockJson]
+    usage: MessageUsageJson
+
+
+class AnthropicRefusalJson(RefusalJson):
+    type: Literal["error"]
 
 
 @dataclass
@@ -69,20 +112,20 @@ class Reply:
         self._blocks: list[OutputBlock] = []
         self._token_ids: list[int] = []
         self._characters = self._calls = 0
-        self._ending: dict[str, Any] = dict.fromkeys(("stop_reason", "stop_sequence"))
+        self._ending = cast(Ending, dict.fromkeys(("stop_reason", "stop_sequence")))
 
-    def message(self) -> dict[str, Any]:
+    def message(self) -> AnthropicMessageJson:
         return {
             "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._view["model"],
-            "content": [block.shown() for block in self._blocks],
+            "content": [cast(ContentBlockJson, block.shown()) for block in self._blocks],
             **self._ending,
             "usage": self._usage,
         }
 
-    def whole(self, log: Iterable[Token | End]) -> dict[str, Any]:
+    def whole(self, log: Iterable[Token | End]) -> AnthropicMessageJson:
         self._begin()  # An outage may have cut an earlier try short.
         for event in log:
             if isinstance(event, End):
@@ -103,7 +146,7 @@ class Reply:
         reason = self._parser.finish_reason(end.finish_reason)
         sequence = self._stop_sequence(end) if reason == "stop" else None
         is_full = end.finish_reason == "length" and self._is_open_ended
-        names = {
+        names: dict[str, StopReason] = {
             "stop": "stop_sequence" if sequence else "end_turn",
             "tool_calls": "tool_use",
             "length": "model_context_window_exceeded" if is_full else "max_tokens",
@@ -172,18 +215,18 @@ def show_stream(reply: Reply, updates: Iterable[tuple[int, Update]]) -> Generato
             else:
                 yield _frames(reply.end(update))
     except ApiError as error:
-        yield _frames([show_error(error.status, error.describe())])
+        yield _frames([dict(show_error(error.status, error.describe()))])
 
 
-def show_error(status: int, error: ErrorJson) -> dict[str, Any]:
+def show_error(status: int, error: ErrorJson) -> AnthropicRefusalJson:
     """Put one of our errors in Anthropic's shape, with the words that its clients look for."""
     own = {"type": ERROR_TYPES.get(status, error["type"]), "details": {"error_code": error["code"]}}
     if error["code"] == "context_length_exceeded":
         own["message"] = f"prompt is too long: {error['message']}"
-    return {"type": "error", "error": {**error, **own}}
+    return {"type": "error", "error": cast(ErrorJson, {**error, **own})}
 
 
-def _usage(prompt: int, cached: int, output: int) -> dict[str, int]:
+def _usage(prompt: int, cached: int, output: int) -> MessageUsageJson:
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,

@@ -3,10 +3,11 @@
 from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, Literal, cast
 
 import gevent
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, request
+from pydantic import Field
 
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.job import JOB_ID, OPEN, STATUSES, Job
@@ -17,6 +18,9 @@ from tokenspool.web.dialects.jobs.request import JobRequest, make_job
 from tokenspool.web.dialects.jobs.search import Search
 from tokenspool.web.dialects.jobs.wire import (
     CONTENT_TYPES,
+    FinishReason,
+    JobJson,
+    JobStateJson,
     read_through,
     show_job,
     show_message,
@@ -24,6 +28,17 @@ from tokenspool.web.dialects.jobs.wire import (
     show_update,
 )
 from tokenspool.web.http.access.callers import caller, find_job, no_such_job
+from tokenspool.web.http.openapi.declarations import (
+    IDEMPOTENT,
+    Accepted,
+    NoContent,
+    PageJson,
+    integer,
+    paging,
+    seconds,
+    takes,
+    text,
+)
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.answers import JsonArray
 from tokenspool.web.http.request.body import read_body, validate
@@ -34,8 +49,8 @@ from tokenspool.web.http.request.wire import wire_json
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.retention import retention_of
-from tokenspool.web.submit.streams import admit_reader, chunked, shortcut_for
-from tokenspool.web.submit.waiting import await_job
+from tokenspool.web.submit.streams import Stream, admit_reader, chunked, shortcut_for
+from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
 
 routes = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 
@@ -44,9 +59,18 @@ MAX_PAGE_BYTES = 16 * 2**20
 # How long after an outage a live worker may still be filling in the end of a log.
 REFILL_SECONDS = 2.0
 
+JobStream = Annotated[Stream, *CONTENT_TYPES.values()]
+FORMAT: dict[str, Any] = {
+    "format": Literal[*CONTENT_TYPES],
+    "deltas": Annotated[bool, Field(description="Each event also has its part of the message.")],
+}
+TOKEN = text("In place of a key, as in the job's own URLs.")
+
 
 @routes.post("")
-def submit() -> Response:
+@takes(JobRequest, IDEMPOTENT, **FORMAT)
+def submit() -> Accepted[JobJson] | JobStream:
+    """Submit a job; with stream, also follow it."""
     body = read_body()
     asked = validate(JobRequest, body)
     form, has_deltas = _stream_format(), query.flag("deltas")
@@ -60,22 +84,28 @@ def submit() -> Response:
         reader = _reader_of(job_id, job.view) if has_deltas else None
         return _stream(job_id, 0, form, hangup, headers, reader)
     try:
-        response = _show(find_job(job_id))
+        return _show(find_job(job_id)), 202, headers
     except RedisAwayError:
         # It was stored, so it is accepted, whatever has happened since.
-        response = jsonify(show_job(job.as_submitted(job_id, model.name.id)))
-    response.status_code = 202
-    response.headers.update(headers)
-    return response
+        return show_job(job.as_submitted(job_id, model.name.id)), 202, headers
 
 
 @routes.get("/<job_id>")
-def get(job_id: str) -> Response:
+@takes(wait=seconds(MAX_WAIT_SECONDS))
+def get(job_id: str) -> JobJson:
+    """Read a job, or wait so many seconds for its end."""
     return _show(await_job(job_id))
 
 
 @routes.get("/<job_id>/stream")
-def stream(job_id: str) -> Response:
+@takes(
+    headers=("Last-Event-ID",),
+    after=integer(0, MAX_TOKENS, "The last event read."),
+    token=TOKEN,
+    **FORMAT,
+)
+def stream(job_id: str) -> JobStream | NoContent:
+    """Follow a job's events; 204 when the reader has them all."""
     form, hangup = _stream_format(), admit_reader()
     # A browser reconnects to its first URL, so the header knows better.
     name = "Last-Event-ID" if request.headers.get("Last-Event-ID") else "after"
@@ -90,34 +120,44 @@ def stream(job_id: str) -> Response:
         last = page.progress.last_event_id
         raise invalid(name, f"{name} is {after}, and the job's last event is {last}.", "beyond_log")
     if page and after == page.progress.last_event_id and page.progress.status not in OPEN:
-        return Response(status=204)
+        return "", 204
     reader = _reader_of(job_id, find_job(job_id).view) if query.flag("deltas") else None
     return _stream(job_id, after, form, hangup, {"X-Job-Id": job_id}, reader)
 
 
 @routes.post("/<job_id>/cancel")
-def cancel(job_id: str) -> Response:
+@takes(token=TOKEN)
+def cancel(job_id: str) -> JobJson | JobStateJson:
+    """Cancel a job."""
     services().store.cancel(find_job(job_id).id)
     job = find_job(job_id)
     if caller().by_token:
         # The token is for cancelling, not for reading.
-        return jsonify(id=job.id, status=job.status, finish_reason=job.finish_reason)
+        reason = cast("FinishReason | None", job.finish_reason)
+        return JobStateJson(id=job.id, status=job.status, finish_reason=reason)
     return _show(job)
 
 
 @routes.delete("/<job_id>")
-def delete(job_id: str) -> Response:
+def delete(job_id: str) -> NoContent:
+    """Cancel a job and erase it."""
     services().store.delete(find_job(job_id).id)
-    return Response(status=204)
+    return "", 204
 
 
 @routes.get("")
-def list_jobs() -> Response:
+@takes(
+    status=text("One, or several joined by commas."),
+    search=text("An id, or words of its request, text or metadata."),
+    **paging(MAX_PAGE_SIZE),
+)
+def list_jobs() -> PageJson[JobJson]:
+    """List jobs, newest first; metadata.KEY=VALUE also filters."""
     query.refuse_others(("status", "limit", "after", "search"), prefix="metadata.")
     limit, after = query.integer("limit", 20, 1, MAX_PAGE_SIZE), request.args.get("after") or None
     if after and not JOB_ID.fullmatch(after):
         raise invalid("after", f"after must be a job's id, not {quoted(after)}.")
-    named = [name for text in request.args.getlist("status") for name in text.split(",") if name]
+    named = [name for each in request.args.getlist("status") for name in each.split(",") if name]
     wanted = {query.one_of("status", name, STATUSES) for name in named} or STATUSES
     filters = {k.partition(".")[2]: v for k, v in request.args.items() if k.startswith("metadata.")}
 
@@ -131,18 +171,18 @@ def list_jobs() -> Response:
     search = Search(store, request.args.get("search", ""))
     found = (job for job in map(store.get, search.among(ids)) if job and who.sees(job.owner))
     jobs = (job for job in found if job.status in wanted and matches(job.metadata))
-    page: JsonArray[Any] = JsonArray()
+    page: JsonArray[JobJson] = JsonArray()
     for job in islice(jobs, limit):
         after = job.id
         page.append(show_job(job))
         if page.spool.size > MAX_PAGE_BYTES:
             break
     next_after = after if any(jobs) else search.stopped_at
-    return jsonify(data=page, has_more=bool(next_after), next_after=next_after)
+    return {"data": page, "has_more": bool(next_after), "next_after": next_after}
 
 
-def _show(job: Job) -> Response:
-    return jsonify(show_job(job) | show_message(job, services().store))
+def _show(job: Job) -> JobJson:
+    return {**show_job(job), **show_message(job, services().store)}
 
 
 def _stream_format() -> str:
@@ -173,7 +213,7 @@ def _stream(
     hangup: Hangup,
     headers: dict[str, str],
     reader: MessageReader | None,
-) -> Response:
+) -> Stream:
     relay, who = services().relay, caller()
     shortcut = None if reader else shortcut_for(lambda _, tokens: show_update(tokens, form))
 

@@ -1,15 +1,21 @@
 """A job and its events as /v1/jobs shows them."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any, Literal, cast
 
+from typing_extensions import TypedDict
+
+from tokenspool.tasks.jobs import job as stored
 from tokenspool.tasks.jobs.events import End, Token
-from tokenspool.tasks.jobs.job import Job
+from tokenspool.tasks.jobs.job import Job, PastAttempt
+from tokenspool.tasks.jobs.spec import Priority
 from tokenspool.tasks.jobs.store import Store
+from tokenspool.tasks.jobs.timings import PromptProgress, Timings
 from tokenspool.tasks.jobs.view import is_turn
-from tokenspool.web.chat.message import MessageReader
+from tokenspool.web.chat.message import AssistantMessageJson, MessageReader
 from tokenspool.web.http.access.gate import job_url
+from tokenspool.web.http.openapi.declarations import fields_of
+from tokenspool.web.http.request.errors import ErrorJson
 from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.request.wire import wire_json, wire_text
 from tokenspool.web.http.services import services
@@ -22,20 +28,82 @@ Frame = Callable[[str, int | None, str], str]
 CONTENT_TYPES = {"sse": SSE, "ndjson": "application/x-ndjson", "text": "text/plain; charset=utf-8"}
 
 
-def show_job(job: Job) -> dict[str, Any]:
-    return show_outcome(job) | {
+FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+
+
+class JobUsageJson(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class WaitingReasonJson(TypedDict):
+    """Why no live worker can run a queued job."""
+
+    code: str
+    message: str
+
+
+class JobStateJson(TypedDict):
+    """All that a job's cancel token gets to see."""
+
+    id: str
+    status: stored.Status
+    finish_reason: FinishReason | None
+
+
+class MessageFields(TypedDict, total=False):
+    message: AssistantMessageJson | None
+    message_finish_reason: str | None
+
+
+class OutcomeJson(JobStateJson):
+    model: str
+    text: str
+    message: AssistantMessageJson | None
+    message_finish_reason: str | None
+    dropped_turns: int
+    usage: JobUsageJson
+    error: ErrorJson | None
+    attempts: int
+    attempt_history: list[Annotated[dict[str, Any], fields_of(PastAttempt, "Attempt")]]
+    worker: str | None
+    last_event_id: int
+    priority: Priority
+    metadata: dict[str, Any]
+    request: dict[str, Any]
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+    timings: Annotated[dict[str, Any], fields_of(Timings, "Timings")]
+
+
+class JobJson(OutcomeJson):
+    owner: str | None
+    expires_at: float | None
+    queue_position: int | None
+    waiting_reason: WaitingReasonJson | None
+    prompt_progress: Annotated[dict[str, Any], fields_of(PromptProgress, "PromptProgress")] | None
+    webhook: dict[str, Any] | None
+    stream_url: str
+    cancel_url: str
+
+
+def show_job(job: Job) -> JobJson:
+    return {
+        **show_outcome(job),
         "owner": services().keyring.name_of(job.owner),
         "expires_at": job.expires_at,
         "queue_position": job.queue_position,
-        "waiting_reason": job.waiting_reason,
-        "prompt_progress": job.prompt_progress and job.prompt_progress._asdict(),
+        "waiting_reason": cast("WaitingReasonJson | None", job.waiting_reason),
+        "prompt_progress": job.prompt_progress._asdict() if job.prompt_progress else None,
         "webhook": job.webhook,
         "stream_url": job_url(job, "stream"),
         "cancel_url": job_url(job, "cancel"),
     }
 
 
-def show_outcome(job: Job) -> dict[str, Any]:
+def show_outcome(job: Job) -> OutcomeJson:
     """Show the fields that still hold once the job is gone, as in a batch's results."""
     return {
         "id": job.id,
@@ -44,8 +112,8 @@ def show_outcome(job: Job) -> dict[str, Any]:
         "text": job.text,
         "message": None,
         "message_finish_reason": None,
-        "dropped_turns": job.view.get("dropped_turns", 0),
-        "finish_reason": job.finish_reason,
+        "dropped_turns": cast(int, job.view.get("dropped_turns", 0)),
+        "finish_reason": cast("FinishReason | None", job.finish_reason),
         "usage": {
             "prompt_tokens": job.prompt_tokens,
             "completion_tokens": job.completion_tokens,
@@ -53,7 +121,7 @@ def show_outcome(job: Job) -> dict[str, Any]:
         },
         "error": show_error(job.error),
         "attempts": job.attempts,
-        "attempt_history": [asdict(attempt) for attempt in job.history],
+        "attempt_history": [vars(attempt) for attempt in job.history],
         "worker": job.worker,
         "last_event_id": job.last_event_id,
         "priority": job.priority,
@@ -66,7 +134,7 @@ def show_outcome(job: Job) -> dict[str, Any]:
     }
 
 
-def show_message(job: Job, store: Store) -> dict[str, Any]:
+def show_message(job: Job, store: Store) -> MessageFields:
     """Show a chat's answer taken apart, once its job has ended, or return no fields."""
     if job.is_open or not is_turn(job.view):
         return {}
@@ -78,8 +146,8 @@ def show_message(job: Job, store: Store) -> dict[str, Any]:
     return {"message": message, "message_finish_reason": reason}
 
 
-def show_error(error: dict[str, str] | None) -> dict[str, Any] | None:
-    return {"type": "job_error", "param": None, **error} if error else None
+def show_error(error: dict[str, str] | None) -> ErrorJson | None:
+    return cast(ErrorJson, {"type": "job_error", "param": None, **error}) if error else None
 
 
 def show_stream(

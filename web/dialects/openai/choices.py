@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
+from typing_extensions import TypedDict
+
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.job import Job
 from tokenspool.tasks.jobs.store import Store
@@ -22,6 +24,31 @@ DONE = "data: [DONE]\n\n"
 TOKENS_PER_PAGE = 128
 
 V = TypeVar("V", bound=ChoiceView)
+# A whole answer's `object`, and one of its choices.
+Name = TypeVar("Name", bound=str)
+Shown = TypeVar("Shown")
+
+
+class UsageJson(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class Envelope(TypedDict, Generic[Name]):
+    id: str
+    object: Name
+    created: int
+    model: str
+
+
+class Whole(Envelope[Name], Generic[Name, Shown]):
+    """A subclass names `object` and `choices` again, since pydantic fills in no base's types."""
+
+    choices: JsonArray[Shown]
+    usage: UsageJson
 
 
 class Log:
@@ -43,11 +70,11 @@ class Log:
         raise no_such_job(self._job.id)
 
 
-class Choice(ABC, Generic[V]):
+class Choice(ABC, Generic[V, Name, Shown]):
     """One job's log as a choice. It is used once: for `whole`, or for a stream."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    whole_object: Name
     chunk_object: ClassVar[str]
 
     def __init__(self, index: int, job_id: str, view: V, store: Store):
@@ -96,23 +123,28 @@ class Choice(ABC, Generic[V]):
     def last_chunks(self, end: End) -> str: ...
 
     @abstractmethod
-    def whole(self, log: Log) -> dict[str, Any]:
+    def whole(self, log: Log) -> Shown:
         """Show the choice. It reads all of `log`, and keeps what is long in JsonArrays."""
 
 
-def show_whole(kind: type[Choice[Any]], jobs: Sequence[Job], store: Store) -> dict[str, Any]:
+def show_whole(
+    kind: type[Choice[Any, Name, Shown]], jobs: Sequence[Job], store: Store
+) -> Whole[Name, Shown]:
     choices = [kind(index, job.id, job.view, store) for index, job in enumerate(jobs)]
-    shown: JsonArray[Any] = JsonArray()
+    shown: JsonArray[Shown] = JsonArray()
     counts = []
     for job, choice in zip(jobs, choices, strict=True):
         log = Log(job, store)
-        shown.append({"index": choice.index, **choice.whole(log)})
+        shown.append(choice.whole(log))
         counts.append(choice.counted(log.end.usage))
-    return _envelope(choices[0], kind.whole_object) | {"choices": shown, "usage": _usage(counts)}
+    envelope = _envelope(choices[0], choices[0].whole_object)
+    return {**envelope, "choices": shown, "usage": _usage(counts)}
 
 
 def show_stream(
-    choices: Sequence[Choice[Any]], updates: Iterable[tuple[int, Update]], with_usage: bool
+    choices: Sequence[Choice[Any, Any, Any]],
+    updates: Iterable[tuple[int, Update]],
+    with_usage: bool,
 ) -> Generator[str, None, None]:
     head = f"data: {wire_json(_envelope(choices[0], choices[0].chunk_object))[:-1]}"
     for choice in choices:
@@ -140,7 +172,7 @@ def show_stream(
     yield usage + DONE if with_usage else DONE
 
 
-def _envelope(first: Choice[Any], name: str) -> dict[str, Any]:
+def _envelope(first: Choice[Any, Any, Any], name: Name) -> Envelope[Name]:
     return {
         "id": public_id(first.id_prefix, first.job_id),
         "object": name,
@@ -149,7 +181,7 @@ def _envelope(first: Choice[Any], name: str) -> dict[str, Any]:
     }
 
 
-def _usage(counts: list[dict[str, int]]) -> dict[str, Any]:
+def _usage(counts: list[dict[str, int]]) -> UsageJson:
     total = {name: sum(each[name] for each in counts) for name in counts[0]}
     return {
         "prompt_tokens": total["prompt_tokens"],

@@ -3,13 +3,25 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from tokenspool.tasks.jobs.events import Token, TokenLogprob
 
 
-def listed(tokens: Iterable[Token]) -> list[dict[str, Any]]:
+class ChanceJson(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class LogprobJson(ChanceJson):
+    top_logprobs: list[ChanceJson]
+
+
+def listed(tokens: Iterable[Token]) -> list[LogprobJson]:
     """Show log probabilities as chat completions and responses do."""
     return [
-        _entry(token.logprobs[0]) | {"top_logprobs": [_entry(each) for each in token.logprobs[1:]]}
+        {**_entry(token.logprobs[0]), "top_logprobs": [_entry(each) for each in token.logprobs[1:]]}
         for token in tokens
         if token.logprobs
     ]
@@ -33,7 +45,7 @@ def token_name(content: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
 
 
-def _entry(entry: TokenLogprob) -> dict[str, Any]:
+def _entry(entry: TokenLogprob) -> ChanceJson:
     name = token_name(entry.content)
     return {"token": name, "logprob": entry.logprob, "bytes": list(entry.content)}
 

@@ -1,10 +1,16 @@
 """The /v1/models routes: OpenAI's, and those by which an admin manages the models."""
 
-from flask import Blueprint, Response, jsonify
+from typing import Literal
+
+from flask import Blueprint
 from pydantic import ConfigDict, Field
+from typing_extensions import TypedDict
 from werkzeug.routing import PathConverter
 
+from tokenspool.tasks.models.catalog import ModelJson
+from tokenspool.tasks.models.registry import RemovedModelJson
 from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.openapi.declarations import takes
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.request.fields import Strict, Text
@@ -33,21 +39,31 @@ class DefaultModelRequest(Strict):
     model: Text | None = Field(None, description="Null undoes the choice.")
 
 
-def list_models() -> Response:
-    return jsonify(object="list", data=services().registry.catalog().describe_all())
+class ModelsJson(TypedDict):
+    object: Literal["list"]
+    data: list[ModelJson]
 
 
-def get(name: str) -> Response:
+def list_models() -> ModelsJson:
+    """List the models."""
+    return {"object": "list", "data": services().registry.catalog().describe_all()}
+
+
+def get(name: str) -> ModelJson:
+    """Read a model."""
     catalog = services().registry.catalog()
-    return jsonify(catalog.describe(catalog.find(name)))
+    return catalog.describe(catalog.find(name))
 
 
-def remove(name: str) -> Response:
+def remove(name: str) -> RemovedModelJson:
+    """Remove a model that has no worker, and fail its waiting jobs; for admins."""
     _require_admin()
-    return jsonify(services().registry.remove(name).describe())
+    return services().registry.remove(name).describe()
 
 
-def choose_default() -> Response:
+@takes(DefaultModelRequest)
+def choose_default() -> ModelsJson:
+    """Choose the model of the requests that name none; for admins."""
     _require_admin()
     services().registry.choose_default(validate(DefaultModelRequest, read_body()).model)
     return list_models()

@@ -3,12 +3,14 @@
 from typing import Annotated
 
 import gevent
-from flask import Blueprint, Response, jsonify
+from flask import Blueprint
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from tokenspool.web.chat.request import ChatFields, ChatMessage
 from tokenspool.web.dialects.openai.fields import unsupported
 from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.openapi.declarations import takes
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.request.fields import MAX_MESSAGES, WHOLE, Strict
@@ -35,8 +37,21 @@ class DetokenizeRequest(Strict):
     tokens: Annotated[list[Annotated[int, Field(ge=0), WHOLE]], Field(max_length=MAX_DETOKENIZED)]
 
 
+class TokenizedJson(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizedJson(TypedDict):
+    prompt: str
+
+
 @routes.post("/tokenize")
-def tokenize() -> Response:
+@takes(TokenizeRequest)
+def tokenize() -> TokenizedJson:
+    """Turn a prompt or a chat into token ids."""
     body = read_body()
     asked = validate(TokenizeRequest, body)
     if (asked.prompt is None) == (asked.messages is None):
@@ -55,16 +70,18 @@ def tokenize() -> Response:
     if asked.return_token_strs:
         known = {token: model.tokenizer.id_to_token(token) for token in set(tokens)}
         names = [known[token] for token in tokens]
-    return jsonify(
+    return TokenizedJson(
         count=len(tokens), max_model_len=model.context_length, tokens=tokens, token_strs=names
     )
 
 
 @routes.post("/detokenize")
-def detokenize() -> Response:
+@takes(DetokenizeRequest)
+def detokenize() -> DetokenizedJson:
+    """Turn token ids into text."""
     asked = validate(DetokenizeRequest, read_body())
     model = services().models.choose_any(asked.model)
     check_vocabulary(model, asked.tokens, "tokens")
     # Only the batch form lets go of the interpreter's lock.
     decode = model.tokenizer.decode_batch
-    return jsonify(prompt=gevent.get_hub().threadpool.apply(decode, ([asked.tokens], False))[0])
+    return {"prompt": gevent.get_hub().threadpool.apply(decode, ([asked.tokens], False))[0]}

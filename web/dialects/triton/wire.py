@@ -1,7 +1,9 @@
 """A job as Triton's responses, and a model as its metadata."""
 
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.job import Job
@@ -21,10 +23,59 @@ INPUTS = {
 }
 
 
-def show_whole(asked: GenerateRequest, name: str, job: Job) -> dict[str, Any]:
+class Head(TypedDict):
+    id: NotRequired[str | None]
+    model_name: str
+    model_version: str
+
+
+class Facts(TypedDict, total=False):
+    finish_reason: str | None
+    num_input_tokens: int | None
+    num_output_tokens: int | None
+
+
+class GeneratedJson(Head, Facts):
+    text_output: str
+
+
+class TritonRefusalJson(TypedDict):
+    error: str
+
+
+class IndexEntryJson(TypedDict):
+    name: str
+    version: str
+    state: Literal["READY", "UNAVAILABLE"]
+
+
+class TensorJson(TypedDict):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadataJson(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorJson]
+    outputs: list[TensorJson]
+
+
+class ModelConfigJson(TypedDict):
+    name: str
+    backend: str
+    max_batch_size: int
+    model_transaction_policy: dict[str, bool]
+    input: list[dict[str, Any]]
+    output: list[dict[str, Any]]
+
+
+def show_whole(asked: GenerateRequest, name: str, job: Job) -> GeneratedJson:
     text = job.text if asked.exclude_input_in_output else asked.prompt + job.text
     facts = _facts(asked, job.finish_reason, job.prompt_tokens, job.completion_tokens)
-    return _head(asked, name) | {"text_output": text} | facts
+    return {**_head(asked, name), "text_output": text, **facts}
 
 
 def show_stream(
@@ -63,13 +114,16 @@ def show_stream(
                 yield frame(update.text, facts and f", {facts}")
 
 
-def show_entry(listing: Listing) -> dict[str, str]:
+def show_entry(listing: Listing) -> IndexEntryJson:
     """Show a model under the last part of its name, since a path has no room for a slash."""
-    state = "READY" if listing.workers else "UNAVAILABLE"
-    return {"name": short_name(listing.name), "version": VERSION, "state": state}
+    return {
+        "name": short_name(listing.name),
+        "version": VERSION,
+        "state": "READY" if listing.workers else "UNAVAILABLE",
+    }
 
 
-def show_model(name: str) -> dict[str, Any]:
+def show_model(name: str) -> ModelMetadataJson:
     return {
         "name": name,
         "versions": [VERSION],
@@ -79,7 +133,7 @@ def show_model(name: str) -> dict[str, Any]:
     }
 
 
-def show_config(name: str) -> dict[str, Any]:
+def show_config(name: str) -> ModelConfigJson:
     def tensor(tensor_name: str, datatype: str, size: int) -> dict[str, Any]:
         kind = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
         return {"name": tensor_name, "data_type": kind, "dims": [size]}
@@ -95,11 +149,11 @@ def show_config(name: str) -> dict[str, Any]:
     }
 
 
-def _head(asked: GenerateRequest, name: str) -> dict[str, Any]:
-    own = {} if asked.id is None else {"id": asked.id}
-    return own | {"model_name": name, "model_version": VERSION}
+def _head(asked: GenerateRequest, name: str) -> Head:
+    head = Head(model_name=name, model_version=VERSION)
+    return head if asked.id is None else {"id": asked.id, **head}
 
 
-def _facts(asked: GenerateRequest, reason: str | None, given: int, made: int) -> dict[str, Any]:
+def _facts(asked: GenerateRequest, reason: str | None, given: int, made: int) -> Facts:
     known = {"finish_reason": reason, "num_input_tokens": given, "num_output_tokens": made}
-    return {name: value for name, value in known.items() if getattr(asked, f"return_{name}")}
+    return cast(Facts, {k: v for k, v in known.items() if getattr(asked, f"return_{k}")})

@@ -1,43 +1,47 @@
-"""The OpenAPI document, from the application's routes and the types of their operations."""
+"""The OpenAPI document, from what the application's routes declare."""
 
 import re
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from flask import Flask
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from tokenspool import __version__
+from tokenspool.web.dialects.anthropic.wire import AnthropicRefusalJson
+from tokenspool.web.dialects.triton.wire import TritonRefusalJson
 from tokenspool.web.http.access.gate import is_public
-from tokenspool.web.http.openapi.anthropic_answers import AnthropicRefusal
-from tokenspool.web.http.openapi.job_answers import Refusal
-from tokenspool.web.http.openapi.operations import OPERATIONS, Operation
-from tokenspool.web.http.openapi.triton_answers import TritonRefusal
+from tokenspool.web.http.openapi.declarations import inputs_of
+from tokenspool.web.http.request.deferred import Deferred
+from tokenspool.web.http.request.errors import RefusalJson
+from tokenspool.web.submit.streams import Stream
 
 JSON = "application/json"
-VERSIONED = "/versions/{version}"
 REFUSALS = {
     "4XX": "Refused, or the call's job did not complete. A 429 has Retry-After.",
     "503": "Redis is away or full, or no model is loaded. It has Retry-After.",
 }
-OWN_REFUSALS = {"/v2": TritonRefusal, "/v1/messages": AnthropicRefusal}
+OWN_REFUSALS = {"/v2": TritonRefusalJson, "/v1/messages": AnthropicRefusalJson}
 # An empty value is as good as an absent one.
 IN_QUERY = {"in": "query", "allowEmptyValue": True}
-Schemas = dict[Any, dict[str, Any]]
+TEXT = {"type": "string"}
 
 
 def describe(app: Flask) -> dict[str, Any]:
-    schemas, components = _schemas()
     paths: dict[str, dict[str, Any]] = {}
+    schemas = Schemas()
     for rule in app.url_map.iter_rules():
         path = re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)
-        for method in sorted(rule.methods or ()):
-            if not (operation := OPERATIONS.get(f"{method} {path.replace(VERSIONED, '')}")):
-                continue
-            name = rule.endpoint.replace(".", "_") + ("_at_version" if VERSIONED in path else "")
-            shown = {"operationId": name, "tags": [rule.endpoint.partition(".")[0]]}
-            shown |= {"security": []} if is_public(app.view_functions[rule.endpoint]) else {}
-            paths.setdefault(path, {})[method.lower()] = shown | _show(operation, path, schemas)
+        [method] = (rule.methods or set()) - {"HEAD", "OPTIONS"}
+        name = rule.endpoint.replace(".", "_") + ("_at_version" if "{version}" in path else "")
+        paths.setdefault(path, {})[method.lower()] = {
+            "operationId": name,
+            "tags": [rule.endpoint.partition(".")[0]],
+            **_operation(app.view_functions[rule.endpoint], path, schemas),
+        }
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenspool", "version": __version__},
@@ -49,47 +53,84 @@ def describe(app: Flask) -> dict[str, Any]:
                 "key": {"type": "http", "scheme": "bearer"},
                 "anthropic_key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
             },
-            "schemas": components,
+            "schemas": schemas.fill(),
         },
     }
 
 
-def _schemas() -> tuple[Schemas, dict[str, Any]]:
-    """Return each type's schema, and the named schemas that they refer to."""
-    kinds: list[Any] = [Refusal, *OWN_REFUSALS.values()]
-    for each in OPERATIONS.values():
-        kinds += [each.body, *each.query.values()]
-        kinds += [body for bodies in each.answers.values() for body in bodies]
-    found, named = TypeAdapter.json_schemas(
-        [(k, "validation", TypeAdapter(k)) for k in dict.fromkeys(kinds) if not isinstance(k, str)],
-        ref_template="#/components/schemas/{model}",
-    )
-    return {kind: schema for (kind, _), schema in found.items()}, named["$defs"]
+class Schemas:
+    """Makes the schemas of many types in one pass, so that they share their named parts."""
+
+    def __init__(self) -> None:
+        self._wanted: dict[Any, dict[str, Any]] = {}
+
+    def of(self, kind: Any) -> dict[str, Any]:
+        """Return a type's schema, which is empty until `fill`."""
+        return self._wanted.setdefault(kind, {})
+
+    def fill(self) -> dict[str, Any]:
+        """Fill in every schema, and return the named ones that they refer to."""
+        found, named = TypeAdapter.json_schemas(
+            [(kind, "validation", TypeAdapter(kind)) for kind in self._wanted],
+            ref_template="#/components/schemas/{model}",
+            schema_generator=WithoutJsonSuffix,
+        )
+        for (kind, _), schema in found.items():
+            self._wanted[kind] |= schema
+        return {name: schema | {"title": name} for name, schema in named["$defs"].items()}
 
 
-def _show(operation: Operation, path: str, schemas: Schemas) -> dict[str, Any]:
+class WithoutJsonSuffix(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(re.sub(r"Json\b", "", name))
+
+
+def _operation(view: Callable[..., Any], path: str, schemas: Schemas) -> dict[str, Any]:
     def content(*bodies: Any) -> dict[str, Any]:
-        pairs = [(b, {}) if isinstance(b, str) else (JSON, {"schema": schemas[b]}) for b in bodies]
-        return {"content": dict(pairs)} if pairs else {}
+        found: dict[str, Any] = {each: {} for each in bodies if isinstance(each, str)}
+        if kinds := tuple(each for each in bodies if not isinstance(each, str)):
+            found = {JSON: {"schema": schemas.of(Union[kinds])}} | found  # noqa: UP007
+        return {"content": found} if found else {}
 
-    text = {"type": "string"}
+    body, headers, query = inputs_of(view)
     parameters = [
         *(
-            {"name": n, "in": "path", "required": True, "schema": text}
-            for n in re.findall(r"{(\w+)}", path)
+            {"name": name, "in": "path", "required": True, "schema": TEXT}
+            for name in re.findall(r"{(\w+)}", path)
         ),
-        *({"name": n, **IN_QUERY, "schema": schemas[k]} for n, k in operation.query.items()),
-        *({"name": n, "in": "header", "schema": text} for n in operation.headers),
+        *({"name": name, **IN_QUERY, "schema": schemas.of(kind)} for name, kind in query.items()),
+        *({"name": name, "in": "header", "schema": TEXT} for name in headers),
     ]
-    refusal = content(next((v for k, v in OWN_REFUSALS.items() if path.startswith(k)), Refusal))
+    refusal = content(next((v for k, v in OWN_REFUSALS.items() if path.startswith(k)), RefusalJson))
     responses = {
         str(status): {"description": HTTPStatus(status).phrase, **content(*bodies)}
-        for status, bodies in operation.answers.items()
+        for status, bodies in _answers(view).items()
     } | {status: {"description": why, **refusal} for status, why in REFUSALS.items()}
-    shown = {"summary": operation.summary, "parameters": parameters, "responses": responses}
-    if operation.body:
-        shown["requestBody"] = {"required": True, **content(operation.body)}
-    if operation.form:
-        form = {"multipart/form-data": {"schema": operation.form}}
+    shown: dict[str, Any] = {"security": []} if is_public(view) else {}
+    summary = (view.__doc__ or "").partition("\n")[0].removesuffix(".")
+    shown |= {"summary": summary, "parameters": parameters, "responses": responses}
+    if isinstance(body, dict):
+        form = {"multipart/form-data": {"schema": body}}
         shown["requestBody"] = {"required": True, "content": form}
+    elif body:
+        shown["requestBody"] = {"required": True, **content(body)}
     return shown
+
+
+def _answers(view: Callable[..., Any]) -> dict[int, list[Any]]:
+    """Read a view's return type as each status's bodies: a type for JSON, else a content type."""
+    returned = get_type_hints(view, include_extras=True)["return"]
+    answers: dict[int, list[Any]] = {}
+    for kind in get_args(returned) if get_origin(returned) in (Union, UnionType) else [returned]:
+        status = 200
+        if get_origin(kind) is tuple:
+            kind, second, *_ = get_args(kind)
+            status = get_args(second)[0] if get_origin(second) is Literal else status
+        bodies = answers.setdefault(status, [])
+        if get_origin(kind) is Annotated:
+            bodies += [each.partition(";")[0] for each in kind.__metadata__]
+        elif get_origin(kind) is Deferred:
+            bodies += get_args(kind)
+        elif status != HTTPStatus.NO_CONTENT:
+            bodies.append("text/event-stream" if kind is Stream else kind)
+    return answers

@@ -1,6 +1,8 @@
 """The /openapi.json route."""
 
-from flask import Blueprint, Response, current_app, jsonify
+from typing import Any
+
+from flask import Blueprint, current_app
 
 from tokenspool.web.http.access.gate import public
 from tokenspool.web.http.openapi.document import describe
@@ -10,7 +12,8 @@ routes = Blueprint("openapi", __name__)
 
 @routes.get("/openapi.json")
 @public
-def document() -> Response:
+def document() -> dict[str, Any]:
+    """This document."""
     if "openapi" not in current_app.extensions:
         current_app.extensions["openapi"] = describe(current_app)
-    return jsonify(current_app.extensions["openapi"])
+    return dict(current_app.extensions["openapi"])

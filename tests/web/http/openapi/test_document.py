@@ -21,7 +21,6 @@ from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.start import connect
 from tokenspool.web.app import create_app
-from tokenspool.web.http.openapi.operations import OPERATIONS
 
 EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "4"))
 CHECKS = [
@@ -82,7 +81,7 @@ def test_the_document_is_valid_and_has_every_route_and_no_other(document):
         for method in rule.methods - {"HEAD", "OPTIONS"}
     }
     assert {each.label for each in operations(document)} == routes
-    assert OPERATIONS.keys() <= routes
+    assert all(each.definition.raw["summary"] for each in operations(document))
 
 
 def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, document):

@@ -1,19 +1,40 @@
 """A job's log as a choice of a chat completion."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import ChatView
-from tokenspool.web.chat.message import MessageReader
-from tokenspool.web.dialects.openai.choices import Choice, Log
-from tokenspool.web.dialects.openai.logprobs import listed
+from tokenspool.web.chat.message import AssistantMessageJson, MessageReader
+from tokenspool.web.dialects.openai.choices import Choice, Log, Whole
+from tokenspool.web.dialects.openai.logprobs import LogprobJson, listed
 from tokenspool.web.http.request.answers import JsonArray
 from tokenspool.web.http.request.wire import wire_text
 
+FinishReason = Literal["stop", "length", "tool_calls"]
 
-class ChatChoice(Choice[ChatView]):
+
+class ChatLogprobsJson(TypedDict):
+    content: JsonArray[LogprobJson] | list[LogprobJson]
+    refusal: None
+
+
+class ChatChoiceJson(TypedDict):
+    index: int
+    message: AssistantMessageJson
+    logprobs: ChatLogprobsJson | None
+    finish_reason: FinishReason
+
+
+class ChatCompletionJson(Whole[Literal["chat.completion"], ChatChoiceJson]):
+    object: Literal["chat.completion"]
+    choices: JsonArray[ChatChoiceJson]
+
+
+class ChatChoice(Choice[ChatView, Literal["chat.completion"], ChatChoiceJson]):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -44,8 +65,8 @@ class ChatChoice(Choice[ChatView]):
         held = self.chunk(delta=delta) if delta else ""
         return held + self.chunk(delta={}, finish_reason=self._reason(end))
 
-    def whole(self, log: Log) -> dict[str, Any]:
-        logprobs: JsonArray[Any] = JsonArray()
+    def whole(self, log: Log) -> ChatChoiceJson:
+        logprobs: JsonArray[LogprobJson] = JsonArray()
 
         def events() -> Iterator[Token | End]:
             for tokens in log.pages():
@@ -54,6 +75,7 @@ class ChatChoice(Choice[ChatView]):
             yield log.end
 
         return {
+            "index": self.index,
             "message": self._reader.whole(events()) | {"refusal": None},
             "logprobs": self._logprobs(logprobs),
             "finish_reason": self._reason(log.end),
@@ -63,8 +85,10 @@ class ChatChoice(Choice[ChatView]):
     def reasoning_tokens(self) -> int:
         return self._reader.parser.reasoning_tokens
 
-    def _logprobs(self, content: list[Any] | JsonArray[Any]) -> dict[str, Any] | None:
+    def _logprobs(
+        self, content: JsonArray[LogprobJson] | list[LogprobJson]
+    ) -> ChatLogprobsJson | None:
         return {"content": content, "refusal": None} if self.view["logprobs"] else None
 
-    def _reason(self, end: End) -> str:
-        return self._reader.parser.finish_reason(end.finish_reason)
+    def _reason(self, end: End) -> FinishReason:
+        return cast(FinishReason, self._reader.parser.finish_reason(end.finish_reason))

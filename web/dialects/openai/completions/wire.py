@@ -3,22 +3,48 @@
 import codecs
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import CompletionView
 from tokenspool.tasks.pacing import paced
-from tokenspool.web.dialects.openai.choices import TOKENS_PER_PAGE, Choice, Log
+from tokenspool.web.dialects.openai.choices import TOKENS_PER_PAGE, Choice, Log, Whole
 from tokenspool.web.dialects.openai.logprobs import columns, token_name
 from tokenspool.web.http.request.answers import JsonArray
 from tokenspool.web.http.request.wire import wire_text
 from tokenspool.web.submit.foreground import retry_through_outage
 
+FinishReason = Literal["stop", "length"]
 
-class TextChoice(Choice[CompletionView]):
+
+class TextLogprobsJson(TypedDict):
+    """With echo, the first token has no probability."""
+
+    tokens: JsonArray[str]
+    token_logprobs: JsonArray[float | None]
+    top_logprobs: JsonArray[dict[str, float] | None]
+    text_offset: JsonArray[int]
+
+
+class TextChoiceJson(TypedDict):
+    index: int
+    text: str
+    finish_reason: FinishReason
+    logprobs: TextLogprobsJson | None
+
+
+class CompletionJson(Whole[Literal["text_completion"], TextChoiceJson]):
+    object: Literal["text_completion"]
+    choices: JsonArray[TextChoiceJson]
+
+
+class TextChoice(Choice[CompletionView, Literal["text_completion"], TextChoiceJson]):
     id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
+    whole_object = "text_completion"
+    chunk_object = whole_object
 
     def __init__(self, index: int, job_id: str, view: CompletionView, store: Store):
         super().__init__(index, job_id, view, store)
@@ -42,24 +68,31 @@ class TextChoice(Choice[CompletionView]):
         return "".join([self._before + wire_text(t.text) + self._after for t in tokens])
 
     def last_chunks(self, end: End) -> str:
-        return self.chunk(**self._ending(end))
+        text, reason = self._ending(end)
+        return self.chunk(text=text, finish_reason=reason)
 
-    def whole(self, log: Log) -> dict[str, Any]:
+    def whole(self, log: Log) -> TextChoiceJson:
         texts, table = [self.view.get("echo", "")], self._echo_table()
         for tokens in log.pages():
             if not self._only_echo:
                 texts.append((part := self._part(tokens))["text"])
                 for name, column in (table or {}).items():
                     column.extend(part["logprobs"][name])
-        ending = self._ending(log.end)
-        return ending | {"text": "".join([*texts, ending["text"]]), "logprobs": table}
+        held, reason = self._ending(log.end)
+        return {
+            "index": self.index,
+            "text": "".join([*texts, held]),
+            "finish_reason": reason,
+            "logprobs": cast("TextLogprobsJson | None", table),
+        }
 
     def counted(self, usage: dict[str, int]) -> dict[str, int]:
         return super().counted(usage | {"completion_tokens": 0} if self._only_echo else usage)
 
-    def _ending(self, end: End) -> dict[str, Any]:
-        text, reason = ("", "length") if self._only_echo else (end.text, end.finish_reason)
-        return {"text": text, "finish_reason": reason}
+    def _ending(self, end: End) -> tuple[str, FinishReason]:
+        if self._only_echo:
+            return "", "length"
+        return end.text, cast(FinishReason, end.finish_reason)
 
     def _part(self, tokens: list[Token]) -> dict[str, Any]:
         text = "".join(token.text for token in tokens)

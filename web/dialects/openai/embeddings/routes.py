@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, request
 
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.web.dialects.openai.embeddings.request import prepare
-from tokenspool.web.dialects.openai.embeddings.wire import show_embeddings
+from tokenspool.web.dialects.openai.embeddings.request import EmbeddingRequest, prepare
+from tokenspool.web.dialects.openai.embeddings.wire import EmbeddingsJson, show_embeddings
 from tokenspool.web.http.access.callers import caller, find_job
+from tokenspool.web.http.openapi.declarations import IDEMPOTENT, Accepted, seconds, takes
 from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call
 from tokenspool.web.submit.intake import accept
-from tokenspool.web.submit.waiting import await_job
+from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
 
 routes = Blueprint("embeddings", __name__, url_prefix="/v1/embeddings")
 
@@ -21,7 +23,9 @@ ANSWERED_SECONDS = 300
 
 
 @routes.post("")
-def create() -> Response:
+@takes(EmbeddingRequest, IDEMPOTENT)
+def create() -> Deferred[EmbeddingsJson] | Accepted[EmbeddingsJson]:
+    """Embed texts; with background, only submit them."""
     body, shared = read_body(), services()
     queue, [job] = prepare(body, shared, caller())
     if not body.get("background"):
@@ -35,12 +39,11 @@ def create() -> Response:
     except RedisAwayError:
         # It was stored, so it is accepted, whatever has happened since.
         shown = show_embeddings(job.as_submitted(job_id, body.get("model") or ""), shared.store)
-    response = jsonify(shown)
-    response.status_code = 202
-    response.headers.update({"Location": f"/v1/embeddings/{job_id}", "X-Job-Id": job_id})
-    return response
+    return shown, 202, {"Location": f"/v1/embeddings/{job_id}", "X-Job-Id": job_id}
 
 
 @routes.get("/<embedding_id>")
-def retrieve(embedding_id: str) -> Response:
-    return jsonify(show_embeddings(await_job(embedding_id), services().store))
+@takes(wait=seconds(MAX_WAIT_SECONDS))
+def retrieve(embedding_id: str) -> EmbeddingsJson:
+    """Read an embedding job and its vectors, or wait so many seconds for its end."""
+    return show_embeddings(await_job(embedding_id), services().store)

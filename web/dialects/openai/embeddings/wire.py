@@ -4,9 +4,11 @@ import base64
 import math
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
-from tokenspool.tasks.jobs.job import Job
+from typing_extensions import TypedDict
+
+from tokenspool.tasks.jobs.job import Job, Status
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import EmbeddingView, is_embedding
 from tokenspool.web.http.access.callers import no_such_job
@@ -15,11 +17,41 @@ from tokenspool.web.http.request.answers import JsonArray
 NUMBERS_PER_READ = 2**15
 
 
-def show_embeddings(job: Job, store: Store) -> dict[str, Any]:
-    """Show a job in any state. Only one that has completed has its `data`."""
+class EmbeddingJson(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddedInputsJson(TypedDict):
+    total: int
+    embedded: int
+    truncated: int
+
+
+class EmbeddingUsageJson(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsJson(TypedDict):
+    """`data` is empty until the job has completed."""
+
+    object: Literal["list"]
+    id: str
+    status: Status
+    error: dict[str, str] | None
+    model: str
+    inputs: EmbeddedInputsJson
+    usage: EmbeddingUsageJson
+    data: JsonArray[EmbeddingJson]
+
+
+def show_embeddings(job: Job, store: Store) -> EmbeddingsJson:
     if not is_embedding(view := job.view):
         raise no_such_job(job.id)
-    data, total = JsonArray[Any](), len(view["places"])
+    data: JsonArray[EmbeddingJson] = JsonArray()
+    total = len(view["places"])
     if job.status == "completed":
         for item in _items(job.id, view, store):
             data.append(item)  # One at a time, since a vector may have thousands of numbers.
@@ -36,7 +68,7 @@ def show_embeddings(job: Job, store: Store) -> dict[str, Any]:
     }
 
 
-def _items(job_id: str, view: EmbeddingView, store: Store) -> Iterator[dict[str, Any]]:
+def _items(job_id: str, view: EmbeddingView, store: Store) -> Iterator[EmbeddingJson]:
     places, count = view["places"], max(1, NUMBERS_PER_READ // view["stored_dimensions"])
     for start in range(0, len(places), count):
         if not (stored := store.vectors.read(job_id, places[start : start + count])):

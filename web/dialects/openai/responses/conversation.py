@@ -1,7 +1,7 @@
 """The items that a request takes from stored responses: by following one, or by reference."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tokenspool.tasks.jobs.job import Job, Link
 from tokenspool.tasks.jobs.store import Store
@@ -75,7 +75,7 @@ class Recall:
     def _output(self, job: Job, param: str) -> Items:
         if job.is_open:
             raise invalid(param, "The previous response has not ended. Wait for it.")
-        output: Items = show_stored(job, self._store)["output"]
+        output = cast(Items, show_stored(job, self._store)["output"])
         for item in output:
             for part in item["content"] if item["type"] == "message" else ():
                 part["logprobs"] = []

@@ -14,7 +14,7 @@ def restate_event(event: dict[str, Any]) -> dict[str, Any]:
     return event | own | {"type": event["type"].replace(".reasoning_text.", ".reasoning.")}
 
 
-def restate(response: dict[str, Any]) -> dict[str, Any]:
+def restate(response: Any) -> Any:
     form, reasoning = response["text"]["format"], response["reasoning"]
     # The specification's type has no room for the schema itself.
     form = form | {"schema": None} if "schema" in form else form

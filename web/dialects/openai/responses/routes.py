@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, Literal, cast
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint, request
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.job import Job, NewJob
@@ -13,25 +14,50 @@ from tokenspool.web.dialects.openai.responses import open_responses
 from tokenspool.web.dialects.openai.responses.conversation import Recall
 from tokenspool.web.dialects.openai.responses.request import ResponseRequest, prepare
 from tokenspool.web.dialects.openai.responses.stored import find_response, show_stored
-from tokenspool.web.dialects.openai.responses.wire import Replay, show_stream
+from tokenspool.web.dialects.openai.responses.wire import (
+    Replay,
+    ResponseItemJson,
+    ResponseJson,
+    show_stream,
+)
 from tokenspool.web.http.access.callers import caller, find_job
+from tokenspool.web.http.openapi.declarations import (
+    IDEMPOTENT,
+    ORDER,
+    DeletedJson,
+    Headers,
+    PageJson,
+    integer,
+    paging,
+    takes,
+)
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import MAX_TOKENS
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call, Updates, with_few_statuses
 from tokenspool.web.submit.intake import accept
-from tokenspool.web.submit.streams import SSE, admit_reader, chunked
+from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked
 
 routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
 
 MAX_PAGE_SIZE = 100
 
+Answer = tuple[ResponseJson, Headers]
+
+
+class InputTokensJson(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
 
 @routes.post("")
-def create() -> Response:
+@takes(ResponseRequest, IDEMPOTENT)
+def create() -> Deferred[ResponseJson] | Answer | Stream:
+    """Create a response."""
     body, shared = read_body(), services()
     queue, [job] = prepare(body, shared, caller())
     if body.get("background"):
@@ -43,15 +69,19 @@ def create() -> Response:
 
 
 @routes.post("/input_tokens")
-def input_tokens() -> Response:
+@takes(ResponseRequest)
+def input_tokens() -> InputTokensJson:
+    """Count the tokens of a response's prompt."""
     asked, shared = ResponseRequest.read(read_body()), services()
     model = shared.models.choose(asked.model)
     plan = asked.plan(model, caller().owner, asked.recall(shared.store, caller()).items)
-    return jsonify(object="response.input_tokens", input_tokens=len(plan.turn.prompt))
+    return {"object": "response.input_tokens", "input_tokens": len(plan.turn.prompt)}
 
 
 @routes.get("/<response_id>")
-def retrieve(response_id: str) -> Response:
+@takes(stream=bool, starting_after=integer(-1, MAX_TOKENS, "The last sequence_number read."))
+def retrieve(response_id: str) -> Answer | Stream:
+    """Read a response, or resume its stream."""
     stream = query.flag("stream")
     after = query.integer("starting_after", -1, -1, MAX_TOKENS)
     job = _find(response_id)
@@ -61,19 +91,23 @@ def retrieve(response_id: str) -> Response:
 
 
 @routes.post("/<response_id>/cancel")
-def cancel(response_id: str) -> Response:
+def cancel(response_id: str) -> Answer:
+    """Cancel a response."""
     services().store.cancel(_find(response_id).id)
     return _show(_find(response_id))
 
 
 @routes.delete("/<response_id>")
-def delete(response_id: str) -> Response:
+def delete(response_id: str) -> DeletedJson:
+    """Cancel a response and erase it."""
     services().store.delete(_find(response_id).id)
-    return jsonify(id=response_id, object="response", deleted=True)
+    return {"id": response_id, "object": "response", "deleted": True}
 
 
 @routes.get("/<response_id>/input_items")
-def input_items(response_id: str) -> Response:
+@takes(order=ORDER, **paging(MAX_PAGE_SIZE))
+def input_items(response_id: str) -> PageJson[ResponseItemJson]:
+    """List a response's conversation."""
     order = query.choice("order", "desc", "asc")
     limit, job = query.integer("limit", 20, 1, MAX_PAGE_SIZE), _find(response_id)
     items = Recall(services().store, caller()).input_items(job)[:: 1 if order == "asc" else -1]
@@ -82,9 +116,9 @@ def input_items(response_id: str) -> Response:
         if after not in ids:
             raise invalid("after", f"after: the response has no input item {quoted(after)}.")
         items = items[ids.index(after) + 1 :]
-    page = items[:limit]
+    page = cast(list[ResponseItemJson], items[:limit])
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-    return jsonify(
+    return PageJson(
         object="list", data=page, first_id=first, last_id=last, has_more=len(items) > limit
     )
 
@@ -93,13 +127,11 @@ def _find(response_id: str) -> Job:
     return find_response(response_id, services().store, caller())
 
 
-def _show(job: Job) -> Response:
-    response = jsonify(_restated(show_stored(job, services().store)))
-    response.headers["X-Job-Id"] = job.id
-    return response
+def _show(job: Job) -> Answer:
+    return _restated(show_stored(job, services().store)), {"X-Job-Id": job.id}
 
 
-def _restated(response: dict[str, Any]) -> dict[str, Any]:
+def _restated(response: ResponseJson) -> ResponseJson:
     is_asked = open_responses.HEADER in request.headers
     return open_responses.restate(response) if is_asked else response
 
@@ -112,7 +144,7 @@ def _events_of(
     return lambda updates: show_stream(replay, updates, store, after, is_open_responses)
 
 
-def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Response:
+def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Answer | Stream:
     hangup = admit_reader() if body.get("stream") else None
     [job_id], is_repeat = accept(queue, [job], body)
     if hangup:
@@ -121,12 +153,10 @@ def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Response:
     with suppress(RedisAwayError):
         if is_repeat:
             return _show(find_job(job_id))
-    response = jsonify(_restated(Replay(job_id, job.view).response("queued")))
-    response.headers["X-Job-Id"] = job_id
-    return response
+    return _restated(Replay(job_id, job.view).response("queued")), {"X-Job-Id": job_id}
 
 
-def _stream(job_id: str, view: View, after: int, hangup: Hangup) -> Response:
+def _stream(job_id: str, view: View, after: int, hangup: Hangup) -> Stream:
     relay, who, show = services().relay, caller(), _events_of(job_id, view, after)
 
     def chunks() -> Generator[str, None, None]:

@@ -1,12 +1,12 @@
 """Finding a response, and showing it as it stands."""
 
-from typing import Any
+from typing import cast
 
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.job import JOB_ID, Job
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import is_response
-from tokenspool.web.dialects.openai.responses.wire import Replay
+from tokenspool.web.dialects.openai.responses.wire import Replay, ResponseJson
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import ApiError, quoted
 
@@ -25,13 +25,12 @@ def find_response(response_id: str, store: Store, caller: Caller, param: str | N
     return job
 
 
-def show_stored(job: Job, store: Store) -> dict[str, Any]:
+def show_stored(job: Job, store: Store) -> ResponseJson:
     replay = Replay(job.id, job.view)
     for event in store.answer_events(job):
         if isinstance(event, End):
-            return dict(
-                replay.end(event, job.finished_at or store.finished_at(job.id))[-1]["response"]
-            )
+            last = replay.end(event, job.finished_at or store.finished_at(job.id))[-1]
+            return cast(ResponseJson, last["response"])
         replay.token(event)
     if not job.is_open:
         raise no_such_response(replay.id)

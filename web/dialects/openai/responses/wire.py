@@ -6,7 +6,9 @@ for every reader, in every API process, before and after a takeover.
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.store import Store
@@ -16,7 +18,7 @@ from tokenspool.web.chat.message import call_id
 from tokenspool.web.chat.turn.parser import OutputParser, Piece
 from tokenspool.web.dialects.openai.choices import DONE, KEEP_ALIVE
 from tokenspool.web.dialects.openai.jobs import created
-from tokenspool.web.dialects.openai.logprobs import listed
+from tokenspool.web.dialects.openai.logprobs import LogprobJson, listed
 from tokenspool.web.dialects.openai.responses.items import item_id, output_text, reasoning_text
 from tokenspool.web.dialects.openai.responses.open_responses import restate_event
 from tokenspool.web.http.request.answers import JsonArray, in_chunks, json_pieces
@@ -34,6 +36,56 @@ CONTENT_OF = {
 }
 
 
+ResponseStatus = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+
+
+class ContentPartJson(TypedDict):
+    type: Literal["input_text", "output_text", "reasoning_text"]
+    text: str
+    logprobs: NotRequired[list[LogprobJson] | None]
+
+
+class ResponseItemJson(TypedDict):
+    id: str
+    type: Literal["message", "reasoning", "function_call", "function_call_output"]
+    status: Literal["in_progress", "completed", "incomplete"]
+    role: NotRequired[str | None]
+    content: NotRequired[list[ContentPartJson] | None]
+    call_id: NotRequired[str | None]
+    name: NotRequired[str | None]
+    arguments: NotRequired[str | None]
+    output: NotRequired[str | None]
+
+
+class ResponseUsageJson(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class RepeatedSettings(TypedDict):
+    background: bool
+    previous_response_id: str | None
+    metadata: dict[str, Any]
+
+
+class ResponseJson(RepeatedSettings):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    status: ResponseStatus
+    model: str
+    output: list[ResponseItemJson]
+    completed_at: int | None
+    error: dict[str, str] | None
+    incomplete_details: dict[str, str] | None
+    usage: ResponseUsageJson | None
+
+
 @dataclass
 class OutputItem:
     kind: str
@@ -42,7 +94,7 @@ class OutputItem:
     call: dict[str, str]
     status: str = "in_progress"
     texts: list[str] = field(default_factory=list)
-    logprobs: JsonArray[Any] | None = None
+    logprobs: JsonArray[LogprobJson] | None = None
 
     def part(self) -> dict[str, Any]:
         text = "".join(self.texts)
@@ -74,7 +126,7 @@ class OutputItem:
         part = [] if self.call else [self.event("content_part.added", part=self.part())]
         return [{"type": "response.output_item.added", **item}, *part]
 
-    def grow(self, text: str, logprobs: list[dict[str, Any]]) -> Event:
+    def grow(self, text: str, logprobs: list[LogprobJson]) -> Event:
         self.texts.append(text)
         if logprobs and self.kind == "message":
             self.logprobs = self.logprobs or JsonArray()
@@ -111,7 +163,7 @@ class Replay:
         self._unshown: list[Token] = []
 
     def start(self) -> list[Event]:
-        status = "queued" if self._is_background else "in_progress"
+        status: ResponseStatus = "queued" if self._is_background else "in_progress"
         return [{"type": "response.created", "response": self.response(status)}]
 
     def token(self, token: Token) -> list[Event]:
@@ -127,7 +179,8 @@ class Replay:
             events += self._items[-1].done(status)
         elif self._items:
             self._items[-1].status = "incomplete"
-        response = self.response(status) | {"usage": self._usage(end.usage)}
+        response = self.response(cast(ResponseStatus, status))
+        response["usage"] = self._usage(end.usage)
         if status == "completed" and finished_at:
             response["completed_at"] = int(finished_at)
         if status == "incomplete":
@@ -137,16 +190,19 @@ class Replay:
         name = "incomplete" if status == "cancelled" else status
         return [*events, {"type": f"response.{name}", "response": response}]
 
-    def response(self, status: str) -> dict[str, Any]:
+    def response(self, status: ResponseStatus) -> ResponseJson:
         return {
             "id": self.id,
             "object": "response",
             "created_at": created(self.job_id),
             "status": status,
             "model": self._model,
-            "output": [item.shown() for item in self._items],
-            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-            **load_large(self._shown),
+            "output": [cast(ResponseItemJson, item.shown()) for item in self._items],
+            "completed_at": None,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **cast(RepeatedSettings, load_large(self._shown)),
         }
 
     def _take(self, pieces: list[Piece]) -> list[Event]:
@@ -171,7 +227,7 @@ class Replay:
         self._items.append(OutputItem(kind, item_id(kind, self.job_id, f"o{index}"), index, call))
         return events + self._items[-1].added()
 
-    def _usage(self, usage: dict[str, int]) -> dict[str, Any]:
+    def _usage(self, usage: dict[str, int]) -> ResponseUsageJson:
         return {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": {
