@@ -27,7 +27,9 @@ def call(module: str, argument: Any) -> Any:
     """Run a module whose main program calls `serve`, and return its function's result."""
     command = [sys.executable, "-P", "-m", module]
     sent = json.dumps(argument).encode()
-    child = subprocess.run(command, input=sent, capture_output=True, check=False)
+    # It reads what users send, and has no use for the keys and addresses in the settings.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("TOKENSPOOL_")}
+    child = subprocess.run(command, input=sent, capture_output=True, check=False, env=env)
     if child.returncode > 0:
         raise RuntimeError(f"{module} failed: {child.stderr.decode(errors='replace')[-1000:]}")
     if child.returncode or not child.stdout:
@@ -35,11 +37,11 @@ def call(module: str, argument: Any) -> Any:
     return json.loads(child.stdout)
 
 
-def serve(function: Callable[[Any], Any]) -> None:
+def serve(function: Callable[[Any], Any], seconds: int = MAX_SECONDS) -> None:
     """Be the child: read the argument, and print the function's result."""
     limits = {
         resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_CPU: MAX_SECONDS,
+        resource.RLIMIT_CPU: seconds,
         resource.RLIMIT_DATA: MAX_MEMORY_BYTES,
     }
     for name, limit in limits.items():

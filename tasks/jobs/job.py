@@ -18,6 +18,7 @@ from tokenspool.tasks.jobs.timings import (
     load_timings,
 )
 from tokenspool.tasks.jobs.view import PlainView, View
+from tokenspool.tasks.jobs.waiting import WaitingReasonJson
 from tokenspool.tasks.redis.records import compact, dump_large, load_large
 from tokenspool.tasks.webhooks.webhook import Webhook
 
@@ -120,7 +121,7 @@ class Job:
     finished_at: float | None
     expires_at: float | None
     webhook: dict[str, Any] | None = None  # how its delivery stands
-    waiting_reason: dict[str, str] | None = None  # while no live worker can run it
+    waiting_reason: WaitingReasonJson | None = None
     timings: Timings = field(default_factory=Timings)
     prompt_progress: PromptProgress | None = None
 

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 
+from typing_extensions import TypedDict
+
 from tokenspool.tasks.models.model import Offer
 
 
-def explain_wait(model: str, context: int, needs: str, offered: Sequence[str]) -> dict[str, str]:
+class WaitingReasonJson(TypedDict):
+    """Why no live worker can run a queued job."""
+
+    code: str
+    message: str
+
+
+def explain_wait(model: str, context: int, needs: str, offered: Sequence[str]) -> WaitingReasonJson:
     """Say what a job needs that none of its model's live offers has."""
     offers, wanted = list(map(Offer.parse, offered)), set(filter(None, needs.split(",")))
     if not offers:

@@ -12,6 +12,7 @@ from tokenspool.tasks.jobs.spec import Priority
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.timings import PromptProgress, Timings
 from tokenspool.tasks.jobs.view import is_turn
+from tokenspool.tasks.jobs.waiting import WaitingReasonJson
 from tokenspool.web.chat.message import AssistantMessageJson, MessageReader
 from tokenspool.web.http.access.gate import job_url
 from tokenspool.web.http.openapi.declarations import fields_of
@@ -35,13 +36,6 @@ class JobUsageJson(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-
-
-class WaitingReasonJson(TypedDict):
-    """Why no live worker can run a queued job."""
-
-    code: str
-    message: str
 
 
 class JobStateJson(TypedDict):
@@ -95,7 +89,7 @@ def show_job(job: Job) -> JobJson:
         "owner": services().keyring.name_of(job.owner),
         "expires_at": job.expires_at,
         "queue_position": job.queue_position,
-        "waiting_reason": cast("WaitingReasonJson | None", job.waiting_reason),
+        "waiting_reason": job.waiting_reason,
         "prompt_progress": job.prompt_progress._asdict() if job.prompt_progress else None,
         "webhook": job.webhook,
         "stream_url": job_url(job, "stream"),
