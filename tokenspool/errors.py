@@ -17,3 +17,8 @@ def first_line(error: BaseException) -> str:
 def escape_controls(text: str, kept: str = "") -> str:
     """Escape control characters, so that no text can forge a line or drive the terminal."""
     return CONTROL.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+
+
+def reword_advice(message: str) -> str:
+    """Reword the server's advice about a field as advice about an option."""
+    return message.replace("Send a prompt instead.", "Add --raw to send the text as it is.")

@@ -10,6 +10,7 @@ from typing import TypeVar
 from tokenspool.cli import CANNOT_START
 from tokenspool.client.errors import ApiError, UnreachableError
 from tokenspool.commands.client.console import tell
+from tokenspool.errors import reword_advice
 
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 3}
 UNREACHABLE = 4
@@ -47,8 +48,3 @@ def reports_errors(command: Callable[[T], int]) -> Callable[[T], int]:
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(record.getMessage())
-
-
-def reword_advice(message: str) -> str:
-    """Reword the server's advice about a field as advice about an option."""
-    return message.replace("Send a prompt instead.", "Add --raw to send the text as it is.")

@@ -7,11 +7,10 @@ from typing import Any
 from tokenspool.commands.client.decoding import read_text
 from tokenspool.errors import StartError
 from tokenspool.options import duration, number, whole
+from tokenspool.tables.batch.schema import SCHEMA_EXAMPLE, SCHEMA_TYPES, schema_format
 
 MAX_VALUE = 10**9
-SCHEMA_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 SCHEMA_KEYWORDS = ("type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
-SCHEMA_EXAMPLE = '{"type": "object", "properties": {"city": {"type": "string"}}}'
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -53,10 +52,6 @@ def schema(text: str) -> dict[str, Any]:
     """Parse a JSON Schema, given as a file's name or in full."""
     is_named = not text.lstrip().startswith(("{", "@"))
     return _schema_within(json_object(f"@{text}" if is_named else text))
-
-
-def schema_format(definition: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}
 
 
 def _schema_within(value: dict[str, Any]) -> dict[str, Any]:
@@ -136,10 +131,3 @@ def given_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(arguments, name) for name in ("model", *FIELDS, "stop")}
     values["ignore_eos"] = arguments.ignore_eos or None
     return {name: value for name, value in values.items() if value is not None}
-
-
-def prompt_fields(text: str, system: str | None, raw: bool) -> dict[str, Any]:
-    if raw:
-        return {"prompt": text}
-    first = [{"role": "system", "content": system}] if system else []
-    return {"messages": [*first, {"role": "user", "content": text}]}

@@ -18,6 +18,7 @@ from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.client.stream import EXIT_CODES_HELP, follow
 from tokenspool.errors import StartError
 from tokenspool.options import duration
+from tokenspool.tables.batch.requests import prompt_fields
 
 # How long a Ctrl-C waits for the id of a job that may have been stored already.
 MAX_SECONDS_AFTER_INTERRUPT = 2
@@ -82,10 +83,10 @@ def _input_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.raw and (arguments.messages or arguments.parsed):
         raise StartError("--messages and --parsed are for a chat, and cannot go with --raw")
     if not arguments.messages:
-        return request.prompt_fields(_prompt(arguments), arguments.system, arguments.raw)
+        return prompt_fields(_prompt(arguments), arguments.system, arguments.raw)
     has_prompt = arguments.prompt or arguments.file
     text = _prompt(arguments) if has_prompt else ""
-    *system, last = request.prompt_fields(text, arguments.system, False)["messages"]
+    *system, last = prompt_fields(text, arguments.system, False)["messages"]
     return {"messages": [*system, *arguments.messages, *([last] if has_prompt else [])]}
 
 

@@ -1,9 +1,6 @@
-"""Reading or writing a table in a process of its own, a few at a time."""
+"""Converting tables in child processes, so that no file can stall streams or use up memory."""
 
-import json
 import logging
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,18 +8,17 @@ from tempfile import TemporaryDirectory
 from typing import IO, Any, Literal
 from weakref import WeakValueDictionary
 
-from gevent import subprocess
 from gevent.lock import Semaphore
 
 from tokenspool.tasks.batches.files import File, Files
+from tokenspool.tasks.grammars import confined
+from tokenspool.web.batches.tables import child
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.services import services
 
 log = logging.getLogger(__name__)
 
-PROGRAM = (sys.executable, "-m", "tokenspool.commands.server.convert")
-MAX_SECONDS = 300
 MAX_PROCESSES = 2
 
 _processes = Semaphore(MAX_PROCESSES)
@@ -56,17 +52,12 @@ def _fetch(files: Iterable[File], path: Path) -> None:
 
 
 def _run(asked: dict[str, Any]) -> dict[str, Any]:
-    # It reads users' files, and has no use for the keys and addresses in the settings.
-    env = {k: v for k, v in os.environ.items() if not k.startswith("TOKENSPOOL_")}
-    env["OPENBLAS_NUM_THREADS"] = "1"  # openpyxl imports numpy, which reserves memory for each.
-    given = json.dumps(asked).encode()
     try:
-        done = subprocess.run(
-            PROGRAM, input=given, capture_output=True, timeout=MAX_SECONDS, env=env
-        )
-    except subprocess.TimeoutExpired:
-        raise invalid("file_id", f"The file took over {MAX_SECONDS} s. Split it.") from None
-    if done.returncode:
-        log.error("Reading a table ended with %d: %r", done.returncode, done.stderr[-2000:])
-        raise invalid("file_id", "The file could not be read. Save it as CSV, and try that.")
-    return dict(json.loads(done.stdout))
+        return dict(confined.call(child.__name__, asked))
+    except confined.OverLimitError:
+        message = f"The file is nested too deeply, or took over {child.MAX_SECONDS} s. Split it."
+        raise invalid("file_id", message) from None
+    except RuntimeError as error:
+        log.error("Reading a table failed: %r", error)
+        message = "The file could not be read. Save it as CSV, and try that."
+        raise invalid("file_id", message) from None

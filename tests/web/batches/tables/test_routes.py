@@ -61,3 +61,12 @@ def test_a_retry_with_an_idempotency_key_gets_the_same_batch_and_leaves_no_files
         each for each in http.get("/v1/files").json()["data"] if each["filename"] == "twice.csv"
     ]
     assert sorted(each["purpose"] for each in files) == ["batch", "table", "table"]
+
+
+@pytest.mark.slow
+def test_a_file_that_is_nested_deeply_fits_the_readers_small_stack(http):
+    def preview(name, content):
+        return http.post("/v1/tables/preview", json={"file_id": uploaded(http, name, content)})
+
+    assert preview("deep.jsonl", b'{"prompt": ' + b"[" * 10**5).json()["problem"]
+    assert preview("fine.csv", b"prompt\nhi\n").json()["first_prompts"] == ["hi"]

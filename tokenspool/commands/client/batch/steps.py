@@ -13,7 +13,6 @@ from tokenspool.cli import INTERRUPTED
 from tokenspool.client.errors import TokenspoolError, UnreachableError
 from tokenspool.commands.client.batch.ask.input import Input, print_prompts
 from tokenspool.commands.client.batch.results.file import replacing
-from tokenspool.commands.client.batch.results.outcomes import Columns, outcome
 from tokenspool.commands.client.batch.results.summary import STATUSES, Summary
 from tokenspool.commands.client.batch.run import sample
 from tokenspool.commands.client.batch.run.remote import RemoteBatch
@@ -26,7 +25,8 @@ from tokenspool.commands.client.console import tell, write_json
 from tokenspool.commands.client.decoding import snapshot
 from tokenspool.commands.client.exits import EXIT_CODES
 from tokenspool.errors import StartError
-from tokenspool.tables.writer import JSON_SUFFIXES, SUFFIXES, write_table
+from tokenspool.tables.batch.outcomes import Columns, outcome
+from tokenspool.tables.writer import SUFFIXES, write_table
 
 # After a Ctrl-C, the results so far are not worth a long wait for the server.
 PATIENCE_AFTER_INTERRUPT = 2
@@ -110,8 +110,7 @@ class Run:
 
     def _write(self) -> Summary:
         given, suffix, summary = self._input, self._out.suffix.lower(), Summary()
-        extras = self._plan.extras() - (set() if suffix in JSON_SUFFIXES else {"response"})
-        columns = Columns(given.source.columns, given.fields, extras)
+        columns = Columns(given.source.columns, given.fields, self._plan.extras(), suffix)
 
         def added() -> Iterator[list[Any]]:
             for entry in self._plan.entries():

@@ -1,1 +1,1 @@
-"""What is asked of the model: a request for each row, and the schema of its answer."""
+"""What is asked of the model: the input with its options, and the rows to do again."""

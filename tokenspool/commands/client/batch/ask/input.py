@@ -8,14 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from tokenspool.commands.client.batch.ask.requests import Options, RequestMaker, RowRequest
-from tokenspool.commands.client.batch.ask.schema import Schema
-from tokenspool.commands.client.batch.results.outcomes import COLUMNS
 from tokenspool.commands.client.console import tell, write, write_json
 from tokenspool.commands.client.decoding import read_text
 from tokenspool.commands.client.request import given_fields
 from tokenspool.errors import StartError
 from tokenspool.options import from_arguments
+from tokenspool.tables.batch.outcomes import COLUMNS
+from tokenspool.tables.batch.requests import Options, RequestMaker, RowRequest
+from tokenspool.tables.batch.schema import Schema
 from tokenspool.tables.reader import open_source
 from tokenspool.tables.rows import Row
 from tokenspool.tables.shape import Hints

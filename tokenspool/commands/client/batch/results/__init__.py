@@ -1,1 +1,1 @@
-"""What the user gets: the columns, the file and the summary."""
+"""What the user gets: the file and the summary."""

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from tokenspool.commands.client.batch.results.outcomes import AT_LIMIT, Outcome
+from tokenspool.tables.batch.outcomes import AT_LIMIT, Outcome
 
 STATUSES = ("completed", "cut_short", "failed", "pending", "skipped")
 MAX_REASONS_SHOWN = 5

@@ -16,13 +16,10 @@ from tokenspool.client.errors import ApiError, WaitTimeoutError
 from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
 from tokenspool.commands.client.batch.store.plan import Unsent
 from tokenspool.commands.client.console import tell
-from tokenspool.commands.client.exits import reword_advice
-from tokenspool.errors import StartError
+from tokenspool.errors import StartError, reword_advice
+from tokenspool.tables.batch.requests import MAX_BYTES_PER_BATCH, MAX_REQUESTS_PER_BATCH, batch_line
 
 POLL_INTERVAL = 0.25
-# The server's limits for one batch.
-MAX_REQUESTS_PER_BATCH = 50_000
-MAX_BYTES_PER_BATCH = 200 * 2**20
 
 
 class Part(NamedTuple):
@@ -40,7 +37,7 @@ def split_batches(requests: Iterator[Unsent]) -> Iterator[Part]:
         with tempfile.TemporaryFile() as file:
             part, size = Part(request.url, [], file), 0
             while request and request.url == part.url and len(part.keys) < MAX_REQUESTS_PER_BATCH:
-                line = f'{{"custom_id":"{request.key[0]}","body":{request.body}}}\n'.encode()
+                line = batch_line(request.key[0], request.body)
                 if (size := size + len(line)) > MAX_BYTES_PER_BATCH:
                     break
                 file.write(line)

@@ -9,7 +9,6 @@ from typing import Any
 
 from tokenspool.client.blocking import Client
 from tokenspool.commands.client.batch.ask.selection import Selection
-from tokenspool.commands.client.batch.results.outcomes import outcome
 from tokenspool.commands.client.batch.run.progress import Progress
 from tokenspool.commands.client.batch.run.remote import (
     POLL_INTERVAL,
@@ -22,6 +21,7 @@ from tokenspool.commands.client.batch.store.journal import Journal
 from tokenspool.commands.client.batch.store.plan import Ledger
 from tokenspool.commands.client.console import tell
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.outcomes import outcome
 from tokenspool.units import show_count
 
 # The server allows a key 100.

@@ -7,9 +7,8 @@ from itertools import islice
 from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call
 from tokenspool.client.errors import ApiError
-from tokenspool.commands.client.batch.results.outcomes import outcome
-from tokenspool.commands.client.batch.store.plan import Entry
 from tokenspool.commands.client.console import tell
+from tokenspool.tables.batch.outcomes import Entry, outcome
 from tokenspool.units import show_count
 
 MAX_ANSWERS_SHOWN = 20

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenspool.commands.client.batch.store import version_1
-from tokenspool.commands.client.batch.store.answers import EXTRAS, answer_of
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.answers import EXTRAS, answer_of
 
 VERSION = 2
 TABLES = (

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.ask.requests import NO_LIMIT, RowRequest
 from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
 from tokenspool.commands.client.batch.store.version_1 import Inheritance
+from tokenspool.tables.batch.outcomes import Entry
+from tokenspool.tables.batch.requests import NO_LIMIT, RowRequest
 from tokenspool.tables.rows import Note, Row
 
 # About one page of the engine's prefix cache, which shares nothing less.
@@ -18,15 +19,6 @@ ANSWER = f"""coalesce(
     (SELECT answer FROM answers WHERE key = wanted.key AND token_limit = wanted.token_limit),
     (SELECT answer FROM answers WHERE key = wanted.key AND ending NOT IN ('length', 'failed')
         AND (wanted.token_limit = {NO_LIMIT} OR tokens <= wanted.token_limit)))"""
-
-
-class Entry(NamedTuple):
-    n: int
-    number: int
-    place: str
-    has_prompt: bool
-    wants_json: bool
-    answer: dict[str, Any] | None
 
 
 class Unsent(NamedTuple):

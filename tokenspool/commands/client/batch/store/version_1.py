@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenspool.commands.client.batch.ask.requests import TOKEN_LIMIT_FIELDS, Options, RowRequest
-from tokenspool.commands.client.request import prompt_fields
+from tokenspool.tables.batch.requests import TOKEN_LIMIT_FIELDS, Options, RowRequest, prompt_fields
 from tokenspool.tables.rows import Note, Places, Row, as_text
 from tokenspool.tables.template import Template
 

@@ -1,5 +1,5 @@
 from tokenspool.commands.client.batch.run.sample import seconds_per_row, tell_estimate
-from tokenspool.commands.client.batch.store.plan import Entry
+from tokenspool.tables.batch.outcomes import Entry
 
 
 def test_the_pace_counts_rows_that_ran_together_once_and_leaves_out_waits():

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.ask.schema import Schema
-from tokenspool.commands.client.request import prompt_fields, schema_format
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.schema import Schema, schema_format
 from tokenspool.tables.rows import Note, Places, Row
 
-# The server's limit for a line, less what goes around the body.
+# The server's limits for one batch.
+MAX_REQUESTS_PER_BATCH = 50_000
+MAX_BYTES_PER_BATCH = 200 * 2**20
+# Its limit for a line, less what goes around the body.
 MAX_BYTES_PER_BODY = 16 * 2**20 - 100
 JOBS, CHAT, RESPONSES = "/v1/jobs", "/v1/chat/completions", "/v1/responses"
 # One limit, under the names that the routes give it.
@@ -147,6 +149,17 @@ class RequestMaker:
             else:
                 body |= _spelled(name, value, row.url, body)
         return body
+
+
+def prompt_fields(text: str, system: str | None, raw: bool) -> dict[str, Any]:
+    if raw:
+        return {"prompt": text}
+    first = [{"role": "system", "content": system}] if system else []
+    return {"messages": [*first, {"role": "user", "content": text}]}
+
+
+def batch_line(custom_id: str, body: str) -> bytes:
+    return f'{{"custom_id":"{custom_id}","body":{body}}}\n'.encode()
 
 
 def _sets(body: dict[str, Any], name: str) -> bool:

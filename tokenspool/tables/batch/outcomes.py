@@ -4,13 +4,24 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.store.plan import Entry
-from tokenspool.commands.client.exits import reword_advice
+from tokenspool.errors import reword_advice
 from tokenspool.tables.rows import unused
+from tokenspool.tables.writer import JSON_SUFFIXES
 
 COLUMNS = ("output", "status", "finish_reason", "error", "prompt_tokens", "completion_tokens")
 AT_LIMIT = "It reached the token limit. A higher --max-tokens runs only such rows again."
 BROKEN_JSON = "Its JSON ended early. Does --stop end it?"
+
+
+class Entry(NamedTuple):
+    """A row, and its answer if it has one."""
+
+    n: int  # counted from 0, where `number` is the one that the user sees
+    number: int
+    place: str
+    has_prompt: bool
+    wants_json: bool
+    answer: dict[str, Any] | None
 
 
 class Outcome(NamedTuple):
@@ -48,7 +59,8 @@ def outcome(entry: Entry) -> Outcome:
 class Columns:
     """The added columns: the schema's fields, the usual ones, and those that some answers need."""
 
-    def __init__(self, own: Iterable[str], fields: Sequence[str], extras: Iterable[str]):
+    def __init__(self, own: Iterable[str], fields: Sequence[str], extras: set[str], suffix: str):
+        extras = extras if suffix in JSON_SUFFIXES else extras - {"response"}
         self._fields = fields
         self._ours = [*COLUMNS, *sorted(extras, key=lambda name: (name[0], len(name), name))]
         taken = list(own)

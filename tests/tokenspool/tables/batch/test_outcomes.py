@@ -1,9 +1,8 @@
 import pytest
 
-from tokenspool.commands.client.batch.results.outcomes import Columns, outcome
 from tokenspool.commands.client.batch.results.summary import Summary
-from tokenspool.commands.client.batch.store.answers import answer_of
-from tokenspool.commands.client.batch.store.plan import Entry
+from tokenspool.tables.batch.answers import answer_of
+from tokenspool.tables.batch.outcomes import Columns, Entry, outcome
 
 
 def judged(body, wants_json=False, error=None):
@@ -38,7 +37,7 @@ def test_broken_json_is_never_completed(body, wants_json, status, kind):
 
 
 def test_calls_and_every_choice_have_columns():
-    columns = Columns(["status"], [], {"tool_calls", "choice_10", "choice_2"})
+    columns = Columns(["status"], [], {"tool_calls", "choice_10", "choice_2"}, ".csv")
     call = {"type": "function_call", "name": "f", "arguments": '{"a": 1}'}
     bodies = [
         chat_call('{"a": 1}', "tool_calls"),

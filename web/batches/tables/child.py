@@ -1,14 +1,12 @@
-"""A table's requests and results for the page, by the code of `tokenspool batch`.
+"""The child process that turns a table into requests, or writes it back with the answers.
 
-The API runs this as a process, so that no file can stall its streams or use up its memory. It works
-in a folder that has `table`, and for the results also the batch's `requests` and `answers`. The
-task and the options come as JSON on stdin, and the report goes to stdout.
+It works in a folder that has `table`, and for the results also the batch's `requests` and
+`answers`. It writes `out` there, and returns a report.
 """
 
 import json
 import os
-import resource
-import sys
+import signal
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,19 +14,25 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from tokenspool.commands.client.batch.ask.requests import Options, RequestMaker, RowRequest
-from tokenspool.commands.client.batch.results.outcomes import COLUMNS, Columns, outcome
-from tokenspool.commands.client.batch.run.remote import MAX_BYTES_PER_BATCH, MAX_REQUESTS_PER_BATCH
-from tokenspool.commands.client.batch.store.answers import EXTRAS, answer_of
-from tokenspool.commands.client.batch.store.plan import Entry
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.answers import EXTRAS, answer_of
+from tokenspool.tables.batch.outcomes import COLUMNS, Columns, Entry, outcome
+from tokenspool.tables.batch.requests import (
+    MAX_BYTES_PER_BATCH,
+    MAX_REQUESTS_PER_BATCH,
+    Options,
+    RequestMaker,
+    RowRequest,
+    batch_line,
+)
 from tokenspool.tables.reader import open_source
 from tokenspool.tables.rows import Row, as_text
 from tokenspool.tables.shape import NO_SEPARATOR, Hints
 from tokenspool.tables.template import NoSuchColumnError, Template
 from tokenspool.tables.writer import JSON_SUFFIXES, check_output, write_table
+from tokenspool.tasks.grammars import confined
 
-MAX_MEMORY_BYTES = 2 * 2**30
+MAX_SECONDS = 300
 MAX_COLUMNS_SHOWN = 500
 MAX_CHARACTERS_SHOWN = 2000
 PROMPTS_SHOWN = 3
@@ -58,7 +62,7 @@ class Table:
         for index, (row, request) in enumerate(self._pairs()):
             if not request:
                 continue
-            lines.write(f'{{"custom_id":"{index}","body":{request.body}}}\n'.encode())
+            lines.write(batch_line(str(index), request.body))
             urls.add(request.url)
             if self._maker.prompts <= PROMPTS_SHOWN:
                 first.append((row.prompt or request.body)[:MAX_CHARACTERS_SHOWN])
@@ -92,8 +96,7 @@ class Table:
             wants_json, answer = bool(asked and asked.wants_json), own.popleft() if own else None
             entries.append(Entry(n, row.number, row.place, bool(asked), wants_json, answer))
         extras = {name for each in answers.values() for name in each if EXTRAS.fullmatch(name)}
-        unwanted = set() if self._suffix in JSON_SUFFIXES else {"response"}
-        columns = Columns(self._source.columns, [], extras - unwanted)
+        columns = Columns(self._source.columns, [], extras, self._suffix)
         added = (columns.values(outcome(entry)) for entry in entries)
         write_table(out, self._suffix, self._source, columns.names, added, self._note)
         return {"suffix": self._suffix}
@@ -142,7 +145,8 @@ def _suggestion(file: IO[bytes], name: str, options: dict[str, Any]) -> str | No
     return None
 
 
-def convert(task: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
+def convert(folder: str, task: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    os.chdir(folder)
     shape: dict[str, Any] = {}
     with Path("table").open("rb") as file, Path("out").open("wb") as out:
         try:
@@ -164,13 +168,14 @@ def convert(task: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
         except StartError as error:
             return shape | {"problem": str(error)}
         except MemoryError:
-            return {"problem": f"It needs over {MAX_MEMORY_BYTES:,} bytes of memory. {TOO_BIG}"}
+            return {
+                "problem": f"It needs over {confined.MAX_MEMORY_BYTES:,} bytes of memory. {TOO_BIG}"
+            }
 
 
 if __name__ == "__main__":
     os.nice(10)
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    asked = json.load(sys.stdin)
-    os.chdir(asked.pop("folder"))
-    json.dump(convert(**asked), sys.stdout)
+    signal.alarm(MAX_SECONDS)  # On a busy machine, its time on the CPU may never add up to that.
+    # openpyxl imports numpy, which reserves memory for each thread.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    confined.serve(lambda asked: convert(**asked), MAX_SECONDS)

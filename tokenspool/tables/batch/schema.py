@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from tokenspool.commands.client.request import SCHEMA_EXAMPLE, SCHEMA_TYPES
 from tokenspool.errors import StartError
 
+SCHEMA_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+SCHEMA_EXAMPLE = '{"type": "object", "properties": {"city": {"type": "string"}}}'
 BOUNDS = {
     "minimum": "at least {}",
     "maximum": "at most {}",
@@ -94,6 +95,10 @@ class Schema:
         if node is None:
             raise StartError(f"--schema: it refers to {reference!r}, which is not in it")
         return node
+
+
+def schema_format(definition: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}
 
 
 def _listed(node: dict[str, Any], *keys: str) -> list[Any]:
