@@ -17,9 +17,9 @@ from tokenspool.commands.client.batch.results.summary import STATUSES, Summary
 from tokenspool.commands.client.batch.run import sample
 from tokenspool.commands.client.batch.run.remote import RemoteBatch
 from tokenspool.commands.client.batch.run.runner import Runner
+from tokenspool.commands.client.batch.store import older_formats
 from tokenspool.commands.client.batch.store.journal import Journal
 from tokenspool.commands.client.batch.store.plan import Ledger
-from tokenspool.commands.client.batch.store.version_1 import Inheritance
 from tokenspool.commands.client.connection import connect
 from tokenspool.commands.client.console import tell, write_json
 from tokenspool.commands.client.decoding import snapshot
@@ -55,8 +55,8 @@ def run_batch(arguments: argparse.Namespace) -> int:
 class Run:
     def __init__(self, given: Input, out: Path, journal: Journal, arguments: argparse.Namespace):
         self._input, self._out, self._journal, self._arguments = given, out, journal, arguments
-        inheritance = Inheritance(journal.db, given.template, given.options)
-        self._plan = Ledger(journal, given.pairs(), inheritance, given.note)
+        self._plan = Ledger(journal, given.pairs())
+        older_formats.convert(journal, given)
         self._batches: list[RemoteBatch] = []
         self._slots = 0
         self._clocked: float | None = None  # seconds a row

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.store import version_1
 from tokenspool.errors import StartError
 from tokenspool.tables.batch.answers import EXTRAS, answer_of
 
-VERSION = 2
+FORMAT = 3
 TABLES = (
     # `ending` is a finish reason, or "failed".
     """CREATE TABLE answers (
@@ -50,17 +49,25 @@ class Journal:
             )
             with self.db:
                 self.db.execute("BEGIN EXCLUSIVE")
-                self._bring_up_to_date()
+                if self.format > FORMAT:
+                    raise StartError(f"{self.path} is from a later release; upgrade tokenspool")
+                if not self.db.execute("SELECT 1 FROM sqlite_master").fetchall():
+                    self.create_tables()
+                    self.db.execute(f"PRAGMA user_version = {FORMAT}")
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise StartError(f"another `tokenspool batch` is writing {results}") from error
             raise StartError(f"cannot keep the progress in {self.path}: {error}") from error
 
+    @property
+    def format(self) -> int:
+        return int(self.db.execute("PRAGMA user_version").fetchall()[0][0])
+
     def add_results(self, record: BatchRecord, lines: Iterable[bytes]) -> None:
         query = "SELECT key, token_limit FROM sent WHERE batch = ? ORDER BY line"
         keys = self.db.execute(query, [record.token]).fetchall()
         with self.db:
-            self._add((keys[result["line"] - 1], result) for result in map(json.loads, lines))
+            self.insert_results((keys[each["line"] - 1], each) for each in map(json.loads, lines))
 
     def batches(self) -> list[BatchRecord]:
         query = """SELECT token, body, (SELECT count(*) FROM sent WHERE batch = token)
@@ -69,7 +76,7 @@ class Journal:
 
     def add_batch(self, token: str, body: dict[str, Any], keys: list[Key]) -> BatchRecord:
         with self.db:
-            self._add_batch(token, body, keys)
+            self.insert_batch(token, body, keys)
         return BatchRecord(token, body, len(keys))
 
     def forget_batch(self, record: BatchRecord) -> None:
@@ -89,21 +96,13 @@ class Journal:
     def close(self) -> None:
         self.db.close()
 
-    def _bring_up_to_date(self) -> None:
-        [(version,)] = self.db.execute("PRAGMA user_version")
-        if version > VERSION:
-            raise StartError(f"{self.path} is from a later release; upgrade tokenspool")
-        if version == VERSION:
-            return
-        with version_1.contents(self.db) as (results, batches):
-            for statement in TABLES:
-                self.db.execute(statement)
-            self._add(results)
-            for batch in batches:
-                self._add_batch(*batch)
-        self.db.execute(f"PRAGMA user_version = {VERSION}")
+    # These three are for use within a caller's transaction.
 
-    def _add(self, results: Iterable[tuple[Key, dict[str, Any]]]) -> None:
+    def create_tables(self) -> None:
+        for statement in TABLES:
+            self.db.execute(statement)
+
+    def insert_results(self, results: Iterable[tuple[Key, dict[str, Any]]]) -> None:
         rows = (
             (*key, *_columns(answer_of(result)))
             for key, result in results
@@ -111,7 +110,7 @@ class Journal:
         )
         self.db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    def _add_batch(self, token: str, body: dict[str, Any], keys: list[Key]) -> None:
+    def insert_batch(self, token: str, body: dict[str, Any], keys: list[Key]) -> None:
         self.db.execute("INSERT INTO batches VALUES (?, ?)", [token, json.dumps(body)])
         rows = ((token, line, *key) for line, key in enumerate(keys, 1))
         self.db.executemany("INSERT INTO sent VALUES (?, ?, ?, ?)", rows)

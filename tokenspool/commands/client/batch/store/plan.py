@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
-from tokenspool.commands.client.batch.store.version_1 import Inheritance
 from tokenspool.tables.batch.outcomes import Entry
 from tokenspool.tables.batch.requests import NO_LIMIT, RowRequest
-from tokenspool.tables.rows import Note, Row
+from tokenspool.tables.rows import Row
 
 # About one page of the engine's prefix cache, which shares nothing less.
 MIN_SHARED_CHARACTERS = 64
@@ -28,25 +27,16 @@ class Unsent(NamedTuple):
 
 
 class Ledger:
-    def __init__(
-        self,
-        journal: Journal,
-        pairs: Iterable[tuple[Row, RowRequest | None]],
-        inheritance: Inheritance,
-        note: Note,
-    ):
+    def __init__(self, journal: Journal, pairs: Iterable[tuple[Row, RowRequest | None]]):
         self._db = journal.db
-
-        def values() -> Iterator[tuple[Any, ...]]:
-            for n, (row, request) in enumerate(pairs):
-                if request:
-                    inheritance.add(n, row, request)
-                yield n, row.number, row.place, *(request or NO_REQUEST)
-
+        values = (
+            (n, row.number, row.place, *(request or NO_REQUEST))
+            for n, (row, request) in enumerate(pairs)
+        )
         self._db.execute(f"""CREATE TEMP TABLE input (
             n INTEGER PRIMARY KEY, number, place, {", ".join(RowRequest._fields)})""")
         with self._db:
-            self._db.executemany("INSERT INTO input VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values())
+            self._db.executemany("INSERT INTO input VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
         # Equal rows are numbered, so each has an answer of its own wherever the others move.
         self._db.executescript("""
             CREATE TEMP TABLE wanted (n INTEGER PRIMARY KEY, key TEXT, token_limit INTEGER);
@@ -55,7 +45,6 @@ class Ledger:
                     token_limit FROM input WHERE digest IS NOT NULL ORDER BY n;
             CREATE TEMP TABLE chosen (n INTEGER PRIMARY KEY);
         """)
-        inheritance.claim(note)
         self.prompts: int = self._value("SELECT count(*) FROM wanted")
         # What this run is to do: every row, or a sample.
         self.size, self._scope = self.prompts, "1"

@@ -10,9 +10,9 @@ from tests.sheets import workbook
 from tokenspool.cli import parser_for
 from tokenspool.commands.client.batch.ask.input import Input
 from tokenspool.commands.client.batch.run import remote
+from tokenspool.commands.client.batch.store import older_formats
 from tokenspool.commands.client.batch.store.journal import Journal
 from tokenspool.commands.client.batch.store.plan import Ledger
-from tokenspool.commands.client.batch.store.version_1 import Inheritance
 from tokenspool.errors import StartError
 
 
@@ -23,8 +23,9 @@ def planned(tmp_path):
         arguments = parser_for("batch").parse_args(["in.txt", *options])
         given = Input(io.BytesIO(content.encode() if type(content) is str else content), arguments)
         with closing(Journal(tmp_path / "out.csv")) as journal:
-            inheritance = Inheritance(journal.db, given.template, given.options)
-            yield journal, Ledger(journal, given.pairs(), inheritance, given.note)
+            ledger = Ledger(journal, given.pairs())
+            older_formats.convert(journal, given)
+            yield journal, ledger
 
     return plan
 
@@ -104,7 +105,7 @@ def old_key(body, number=1):
     return f"{digest[:24]}-{number}"
 
 
-def save_version_1(folder, results, sent=()):
+def save_format_1(folder, results, sent=()):
     with closing(sqlite3.connect(folder / "out.csv.progress")) as db, db:
         db.executescript("""
             CREATE TABLE results (key TEXT PRIMARY KEY, failed INTEGER, line TEXT);
@@ -129,20 +130,20 @@ def padded(sheet):
     ],
     ids=["blanks", "system", "nan", "format"],
 )
-def test_a_row_that_version_1_read_otherwise_keeps_its_result_and_is_named_once(
+def test_a_row_that_format_1_read_otherwise_keeps_its_result_and_is_named_once(
     planned, tmp_path, capsys, content, options, old_body
 ):
-    save_version_1(tmp_path, {old_key(old_body): result(1, "kept")})
+    save_format_1(tmp_path, {old_key(old_body): result(1, "kept")})
     for _ in range(2):
         with planned(content, *options) as (_, plan):
             assert (outputs(plan), unsent(plan)) == (["kept"], [])
     assert capsys.readouterr().err.count("results of an earlier release") == 1
 
 
-def test_version_1_opens_whole_even_after_a_run_with_other_options(planned, tmp_path, capsys):
+def test_format_1_opens_whole_even_after_a_run_with_other_options(planned, tmp_path, capsys):
     a, b = ({"prompt": text, "max_tokens": 8} for text in "ab")
     done = {old_key(a): result(1, "one"), old_key(a, 2): result(2, "two", "length", 8)}
-    save_version_1(tmp_path, done, sent=[old_key(b)])
+    save_format_1(tmp_path, done, sent=[old_key(b)])
     with planned("a\na\nb", "--raw", "--seed", "1") as (_, plan):
         assert outputs(plan) == [None] * 3
     with planned("a\na\nb", "--raw", "--max-tokens", "8") as (journal, plan):
@@ -156,6 +157,6 @@ def test_version_1_opens_whole_even_after_a_run_with_other_options(planned, tmp_
 
 def test_the_progress_of_a_later_release_is_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "out.csv.progress")) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 4")
     with pytest.raises(StartError, match="from a later release"):
         Journal(tmp_path / "out.csv")
