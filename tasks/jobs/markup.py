@@ -27,12 +27,12 @@ def search(pattern: str, text: str, is_last: bool) -> regex.Match[str] | None:
 class Marks:
     """The tags that are special tokens, which have no text in a log.
 
-    With `by_id`, only the token is the tag: where other tokens spell it, it stays text.
+    Only the token is the tag: where other tokens spell it, it stays text.
     """
 
-    def __init__(self, spellings: dict[str, str], by_id: bool):
+    def __init__(self, spellings: dict[str, str]):
         self._spellings = spellings
-        self._tags = tuple(spellings.values()) if by_id else ()
+        self._tags = tuple(spellings.values())
         self._longest = max(map(len, self._tags), default=0)
         self._tail = ""
 

@@ -41,7 +41,6 @@ class ParserSettings(TypedDict, total=False):
     names: list[str]  # of the functions on offer
     types: ArgumentTypes
     marks: dict[str, str]  # by token id, the tags that are special tokens and so have no text
-    checks_calls: bool  # a turn that ends within a call is shown as cut short
 
 
 class TurnView(TypedDict):

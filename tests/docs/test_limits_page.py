@@ -8,7 +8,7 @@ from benchmarks.rig import ROOT
 ROWS = {
     "Size": "http.request.body.MAX_BODY_BYTES",
     "JSON values": "http.request.parsing.MAX_VALUES MAX_COSTLY_VALUES MAX_LONG_NUMBERS",
-    "Fields": "http.request.body.MAX_FIELDS request.parsing.MAX_DEPTH",
+    "Fields": "http.request.body.MAX_FIELDS http.request.parsing.MAX_DEPTH",
     "One key's": "http.request.large_bodies.LARGE_BYTES MAX_BYTES_PER_KEY",
     "Text": "http.services.models.MIN_CHARACTER_LIMIT MAX_CHARACTERS_PER_TOKEN MIN_TOKEN_LIMIT",
     "Messages": "http.request.fields.MAX_MESSAGES",
@@ -20,8 +20,8 @@ ROWS = {
     "`Idempotency-Key`": "submit.intake.MAX_KEY_CHARACTERS",
     "`/detokenize`": "dialects.openai.tokens.MAX_DETOKENIZED",
     "Embeddings": "dialects.openai.embeddings.request.MAX_INPUTS"
-    " openai.embeddings.inputs.MAX_TOKENS_PER_REQUEST",
-    "`n`": "dialects.openai.fields.MAX_CHOICES openai.completions.request.MAX_JOBS",
+    " dialects.openai.embeddings.inputs.MAX_TOKENS_PER_REQUEST",
+    "`n`": "dialects.openai.fields.MAX_CHOICES dialects.openai.completions.request.MAX_JOBS",
     "All prompts": "dialects.openai.jobs.MAX_PROMPT_TOKENS MAX_REQUEST_CHARACTERS",
     "Tokens": "submit.answer_limits.MAX_ANSWER_TOKENS",
     "Alternatives": "http.request.fields.MAX_TOP_LOGPROBS",

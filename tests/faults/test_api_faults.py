@@ -33,7 +33,5 @@ def test_a_job_outlives_its_api_and_any_other_gives_the_rest(deployment, number)
 def test_jobs_that_were_stored_but_never_sent_to_celery_still_run(deployment):
     http = deployment.simple(worker=("--concurrency", "2"))
     jobs = [NewJob(JobSpec(TOKENIZER.encode("hi").ids, 2), 60) for _ in range(100)]
-    ids, _, _ = Store(connect(deployment.redis_url)).submit(
-        scripted_model().queue, jobs, Admission()
-    )
+    ids, _ = Store(connect(deployment.redis_url)).submit(scripted_model().queue, jobs, Admission())
     assert {http.result(job_id)["text"] for job_id in ids} == {undisturbed("hi", 2)}

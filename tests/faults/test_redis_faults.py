@@ -64,7 +64,7 @@ def test_readers_catch_up_when_the_pub_sub_connection_drops(deployment):
     with http.follow(job_id) as events:
         seen = take_tokens(events, 3)
         wait_for(lambda: client.pubsub_numsub(key("events", job_id))[0][1])
-        assert client.client_kill_filter(_type="pubsub") == 2  # API, worker
+        assert client.client_kill_filter(_type="pubsub") == 3  # the API has two
         seen += take_tokens(events, 97)
         http.cancel(job_id)
         assert text_of(seen + logged(events)) == undisturbed(prompt, 100)
@@ -123,7 +123,6 @@ def test_a_full_redis_refuses_new_jobs_and_finishes_the_accepted_ones(deployment
     http, client = deployment.simple(worker=("--concurrency", "1")), deployment.server.client
     ids = [http.submit(SLOW, max_tokens=30) for _ in range(3)]
     client.config_set("maxmemory", 1000)
-    client.delete(*client.keys("tokenspool:queue:*"))
     refusal = http.post("/v1/jobs", json={"prompt": "x"})
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "redis_full")
     assert "near its memory limit" in http.get("/ready").json()["error"]["message"]

@@ -61,20 +61,14 @@ def test_a_full_disk_is_named_everywhere_and_the_worker_takes_jobs_after_it(depl
     assert (http.cancel(held)["status"], worker.popen.poll()) == ("cancelled", None)
 
 
-@pytest.mark.slow
-def test_a_worker_that_gets_no_messages_is_not_ready_and_says_why(deployment, capsys):
-    server, api = deployment.redis(), deployment.api()
+def test_a_worker_that_gets_no_messages_still_finds_its_jobs(deployment):
+    server = deployment.redis()
     add_documented_user(deployment, server.client)
-    worker, http = deployment.scripted_worker(), deployment.client(api)
-    held = http.until_ready().submit("[hold:1]")
-    http.until_tokens(held, 1)
+    http, _ = deployment.client(deployment.api()), deployment.scripted_worker()
+    http.until_ready()
     server.client.execute_command("ACL", "SETUSER", "tokenspool", "-brpop")
-    until_ready_says(http, "A worker of scripted is not ready: it gets no messages")
-    until_health_says(capsys, "'brpop' command", 1, "--redis-url", server.url)
-    worker.says("Not ready, since it gets no messages from Redis: .*'brpop' command")
-    server.client.execute_command("ACL", "SETUSER", "tokenspool", "+brpop")
-    assert http.until_ready().run("after", max_tokens=2)["status"] == "completed"
-    assert http.cancel(held)["status"] == "cancelled"
+    assert {http.run("x", max_tokens=2)["status"] for _ in range(3)} == {"completed"}
+    assert server.client.execute_command("ACL", "LOG")
 
 
 @pytest.mark.slow
@@ -104,7 +98,7 @@ def test_jobs_batches_and_webhooks_run_under_exactly_the_documented_acl(deployme
     assert admin.execute_command("ACL", "LOG") == []
 
     scripts = "".join(each.read_text() for each in (ROOT / "tasks").rglob("*.lua"))
-    named = set(re.findall(r"redis\.p?call\('([A-Z]+)'", scripts))
+    named = set(re.findall(r"call\('([A-Z]+)'", scripts))
     allowed = {"info", "time"}
     for category in re.findall(r"\+@(\w+)", ACL):
         allowed |= set(admin.acl_cat(category)) - set(admin.acl_cat("dangerous"))

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.rig import wait_for
 from tests.deployment import SHORT_LEASE, logged, take_tokens, text_of
 from tests.scripted_worker import scripted_model, undisturbed
-from tokenspool.tasks.jobs.leases import Leases
+from tokenspool.tasks.jobs.leases import Leases, Room
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.redis.client import key
 from tokenspool.tasks.start import connect
@@ -31,7 +31,7 @@ def test_an_open_stream_goes_on_when_its_worker_ends(deployment, number, outcome
         first = take_tokens(events, 3)
         # After a stall, its reaper renews every lease for as long as its own.
         heir = deployment.scripted_worker("--lease", "30").id
-        wait_for(lambda: deployment.server.client.hvals(key("present")) == ["seen"] * 2)
+        wait_for(lambda: deployment.server.client.hvals(key("present")) == ["seen"] * 3)
         deployment.first_worker.signal_all(number)
         wait_for(lambda: http.job(job_id)["worker"] == heir)
         first += take_tokens(events, 97)
@@ -40,6 +40,14 @@ def test_an_open_stream_goes_on_when_its_worker_ends(deployment, number, outcome
     assert outcomes(job) == [outcome, "cancelled"]
     assert deployment.first_worker.popen.wait(30) == (0 if outcome == "released" else -9)
     wait_for(lambda: [worker["id"] for worker in http.workers()] == [heir])
+
+
+def test_the_only_worker_s_death_is_noticed_long_before_its_lease_ends(deployment):
+    http = deployment.simple("--lease", "30", worker=LONG_LEASE)
+    http.until_tokens(job_id := http.submit("[hold:1]"), 1)
+    wait_for(lambda: deployment.server.client.hvals(key("present")) == ["seen"] * 2)
+    deployment.first_worker.kill()
+    wait_for(lambda: outcomes(http.job(job_id)) == ["worker_lost"])
 
 
 def test_a_worker_subscribes_again_and_hands_back_a_claim_that_it_never_heard_of(deployment):
@@ -51,7 +59,7 @@ def test_a_worker_subscribes_again_and_hands_back_a_claim_that_it_never_heard_of
 
     job_id = http.submit("next", max_tokens=1)
     leases = Leases(connect(http.redis_url, lease=120), scripted_model().queue, Offer(8192), worker)
-    assert leases.claim("unheard").job_id == job_id
+    assert leases.claim("unheard", Room(1), 1).claims[0].job_id == job_id
     wait_for(lambda: outcomes(http.job(job_id)) == ["released"])
     assert outcomes(http.cancel(held)) == ["cancelled"]
     assert outcomes(http.result(job_id)) == ["released", "completed"]
@@ -100,7 +108,7 @@ def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_complete(deploym
     job = http.job(poison)
     assert (job["status"], job["attempts"], job["error"]["code"]) == (
         "failed",
-        3,
+        4,
         "too_many_attempts",
     )
     assert {http.job(each)["text"] for each in mates} == {undisturbed(SLOW, 60)}

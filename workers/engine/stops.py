@@ -16,7 +16,7 @@ class AnswerStops:
         thinking = markup.get("thinking", {})
         self._stops, self._strings = StopStrings(stops), stops
         self._mark_ids = {int(token) for token in markup.get("marks", ())}
-        self._marks = Marks(markup.get("marks", {}), by_id=True)
+        self._marks = Marks(markup.get("marks", {}))
         self._close, self._ignored = thinking.get("close", ""), markup.get("ignored", "")
         self._first_open = rf"\A\s*(?:{thinking['open']})" if thinking else ""
         self._later_open = thinking["open"] if thinking.get("repeats") else ""

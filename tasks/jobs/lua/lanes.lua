@@ -109,14 +109,17 @@ local function position_of(job)
   local offer = #lanes > 1 and first_to_meet(known_offers(queue), job)
   local rank = offer and call('ZRANK', key('lane', queue, offer.text, lane_of(job)), job.id)
   if not rank then return (call('ZRANK', key('waiting', queue), job.id) or 0) + 1 end
-  local place, wins_ties = rank + 1, 1
+  local place, is_older = rank + 1, true
   for _, lane in ipairs(lanes) do
     if lane == own then
-      wins_ties = 0
+      is_older = false
     elseif lane.priority < own.priority then
       place = place + lane.size
     elseif lane.priority == own.priority then
-      place = place + math.max(0, math.min(lane.size, own.slots + rank - lane.slots + wins_ties))
+      -- A lane that has caught up with another has just had a slot, so it loses the tie.
+      local wins_ties = lane.slots > own.slots or (lane.slots == own.slots and is_older)
+      local ahead = own.slots + rank - lane.slots + (wins_ties and 1 or 0)
+      place = place + math.max(0, math.min(lane.size, ahead))
     end
   end
   return place

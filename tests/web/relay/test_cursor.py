@@ -9,7 +9,7 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.redis.client import key
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.access.gate import Unchecked
-from tokenspool.web.relay.cursor import GONE, MAX_INBOX_EVENTS, REWRITTEN, Cursor, EndCursor, Status
+from tokenspool.web.relay.cursor import GONE, MAX_INBOX_EVENTS, REWRITTEN, Cursor, Status
 
 
 class Reader:
@@ -141,16 +141,3 @@ def test_an_end_in_the_place_of_a_token_that_the_reader_has_is_an_error():
     reader.bench.store.cancel(reader.job_id)
     reader.receive(2)
     assert reader.take() == [REWRITTEN]
-
-
-@pytest.mark.parametrize("how", ["message", "poll"])
-def test_a_wait_is_given_the_end_and_no_token(reader, how):
-    reader.cursor = EndCursor(reader.bench.store, reader.job_id, 0, Signal(), lambda owner: True)
-    assert reader.take() == []
-    reader.write(2, [3], finish_reason="stop")
-    if how == "message":
-        reader.receive(4)
-    else:
-        reader.cursor.compare(reader.bench.store.progress([reader.job_id])[0])
-    [end] = reader.take()
-    assert (end.id, end.status, reader.cursor.is_done) == (4, "completed", True)

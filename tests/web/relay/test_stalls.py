@@ -12,7 +12,7 @@ for readers in (5000, 0):
     gc.collect()
     space_collections(readers)
     before = gc.get_stats()[2]["collections"]
-    streams = [[] for _ in range(1_000_000)]
+    streams = [[] for _ in range(3_000_000)]
     print(gc.get_stats()[2]["collections"] - before)
     del streams
 """

@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.rig import wait_for
 from tests.deployment import take_tokens, text_of
-from tests.scripted_worker import scripted_model, undisturbed
+from tests.scripted_worker import undisturbed
 from tokenspool.tasks.models.catalog import CHOOSE_DEFAULT
-from tokenspool.tasks.models.model import Offer
-from tokenspool.tasks.redis.broker import Dispatcher
-from tokenspool.tasks.start import connect
+from tokenspool.tasks.redis.address import RedisAddress
+from tokenspool.tasks.redis.broker import Dispatcher, create_celery
 
 ONE_SLOT = ("--concurrency", "1")
 
@@ -70,8 +69,8 @@ def test_an_idle_worker_gets_the_job_that_a_full_one_cannot_take(deployment):
 def test_a_message_delivered_twice_runs_the_job_once(deployment):
     http = deployment.simple()
     job_id = occupy(http)
-    route = f"{scripted_model().queue}:{Offer(8192)}"
-    Dispatcher(connect(deployment.redis_url)).send(route, 5)
+    with create_celery(RedisAddress.parse(deployment.redis_url)) as app:
+        Dispatcher(app).send([(deployment.first_worker.id, 1)] * 5)
     assert http.run("after them", max_tokens=1)["status"] == "completed"
     assert (http.job(job_id)["attempts"], http.workers()[0]["running"]) == (1, 1)
 
@@ -104,12 +103,10 @@ def test_a_reader_that_stops_reading_holds_up_no_one(deployment):
 def test_retention_expires_everything_of_a_job_and_nothing_unfinished(deployment):
     http = deployment.simple("--retention", "3")
     unfinished = occupy(http)
-    wait_for(lambda: deployment.server.client.keys("*:shares:*"))  # which the next beat makes
     before = set(deployment.server.client.keys())
     body, headers = {"prompt": "x", "max_tokens": 2, "timeout": 99}, {"Idempotency-Key": "k"}
     job_id = http.post("/v1/jobs", json=body, headers=headers).json()["id"]
     wait_for(lambda: http.get(f"/v1/jobs/{job_id}").status_code == 404)
-    # Some keys of the first job's claim, such as its lane's lead, go by themselves.
     wait_for(lambda: set(deployment.server.client.keys()) <= before)
     assert http.job(unfinished)["status"] == "running"
     assert http.post("/v1/jobs", json=body, headers=headers).json()["id"] != job_id

@@ -14,10 +14,10 @@ def attempt_with(tokens):
 def test_a_backlog_goes_in_pieces_and_only_the_last_ends_the_job():
     attempt = attempt_with(MAX_TOKENS_PER_APPEND + 1)
     first = attempt.unwritten()
-    assert (first.tokens_per_entry, first.finish_reason) == (MAX_TOKENS_PER_APPEND, None)
+    assert (first.tokens, first.finish_reason) == (MAX_TOKENS_PER_APPEND, None)
     attempt.confirm(MAX_TOKENS_PER_APPEND)
     last = attempt.unwritten()
-    assert (last.after, len(last.entries), last.tokens_per_entry) == (MAX_TOKENS_PER_APPEND, 1, 1)
+    assert (last.after, last.tokens) == (MAX_TOKENS_PER_APPEND, 1)
     assert last.finish_reason == "length"
 
 

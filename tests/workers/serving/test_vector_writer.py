@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tokenspool.tasks.errors import RedisAwayError
@@ -25,7 +27,8 @@ class Store:
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_a_backlog_goes_in_bounded_writes_before_its_attempt_ends(is_interrupted):
-    writer = VectorWriter(store := Store(), None, "route")
+    store, over = Store(), []
+    writer = VectorWriter(SimpleNamespace(vectors=store), None, over.extend)
     attempt = Attempt(Claim("job", "lease", 1, 1, 0, False, ""), None)
     vectors = [bytes([number]) * SIZE for number in range(100)]
     writer.deliver([Vectors(attempt, vectors[:50], is_last=False)])
@@ -38,9 +41,9 @@ def test_a_backlog_goes_in_bounded_writes_before_its_attempt_ends(is_interrupted
     writer.deliver([Vectors(attempt, vectors[50:], is_last=not is_interrupted)])
     writer.deliver([Interruption(attempt)] * is_interrupted)
     for _ in range(4):
-        assert not attempt.over.is_set()
+        assert not over
         writer.write()
-    assert attempt.over.is_set()
+    assert over == [attempt]
     assert [vector for each in store.writes for vector in each.vectors] == vectors
     assert all(each.vectors[0] == vectors[each.after] for each in store.writes)
     assert max(len(each.vectors) for each in store.writes) * SIZE <= MAX_BYTES_PER_WRITE + SIZE

@@ -4,7 +4,6 @@ import random
 import threading
 from contextlib import suppress
 from itertools import accumulate, count
-from types import SimpleNamespace
 
 import fakeredis
 import pytest
@@ -15,9 +14,9 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.events import Token, TokenLogprob, next_check
 from tokenspool.tasks.redis.client import key
 from tokenspool.workers.engine.results import Failure, Logprobs, Output
-from tokenspool.workers.serving import gathering, writer
+from tokenspool.workers.serving import flush_interval
 from tokenspool.workers.serving.attempt import MAX_TOKENS_PER_APPEND, Attempt
-from tokenspool.workers.serving.writer import MAX_BYTES_PER_WRITE, Writer
+from tokenspool.workers.serving.writer import MAX_BYTES_PER_WRITE, MAX_UNREAD_FLUSHES, TokenWriter
 
 
 class Watched(SteppedClient):
@@ -44,7 +43,18 @@ class Desk:
             server=fakeredis.FakeServer(), decode_responses=True, protocol=2
         )
         self.bench = Bench(Watched(self.client.connection_pool))
-        self.writer = Writer(self.bench.worker(), None)
+        self.writer = TokenWriter(self.bench.store, self.bench.worker(), self.end)
+        self.clock = count()  # Its writes come seconds apart, so each is a flush.
+
+    def end(self, attempts):
+        for attempt in attempts:
+            attempt.is_over = True
+
+    def write(self):
+        """Flush once. Return whether anything was written."""
+        calls = len(self.bench.redis.sizes)
+        self.writer.write(next(self.clock))
+        return len(self.bench.redis.sizes) > calls
 
     def attempt(self, prompt=(1, 2, 3)):
         self.bench.submit()
@@ -57,7 +67,7 @@ class Desk:
         self.writer.deliver([*outputs[:-1], outputs[-1]._replace(finish_reason=reason)])
 
     def write_all(self):
-        while self.writer.write():
+        while any(self.write() for _ in range(MAX_UNREAD_FLUSHES)):
             pass
 
     def tokens(self, attempt):
@@ -69,9 +79,7 @@ class Desk:
 
 
 @pytest.fixture
-def desk(monkeypatch):
-    """Its tokens come seconds apart, so none waits for another."""
-    monkeypatch.setattr(writer, "time", SimpleNamespace(monotonic=count().__next__))
+def desk():
     return Desk()
 
 
@@ -81,24 +89,25 @@ def as_logged(token_ids):
     return [Token(n, each, f"é{each}", check) for n, (each, check) in numbered]
 
 
-def test_tokens_that_came_together_are_one_entry_once_the_store_allows_it(desk):
+def test_tokens_that_came_together_are_one_entry(desk):
     attempt = desk.attempt()
     for some in ([5, 6], [7, 8, 9]):
         desk.make(attempt, some)
         desk.write_all()
-    assert desk.entries(attempt) == ["0-1", "0-2", "0-5"]
+    assert desk.entries(attempt) == ["0-2", "0-5"]
     assert desk.tokens(attempt) == as_logged([5, 6, 7, 8, 9])
 
 
-def test_nothing_is_packed_in_a_store_that_format_1_may_be_reading(desk):
-    attempt = desk.attempt()
-    desk.make(attempt, [5])
-    desk.write_all()
-    desk.client.hset(key("store"), "format", 1)
-    desk.make(attempt, [6, 7])
-    desk.write_all()
-    assert desk.entries(attempt) == ["0-1", "0-2", "0-3"]
-    assert desk.tokens(attempt) == as_logged([5, 6, 7])
+def test_more_tokens_share_an_entry_while_nobody_reads(desk):
+    unread, read = desk.attempt(), desk.attempt()
+    with desk.client.pubsub() as listener:
+        listener.subscribe(key("events", read.claim.job_id))
+        for _ in range(40):
+            desk.make(unread, [5]), desk.make(read, [5])
+            desk.write()
+    assert len(desk.entries(read)) == 40
+    assert len(desk.entries(unread)) <= 8
+    assert len(desk.tokens(unread)) > 40 - MAX_UNREAD_FLUSHES
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -148,12 +157,12 @@ def test_a_job_past_its_deadline_ends_at_its_next_write(desk):
         desk.make(attempt, [5])
         desk.write_all()
         assert desk.bench.store.get(job_id).status == status
-    assert attempt.over.is_set()
+    assert attempt.is_over
 
 
-def test_a_first_token_an_end_or_a_flush_does_not_wait_for_the_round(desk, monkeypatch):
-    monkeypatch.setattr(gathering, "ROUND_PER_RATE", 10**6)
-    monkeypatch.setattr(gathering, "MAX_ROUND", 3600)
+def test_a_first_token_an_end_or_a_drain_does_not_wait_for_the_flush(desk, monkeypatch):
+    monkeypatch.setattr(flush_interval.FlushInterval, "adapt", lambda self, *_: None)
+    desk.writer._interval.seconds = 3600
     early, late = desk.attempt(), desk.attempt()
 
     def run():
@@ -163,14 +172,14 @@ def test_a_first_token_an_end_or_a_flush_does_not_wait_for_the_round(desk, monke
     (thread := threading.Thread(target=run, daemon=True)).start()
     for logged in (1, 2, 3):
         desk.make(early, [5])
-        desk.writer.flush(60)
+        desk.writer.drain(60)
         assert early.logged == logged
     desk.make(late, [6])
     wait_for(lambda: late.logged)
     desk.make(early, [7], "length")
-    assert early.over.wait(60)
+    wait_for(lambda: early.is_over)
     desk.writer.deliver([Failure(late, "it broke")])
-    assert late.over.wait(60)
+    wait_for(lambda: late.is_over)
     desk.writer.deliver([Failure(None, "no attempt, which ends the thread")])
     thread.join()
 
@@ -179,24 +188,23 @@ def test_a_backlog_goes_in_bounded_writes_and_the_jobs_take_turns(desk):
     attempts, scored = [desk.attempt() for _ in range(12)], Logprobs(-1, [(9999, -1.234567)] * 20)
     for attempt in attempts:
         desk.make(attempt, [5] * MAX_TOKENS_PER_APPEND, "length", logprobs=scored)
-    while desk.writer.write():
-        counts = [attempt.logged for attempt in attempts if not attempt.over.is_set()]
-        assert max(counts) - min(counts) <= MAX_TOKENS_PER_APPEND / 4
+    while desk.write():
+        counts = [attempt.logged for attempt in attempts if not attempt.is_over]
+        assert max(counts, default=0) - min(counts, default=0) <= MAX_TOKENS_PER_APPEND / 4
     assert MAX_BYTES_PER_WRITE / 2 < max(desk.bench.redis.sizes) < 1.5 * MAX_BYTES_PER_WRITE
     last = desk.tokens(attempts[-1])[-1]
     assert (last.id, last.text) == (MAX_TOKENS_PER_APPEND, "é5")
     assert last.logprobs[:2] == [TokenLogprob(5, b"5", -1), TokenLogprob(9999, b"9999", -1.234567)]
 
 
-@pytest.mark.parametrize(("form", "is_lost"), [(2, False), (2, True), (1, False)])
-def test_a_long_prompts_logprobs_go_in_pieces_between_other_jobs_tokens(desk, form, is_lost):
-    desk.client.hset(key("store"), "format", form)
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_long_prompts_logprobs_go_in_pieces_between_other_jobs_tokens(desk, is_lost):
     prompt = range(600)
     scored, other = desk.attempt(prompt), desk.attempt()
     rows = [Logprobs(-n, [(9999, -1.234567)] * 20) for n in prompt[1:]]
     desk.make(scored, [5], "length", prompt_logprobs=rows)
     desk.make(other, [6])
-    assert desk.writer.write()
+    assert desk.write()
     assert (desk.tokens(scored), desk.tokens(other)) == ([], as_logged([6]))
     if is_lost:
         assert desk.client.delete(key("scores", scored.claim.job_id))
@@ -204,7 +212,6 @@ def test_a_long_prompts_logprobs_go_in_pieces_between_other_jobs_tokens(desk, fo
     stored = list(desk.bench.store.prompt_logprobs(scored.claim.job_id))
     assert [row[0] for row in stored] == [TokenLogprob(n, b"%d" % n, -n) for n in prompt[1:]]
     assert max(desk.bench.redis.sizes) < MAX_BYTES_PER_WRITE
-    assert desk.client.hexists(key("job", scored.claim.job_id), "prompt_logprobs") == (form == 1)
 
 
 def test_a_piece_that_arrives_after_the_first_token_changes_nothing(desk):

@@ -30,7 +30,7 @@ class OutputParser:
         self._settings = settings
         self._thinking, self._calls = settings.get("thinking", {}), settings.get("calls", {})
         self._is_bare = self._calls.get("open") == ""
-        self._marks = Marks(settings.get("marks", {}), isinstance(settings.get("thinking"), dict))
+        self._marks = Marks(settings.get("marks", {}))
         self._trims = self._thinking.get("is_open", False)
         first = self._opening if self._thinking else self._answer_start
         # A state takes what it can of `_rest`, and says whether it has handed over to another.
@@ -56,7 +56,7 @@ class OutputParser:
 
         A call that was cut off, by a stop string too, is never shown as a success.
         """
-        if self._is_cut_short and self._settings.get("checks_calls"):
+        if self._is_cut_short:
             return "length"
         return "tool_calls" if self.calls and logged == "stop" else logged
 

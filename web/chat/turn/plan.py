@@ -177,7 +177,7 @@ def _reading(
         reading["ignored"] = "|".join(markups)
     if tools.offered:
         reading["calls"] = calls = (own and own.calls) or call_syntax(form.calls)
-        reading |= {"names": [each.name for each in tools.allowed], "checks_calls": True}
+        reading["names"] = [each.name for each in tools.allowed]
         if calls["body"] in ("tags", "whole"):
             reading["types"] = argument_types(tools.offered)
     if marks := {n: tag for n, tag in capabilities.silent_tags.items() if mentions(reading, tag)}:

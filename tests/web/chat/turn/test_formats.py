@@ -164,7 +164,7 @@ def test_a_call_that_is_cut_off_anywhere_is_whole_or_no_success(name):
     settings = {"calls": call_syntax(FORMATS[name]), "names": [*types], "types": types}
     text, outcomes = written(name, CALLS[0]), set()
     for cut in range(len(text) + 1):
-        parser = OutputParser(settings | {"checks_calls": True})
+        parser = OutputParser(settings)
         pieces = parser.push(Token(1, 9, text[:cut], 0)) + parser.finish("")
         outcomes.add(reason := parser.finish_reason("stop"))
         if reason == "tool_calls":
@@ -179,13 +179,3 @@ def test_a_string_between_tags_is_passed_on_before_its_end():
     text = '<tool_call>\n<function=f>\n<parameter=a>\n"so\nfar\n'
     pieces = OutputParser(settings).push(Token(1, 9, text, 0))
     assert pieces == [("call", "f"), ("arguments", r'{"a": "\"so\nfar')]
-
-
-def test_only_what_the_first_release_reads_alike_is_stored_in_its_words():
-    def stored(name, has_tags):
-        model = model_with(TEMPLATES[name], has_tags=has_tags)
-        return plan_turn(model, [QUESTION], AUTO, None, {}).reading
-
-    assert stored("hermes", False).items() >= {"thinking": "may", "calls": "tagged"}.items()
-    assert stored("llama", False)["calls"] == "bare"
-    assert stored("mistral-list", False)["thinking"] == {}

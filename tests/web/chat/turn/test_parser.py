@@ -5,10 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenspool.tasks.jobs.events import Token
+from tokenspool.web.chat.turn.formats import HERMES, LLAMA, THINK
 from tokenspool.web.chat.turn.parser import OutputParser
+from tokenspool.web.chat.turn.syntax import call_syntax, thinking_syntax
 
-TAGGED = {"thinking": "may", "calls": "tagged", "names": ["f"]}
-BARE = {"calls": "bare", "names": ["f", "g"]}
+MAY_THINK = thinking_syntax(THINK, False)
+TAGGED = {"thinking": MAY_THINK, "calls": call_syntax(HERMES), "names": ["f"]}
+BARE = {"calls": call_syntax(LLAMA), "names": ["f", "g"]}
 HARD = json.dumps({"a": {"b": '}"</tool_call>\\'}, "c": [{}]})
 
 
@@ -34,7 +37,11 @@ CASES = [
     (TAGGED, "<think>\na < b\n</think>\n\nyes\n", [("reasoning", "a < b"), ("text", "yes\n")]),
     (TAGGED, "<think>\n\n</think>\n\nyes", [("text", "yes")]),
     (TAGGED, "<think>cut </thi", [("reasoning", "cut </thi")]),
-    ({"thinking": "open"}, "so</think>yes", [("reasoning", "so"), ("text", "yes")]),
+    (
+        {"thinking": thinking_syntax(THINK, True)},
+        "so</think>yes",
+        [("reasoning", "so"), ("text", "yes")],
+    ),
     (TAGGED, f"Wait.\n{tagged(F)}\nDone", [("text", "Wait."), *call("f", HARD), ("text", "Done")]),
     (TAGGED, f"{tagged(F)}\n{tagged(F)}\n", call("f", HARD) * 2),
     (TAGGED, tagged('{"arguments": {"a": 1}, "name": "f"}'), call("f", '{"a": 1}')),
@@ -84,7 +91,7 @@ def test_arguments_and_json_that_is_no_call_are_passed_on_before_their_end():
 
 
 def test_tags_that_are_special_tokens_count_although_they_have_no_text():
-    reader = OutputParser({"thinking": "may", "marks": {"1": "<think>", "2": "</think>"}})
+    reader = OutputParser({"thinking": MAY_THINK, "marks": {"1": "<think>", "2": "</think>"}})
     tokens = [Token(1, *each, 0) for each in [(1, ""), (9, "a"), (2, ""), (9, "b")]]
     assert [p for token in tokens for p in reader.push(token)] == [
         ("reasoning", "a"),
@@ -93,10 +100,7 @@ def test_tags_that_are_special_tokens_count_although_they_have_no_text():
     assert reader.reasoning_tokens == 3
 
 
-@pytest.mark.parametrize(
-    ("how", "reason"), [({}, "tool_calls"), ({"checks_calls": True}, "length")]
-)
-def test_a_cut_off_call_that_the_first_release_stored_keeps_its_status(how, reason):
-    reader = OutputParser(TAGGED | how)
+def test_a_cut_off_call_is_no_success():
+    reader = OutputParser(TAGGED)
     reader.finish('<tool_call>{"name": "f", "arguments": {"a": "cu')
-    assert reader.finish_reason("stop") == reason
+    assert reader.finish_reason("stop") == "length"

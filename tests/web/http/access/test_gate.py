@@ -254,7 +254,7 @@ def test_revoking_a_key_closes_its_streams_and_waits_and_no_other_key_s(locked, 
     with ThreadPoolExecutor() as pool, bob.follow(others) as kept:
         waiting = pool.submit(ann.job, job["id"], wait=600)
         with ann.follow(job["id"]) as events, by_token as response:
-            wait_for(lambda: locked.server.client.pubsub_channels(f"*end:{job['id']}"))
+            wait_for(lambda: "tokenspool_open_streams 4" in locked.admin.get("/metrics").text)
             locked.keys.revoke(ann.key)
             for read in (lambda: list(events), response.read, waiting.result):
                 with pytest.raises(httpx.TransportError):
