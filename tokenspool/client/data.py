@@ -99,12 +99,12 @@ class Job(ResponseObject):
     started_at: float | None
     finished_at: float | None
     expires_at: float | None
-    waiting_reason: dict[str, Any] | None = None  # while no live worker can run it
-    message: dict[str, Any] | None = None  # a chat's answer taken apart, once the job has ended
-    message_finish_reason: str | None = None
-    dropped_turns: int = 0
-    timings: dict[str, float | None] | None = None
-    prompt_progress: dict[str, int] | None = None  # while a long prompt is computed
+    waiting_reason: dict[str, Any] | None  # while no live worker can run it
+    message: dict[str, Any] | None  # a chat's answer taken apart, once the job has ended
+    message_finish_reason: str | None
+    dropped_turns: int
+    timings: dict[str, float | None]
+    prompt_progress: dict[str, int] | None  # while a long prompt is computed
 
     @property
     def has_ended(self) -> bool:

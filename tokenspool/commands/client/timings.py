@@ -11,9 +11,8 @@ PHRASES = {
 
 
 def describe_timings(job: Job) -> str:
-    timings = dict(job.timings or {})
-    timings["paused_seconds"] = timings.get("paused_seconds") or None
-    known = [name for name in PHRASES if timings.get(name) is not None]
+    timings = job.timings | {"paused_seconds": job.timings["paused_seconds"] or None}
+    known = [name for name in PHRASES if timings[name] is not None]
     return ", ".join(PHRASES[name].format(timings[name]) for name in known)
 
 

@@ -109,7 +109,7 @@ export class Answer {
 
   /** What the job had written before it was followed appears at once, and is no part of the rate. */
   #take(token, written) {
-    this.#reply.add(token.delta ?? { content: token.text });
+    this.#reply.add(token.delta);
     this.#tokens = token.id;
     this.#isCut = false;
     if (token.id >= written) this.#reply.drawSoon();
@@ -153,7 +153,7 @@ async function whileUnseen(signal) {
 function ending(job) {
   if (job.error) return `Failed: ${job.error.message}`;
   const tokens = job.usage.completion_tokens;
-  const rate = job.timings?.tokens_per_second;
+  const rate = job.timings.tokens_per_second;
   return [
     { cancelled: "Stopped", length: "Reached the token limit" }[job.finish_reason] ?? "Done",
     counted(tokens, "token"),

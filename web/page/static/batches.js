@@ -72,7 +72,7 @@ function newRow(batch) {
   return row;
 }
 
-const nameOf = ({ id, metadata }) => (typeof metadata?.name === "string" && metadata.name) || id;
+const nameOf = ({ id, metadata }) => (typeof metadata.name === "string" && metadata.name) || id;
 
 function update(row, batch) {
   const { total, completed, failed } = batch.request_counts;
@@ -118,7 +118,7 @@ function secondsLeft(id, isRunning, done, total) {
 
 async function download(batch) {
   const files = [batch.output_file_id, batch.error_file_id].filter(Boolean);
-  const paths = batch.metadata?.table
+  const paths = batch.metadata.table
     ? [`/v1/tables/batches/${batch.id}/results`]
     : files.map((id) => `/v1/files/${id}/content`);
   const parts = await Promise.all(paths.map((path) => client.download(path)));

@@ -83,7 +83,7 @@ function factsOf(job) {
   };
 }
 
-function timingsOf(timings = {}) {
+function timingsOf(timings) {
   const { queue_seconds, first_token_seconds, paused_seconds, tokens_per_second } = timings;
   return [
     queue_seconds != null && `${duration(queue_seconds)} in the queue`,

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from dataclasses import fields
 from unittest.mock import Mock
 
 import pytest
@@ -14,6 +15,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+import tokenspool
 from benchmarks.rig import wait_for
 from tests.deployment import Deployment
 from tests.scripted_worker import scripted_model
@@ -21,6 +23,7 @@ from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.start import connect
 from tokenspool.web.app import create_app
+from tokenspool.web.http.openapi.document import describe
 
 EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "4"))
 CHECKS = [
@@ -82,6 +85,15 @@ def test_the_document_is_valid_and_has_every_route_and_no_other(document):
     }
     assert {each.label for each in operations(document)} == routes
     assert all(each.definition.raw["summary"] for each in operations(document))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("Job", tokenspool.Job), ("JobUsage", tokenspool.Usage), ("Batch", tokenspool.Batch)],
+)
+def test_every_attribute_of_the_python_client_is_a_field_that_the_server_promises(name, kind):
+    promised = describe(create_app(Mock()))["components"]["schemas"][name]["required"]
+    assert {each.name for each in fields(kind)} - set(promised) == {"raw"}
 
 
 def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, document):

@@ -29,7 +29,7 @@ def count_slots(client: Client) -> int:
     """Count the jobs that the server runs at once, or return 0 if this key may not ask."""
     with suppress(ApiError):
         workers = client.send(Call("GET", "/v1/workers"))["data"]
-        return sum(worker.get("concurrency", 0) for worker in workers)
+        return sum(worker["concurrency"] for worker in workers)
     return 0
 
 
