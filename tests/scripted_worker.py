@@ -6,10 +6,13 @@ Without a script it writes words that depend on the prompt, its revision and the
     [hold:N]   no token after the Nth              [fail:N]     the job fails after N tokens
     [crash]    the process dies                    [hang]       the step never returns
     [fault]    the step raises, as a broken device does
+    [crash:N]  the process dies after N tokens of an attempt
+    [read:1.5] seconds before an attempt's first token
 """
 
 import argparse
 import json
+import math
 import os
 import re
 import signal
@@ -64,13 +67,16 @@ class Script:
         said = re.findall(r'\[say:("(?:[^"\\]|\\.)*")\]', self.prompt)
         self._said = said and [*TOKENIZER.encode(json.loads(said[-1])).ids[1:], EOS_ID]
         self._decoder, self._stops = Detokenizer(VOCABULARY), AnswerStops(spec.stop, spec.markup)
-        self._made, self._due = 0, 0.0
+        self._made, self._due = 0, time.monotonic() + self._numbers.get("read", 0)
+        self._crash_at = len(logged) + self._numbers.get("crash", math.inf)
         for token in logged:
             self._accept(token)
 
     def advance(self):
         if time.monotonic() < self._due or self._made == self._numbers.get("hold"):
             return None
+        if self._made == self._crash_at:
+            os.kill(os.getpid(), signal.SIGKILL)
         if self._made == self._numbers.get("fail"):
             return Failure(self.key, "sampling failed: as scripted")
         self._due = time.monotonic() + self._numbers.get("pace", 0)
@@ -98,7 +104,7 @@ class ScriptedSource:
         self.token_bytes = TokenBytes(TOKENIZER)
         self._scripts = {}
 
-    def prepare(self, key, spec, logged, priority):
+    def prepare(self, key, spec, logged, priority, crashes=0):
         return Script(key, spec, logged, self.model.identity.weights)
 
     def report(self):

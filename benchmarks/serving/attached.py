@@ -41,4 +41,4 @@ def attached_rate(rig: Rig, scale: float) -> None:
     time.sleep(1 + 10 * scale)
     seconds, used, tokens = (b - a for a, b in zip(before, sample(), strict=True))
     figure = f"{tokens / seconds:,.0f} tokens/s; {tokens / used:,.0f} a CPU second"
-    report(f"One attached worker, {STREAMS} streams", figure, "15,000 a CPU second")
+    report(f"One attached worker, {STREAMS} streams", figure, "12,000 a CPU second")

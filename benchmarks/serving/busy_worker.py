@@ -18,7 +18,9 @@ def main() -> None:
     class BusySource(free.FreeSource):  # type: ignore[misc]
         steps, due_at, is_stamped = 0, 0.0, False
 
-        def prepare(self, key: object, spec: Any, logged: list[int], priority: int) -> Any:
+        def prepare(
+            self, key: object, spec: Any, logged: list[int], priority: int, crashes: int = 0
+        ) -> Any:
             self.is_stamped = spec.seed == STAMPED
             return super().prepare(key, spec, logged, priority)
 

@@ -25,7 +25,9 @@ class ChatSource(FreeSource):
         super().__init__(slots)
         self._scored: dict[Hashable, tuple[Logprobs, int]] = {}
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Any:
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Any:
         if spec.logprobs is not None:
             row = Logprobs(-0.1234567, [(n, -1.2345678 - n) for n in range(spec.logprobs)])
             self._scored[key] = row, (len(spec.prompt) - 1) * (spec.prompt_logprobs and not logged)

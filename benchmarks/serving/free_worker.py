@@ -31,7 +31,9 @@ class FreeSource:
         self._left: dict[Hashable, int] = {}
         self._paced: set[Hashable] = set()
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Any:
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Any:
         return key, spec.max_tokens - len(logged), spec.seed == PACED
 
     def token_bytes(self, token_id: int) -> bytes:

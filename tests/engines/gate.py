@@ -1,6 +1,7 @@
 """A proxy in front of a test's own engine. It holds a stream at a chosen event, or answers itself.
 
-A tiny model ends a job before anything could be killed in the middle of it.
+A tiny model ends a job before anything could be killed in the middle of it. While the engine is
+down, the gate answers 503, as a gateway does.
 """
 
 import contextlib
@@ -24,7 +25,10 @@ class Call(socketserver.StreamRequestHandler):
                 self.request.sendall(rule)
                 return
             head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-            with socket.create_connection(("127.0.0.1", self.server.engine_port)) as engine:
+            with socket.socket() as engine:
+                if engine.connect_ex(("127.0.0.1", self.server.engine_port)):
+                    self.request.sendall(error(503, "No healthy upstream"))
+                    return
                 engine.sendall(line + f"{head}\r\n".encode() + content)
                 self._forward(engine, rule)
 

@@ -12,7 +12,7 @@ from benchmarks.rig import wait_for
 from tests.engines.servers import CONTEXT, KEY
 from tests.tiny_models import byte_level_tokenizer, save_tiny_model
 from tests.web.dialects.openai import templates
-from tokenspool.tasks.jobs.leases import Leases
+from tokenspool.tasks.jobs.leases import Leases, Room
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.start import connect
@@ -117,7 +117,10 @@ class Stage:
         try:
             for _ in logs:
                 submit()
-            attempts = [Attempt(leases.claim(f"{n}"), BYTES) for n in range(len(logs))]
+            claims = []
+            while left := len(logs) - len(claims):
+                claims += leases.claim(f"{left}-", Room(left), left).claims
+            attempts = [Attempt(claim, BYTES) for claim in claims]
             for attempt, events in zip(attempts, logs, strict=True):
                 for event in events:
                     attempt.record(Output(attempt, event["token_id"], event["text"], "", 0, None))

@@ -56,7 +56,7 @@ def test_an_open_stream_goes_on_when_the_engine_is_killed(stage, gate):
             stage.server.process.start()
             stage.server.until_up()
         assert without_usage(first + logged(events)) == whole
-    assert outcomes(stage.http.job(job_id)) == ["released", "completed"]
+    assert outcomes(stage.http.job(job_id)) == ["worker_failed", "completed"]
     assert outcomes(stage.http.result(waiting)) == ["completed"]
 
 
@@ -73,18 +73,33 @@ def test_an_engine_that_hangs_loses_its_jobs_to_no_harm(stage, gate):
     assert (job["status"], set(outcomes(job)[:-1]) - {"released"}) == ("completed", set())
 
 
+def test_a_long_prompt_gets_twice_the_time_after_each_timeout(stage, gate):
+    with stage.replaced_worker("--step-timeout", "1"):
+        gate.rule = lambda body: 0 if body["prompt"] == PROMPT else None
+        job_id = stage.http.submit(PROMPT, **JOB)
+        stage.worker.says("it has sent nothing for 2 s")
+        gate.open()
+        ends = outcomes(stage.http.result(job_id))
+    assert (ends[:2], ends[-1]) == (["worker_failed"] * 2, "completed")
+
+
 @pytest.mark.parametrize(
-    "answer",
-    [error(429, "Too many"), error(503, "Loading model"), error(500, "Dead"), b""],
+    ("answer", "outcome"),
+    [
+        (error(429, "Too many"), "released"),
+        (error(503, "Loading model"), "released"),
+        (error(500, "Dead"), "worker_failed"),
+        (b"", "worker_failed"),
+    ],
     ids=["overloaded", "loading", "dead", "mute"],
 )
-def test_an_engine_that_takes_no_jobs_costs_them_nothing(stage, gate, answer):
+def test_an_engine_that_takes_no_jobs_costs_them_nothing(stage, gate, answer, outcome):
     gate.rule = lambda body: answer
     job_id = stage.http.submit(PROMPT, **JOB)
-    wait_for(lambda: outcomes(stage.http.job(job_id)) == ["released"] and not stage.is_ready())
+    wait_for(lambda: outcomes(stage.http.job(job_id)) == [outcome] and not stage.is_ready())
     wait_for(lambda: f"its engine, {stage.engine}, takes no jobs" in stage.http.get("/ready").text)
     gate.open()
-    assert outcomes(stage.http.result(job_id)) == ["released", "completed"]
+    assert outcomes(stage.http.result(job_id)) == [outcome, "completed"]
 
 
 def test_an_engine_that_admits_fewer_jobs_than_the_worker_has_slots_runs_them_all(stage, gate):
@@ -98,7 +113,9 @@ def test_an_engine_that_admits_fewer_jobs_than_the_worker_has_slots_runs_them_al
     assert stage.http.result(second)["status"] == "completed"
 
 
-@pytest.mark.parametrize(("status", "words"), [(400, "refused it"), (500, "failed on it")])
+@pytest.mark.parametrize(
+    ("status", "words"), [(400, "refused it"), (500, "failed on it, 5 times in a row")]
+)
 def test_a_request_that_the_engine_refuses_fails_alone_with_the_reason(stage, gate, status, words):
     mate, said = held_job(stage, gate), stage.worker.output
     gate.rule = only_for(OTHER, error(status, "Not\nthis one"))
@@ -112,13 +129,85 @@ def test_a_job_that_alone_always_gets_a_429_fails_with_that_answer(stage, gate):
     with stage.replaced_worker("--step-timeout", "2"):
         gate.rule = only_for(OTHER, error(429, "Too many"))
         message = stage.http.run(OTHER, **JOB)["error"]["message"]
-    assert "(429 Too many), 12 times in a row" in message
+    assert "12 times in a row: it is overloaded (429 Too many)" in message
 
 
-def test_a_job_that_takes_the_engine_down_each_time_fails_in_the_end(stage, gate):
+def test_a_job_whose_stream_always_breaks_fails_though_probes_pass(stage, gate):
     gate.rule = only_for(OTHER, b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
     assert stage.http.run(OTHER, **JOB)["error"]["code"] == "too_many_attempts"
     assert stage.http.run(PROMPT, **JOB)["status"] == "completed"
+
+
+@pytest.fixture
+def mortal(stages):
+    """A stage whose engine starts again within a second."""
+    stage = stages("llama-server")
+    stage.until_ready()
+    yield stage
+    stage.gate.open()
+    revive(stage)
+    print(stage.worker.output[-4000:])  # pytest shows it on failure
+
+
+def revive(stage):
+    if stage.server.process.popen.poll() is not None:
+        stage.server.process.start()
+        stage.server.until_up()
+
+
+def supervised(stage, job_ids, meanwhile=lambda jobs: None):
+    """Return the jobs at their ends. A dead engine is restarted once the worker has let them go."""
+
+    def ended():
+        is_dead = stage.server.process.popen.poll() is not None
+        jobs = [stage.http.job(each) for each in job_ids]
+        if is_dead and "running" not in [job["status"] for job in jobs]:
+            revive(stage)
+        meanwhile(jobs)
+        return all(job["finished_at"] for job in jobs) and jobs
+
+    return wait_for(ended, 300)
+
+
+def test_a_job_that_kills_its_engine_behind_a_gateway_fails_and_the_others_finish(mortal):
+    whole, mate = mortal.events(PROMPT, **JOB), held_job(mortal, mortal.gate)
+
+    def kill_on_poison(body):
+        if body["prompt"] == OTHER:
+            mortal.server.process.kill()
+            mortal.gate.cut()
+
+    mortal.gate.rule = kill_on_poison
+    job_ids = [mortal.http.submit(each, **JOB) for each in (OTHER, PROMPT, PROMPT)]
+    poison, *others = supervised(mortal, [*job_ids, mate])
+    assert poison["error"]["code"] == "too_many_attempts"
+    assert outcomes(poison).count("worker_failed") == 4
+    assert [without_usage(mortal.http.events(job["id"])) for job in others] == [whole] * 3
+
+
+def test_a_job_that_kills_its_engine_after_a_token_fails_and_a_slow_prompt_completes(mortal):
+    gate, tokens_at_death = mortal.gate, [0]
+    gate.hold_after(0)
+    slow = mortal.http.submit(PROMPT, **JOB)
+    wait_for(lambda: gate.held)
+
+    def rule(body):
+        if body["prompt"] == PROMPT:  # It takes as long as the other job runs.
+            return 0 if mortal.http.job(job_id)["status"] == "running" else None
+        return 4 if body["prompt"][: len(OTHER)] == OTHER else None
+
+    def kill_after_a_token(jobs):
+        if jobs[0]["status"] == "running" and jobs[0]["last_event_id"] > tokens_at_death[-1]:
+            mortal.server.process.kill()
+            gate.cut()
+            wait_for(lambda: mortal.http.job(job_id)["status"] != "running")
+            tokens_at_death.append(mortal.http.job(job_id)["last_event_id"])
+
+    gate.rule = rule
+    job_id = mortal.http.submit(OTHER, **JOB)
+    poison, other = supervised(mortal, [job_id, slow], kill_after_a_token)
+    assert (poison["error"]["code"], len(tokens_at_death)) == ("too_many_attempts", 1 + 4)
+    assert (outcomes(other)[0], other["status"]) == ("worker_failed", "completed")
 
 
 def test_a_cancel_stops_the_engines_work(stage, gate):
@@ -193,7 +282,7 @@ def test_no_job_goes_on_with_an_engine_that_came_back_with_other_weights(stages,
         gate.cut()
         assert stage.worker.popen.wait(60) == 1
         assert "now serves" in stage.worker.output
-        assert outcomes(stage.http.job(job_id)) == ["released"]
+        assert outcomes(stage.http.job(job_id)) == ["worker_failed"]
     finally:
         other.process.kill()
         gate.engine_port = stage.server.port

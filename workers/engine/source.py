@@ -127,7 +127,9 @@ class BuiltinSource:
                 raise
             raise StartError(f"{self._device} failed: {explain(error)}; {PLAIN_CURE}") from error
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Generation:
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Generation:
         return Generation(
             key, spec, self._vocabulary, self.model.identity.eos_ids, logged, priority
         )

@@ -8,7 +8,7 @@ import numpy as np
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.results import Vectors
 from tokenspool.workers.outside.engines.interface import OutsideEngine
-from tokenspool.workers.outside.errors import InternalError
+from tokenspool.workers.outside.errors import EngineError
 
 # An engine is silent until a request ends, and a takeover repeats at most one.
 MAX_INPUTS_PER_REQUEST = 128
@@ -16,21 +16,16 @@ MAX_TOKENS_PER_REQUEST = 8192
 
 
 class AttachedEmbedding:
-    def __init__(self, key: Hashable, spec: JobSpec, dimensions: int):
+    def __init__(self, key: Hashable, spec: JobSpec, dimensions: int, crashes: int = 0):
         self.key = key
         self.fault: str | None = None
         self.progress = 0
-        self.is_heard = self.was_sent = False
+        self.is_heard = self.is_aboard = False
         self.silent_seconds = 0.0
-        self.setbacks = 0
-        self.fingerprint = hash(tuple(map(tuple, spec.inputs)))
+        self.crashes = crashes
         self._inputs = deque(spec.inputs)  # that have no vector yet, longest first
         self._dimensions = dimensions
         self._scope = spec.cache_scope
-
-    @property
-    def has_advanced(self) -> bool:
-        return self.progress > 0
 
     async def run(
         self,
@@ -43,15 +38,13 @@ class AttachedEmbedding:
             fitting = max(1, MAX_TOKENS_PER_REQUEST // len(inputs[0]))
             count = min(len(inputs), fitting, MAX_INPUTS_PER_REQUEST)
             await confirm()
-            self.was_sent = True
+            self.is_aboard = True
             vectors = await engine.embed([inputs[index] for index in range(count)], self._scope)
             self.is_heard = True
             if [len(each) for each in vectors] != [4 * self._dimensions] * count:
-                raise InternalError(
-                    f"it did not make {count} vectors of {self._dimensions} numbers"
-                )
+                raise EngineError(f"it did not make {count} vectors of {self._dimensions} numbers")
             if not np.isfinite(np.frombuffer(b"".join(vectors), "<f4")).all():
-                raise InternalError("it made a vector that is not finite")
+                raise EngineError("it made a vector that is not finite")
             for _ in vectors:
                 inputs.popleft()
             self.progress += count

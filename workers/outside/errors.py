@@ -2,45 +2,42 @@
 
 
 class EngineError(Exception):
-    """The message names the cause, and is fit for a log or a job's error."""
+    """The engine failed on a request that had reached it. If it is down now, that was a crash.
+
+    The message names the cause, and is fit for a log or a job's error.
+    """
+
+    # How often in a row a job may get this error from an engine that takes other requests.
+    max_tries = 5
+
+    def __init__(self, message: str, hits_all: bool = False):
+        """With `hits_all`, the error itself shows that the fault is not one request's alone."""
+        super().__init__(message)
+        self.hits_all = hits_all
 
 
 class RefusedError(EngineError):
-    """The engine will never take this request. Other requests are not affected."""
+    """The engine will never take this: the request, the key or the address is wrong."""
+
+    max_tries = 1
 
 
-class InternalError(EngineError):
-    """The engine failed, either on this request alone or for good."""
+class OverloadedError(EngineError):
+    """The engine has no room for the request now."""
 
-    was_running = False  # It had accepted the request.
-
-
-class UnavailableError(EngineError):
-    """The engine does not take this request now. A probe tells whether it takes others."""
+    # With the default --step-timeout they take 90 s, which outlasts a limit by the minute.
+    max_tries = 12
 
 
-class EngineAwayError(UnavailableError):
-    """It was loading, or could not be reached, so it never saw this request."""
+class UnreachableError(EngineError):
+    """The engine was loading, or could not be reached, so it never saw the request."""
+
+    max_tries = 12
 
 
-class OverloadedError(UnavailableError):
-    pass
-
-
-class PoolFullError(OverloadedError):
-    """Other requests hold the KV pool. It fits any one job, so this passes."""
-
-
-class MisconfiguredError(UnavailableError):
-    """The key, the address or the model's id is wrong."""
-
-
-class WentDownError(UnavailableError):
-    """The engine stopped working as it got this request, which may be the cause."""
-
-
-class BrokenStreamError(UnavailableError):
-    """The engine went away while it ran this request."""
+def is_failure(error: EngineError) -> bool:
+    """Tell whether the engine failed on a request, and did not just turn it away."""
+    return type(error) is EngineError
 
 
 def error_for(status: int, message: str) -> EngineError:
@@ -48,16 +45,16 @@ def error_for(status: int, message: str) -> EngineError:
     said = f"{status} {message}".strip()
     # llama-server's slots may share one KV pool. When it is full, every running request gets this.
     if message.startswith("Context size has been exceeded"):
-        return PoolFullError(f"it is overloaded ({said})")
-    if status == 429:
+        return OverloadedError(f"it is overloaded ({said})", hits_all=True)
+    # Only its words tell the 503 of vLLM's full queue from that of a gateway with a dead engine.
+    if status == 429 or "try again later or on a different instance" in message:
         return OverloadedError(f"it is overloaded ({said})")
-    if status == 503:
-        is_loading = "loading" in message.lower()
-        return (EngineAwayError if is_loading else OverloadedError)(f"it answers {said}")
+    if status == 503 and "loading" in message.lower():
+        return UnreachableError(f"it answers {said}")
     if status in (401, 403):
-        return MisconfiguredError(f"it answers {said}; check --engine-key")
+        return RefusedError(f"it answers {said}; check --engine-key")
     if status in (404, 405) or status < 400:
-        return MisconfiguredError(f"it answers {said}; check --engine and --engine-url")
-    if status in (408, 502, 504):
-        return UnavailableError(f"it answers {said}")
-    return RefusedError(message or said) if status < 500 else InternalError(message or said)
+        return RefusedError(f"it answers {said}; check --engine and --engine-url")
+    if status in (408, 502, 503, 504):
+        return EngineError(f"it answers {said}")
+    return RefusedError(message or said) if status < 500 else EngineError(message or said)

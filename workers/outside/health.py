@@ -11,13 +11,7 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.engines.interface import Continuation, OutsideEngine, Status
-from tokenspool.workers.outside.errors import (
-    EngineAwayError,
-    EngineError,
-    MisconfiguredError,
-    OverloadedError,
-    UnavailableError,
-)
+from tokenspool.workers.outside.errors import EngineError, OverloadedError, RefusedError
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +39,6 @@ class Health:
         self._trial = embed_one_token if embeds else make_one_token
         self._outage = asyncio.Event()
         self.trouble: Trouble | None = None
-        # Rises whenever the engine shows that it turns away requests that are sound.
-        self.lapses = 0
         self._probing, self._confirming = asyncio.Lock(), asyncio.Lock()
         self._confirmed_at = 0.0
         self._set_capacity: Callable[[int], None]
@@ -55,12 +47,13 @@ class Health:
     def is_ready(self) -> bool:
         return not self._outage.is_set()
 
-    def note_outage(self, error: EngineError, running: int | None = None) -> None:
-        """Stop taking jobs. `running` is how many were too many, if the engine is overloaded."""
+    def note_outage(self, error: EngineError, running: int = 0) -> None:
+        """Stop taking jobs. If the engine is overloaded, `running` is how many were too many."""
         if self.is_ready:
             self.trouble = engine_trouble(self.engine, error)
             log.warning("Not ready, since %s takes no jobs: %s", self.engine.name, error)
-            self._limit = self.slots if running is None else max(1, running // 2)
+            is_too_many = running and isinstance(error, OverloadedError)
+            self._limit = max(1, running // 2) if is_too_many else self.slots
             self._outage.set()
             self._set_capacity(0)
 
@@ -69,19 +62,18 @@ class Health:
             self._limit += 1
             self._set_capacity(self._limit)
 
-    async def check(self) -> None:
-        """Raise an `EngineError` unless the engine can make a token, or a vector."""
-        # One at a time, so that the jobs of an overloaded engine do not add a probe each.
+    async def passes_probe(self) -> bool:
+        """Tell whether the engine can make a token, or a vector."""
+        # One at a time, so that one failed probe answers for all the jobs that wait.
         async with self._probing:
-            try:
-                async with answering(self.timeout):
-                    await self._trial(self.engine)
-            except EngineError:
-                self.lapses += 1
-                raise
+            with contextlib.suppress(EngineError):
+                if self.is_ready:
+                    await self._probe()
+                    return True
+        return False
 
     async def confirm(self) -> None:
-        """Note an outage and raise, unless the engine still serves the model that we offer.
+        """Raise unless the engine still serves the model that we offer.
 
         It may have been replaced between two requests. Callers that wait together share a call.
         """
@@ -92,10 +84,8 @@ class Health:
                 try:
                     await self._check_status(quick=True)
                 except (EngineError, StartError) as error:
-                    away = EngineAwayError(str(error))
-                    is_overload = isinstance(error, OverloadedError)
-                    self.note_outage(away, self._limit if is_overload else None)
-                    raise away from error
+                    kind = OverloadedError if isinstance(error, OverloadedError) else EngineError
+                    raise kind(str(error), hits_all=True) from error
                 self._confirmed_at = began_at
 
     async def watch(self, set_capacity: Callable[[int], None]) -> None:
@@ -129,7 +119,7 @@ class Health:
             await asyncio.sleep(RETRY_EVERY)
             try:
                 await self._check_status()
-                return await self.check()
+                return await self._probe()
             except EngineError as error:
                 self.trouble = engine_trouble(self.engine, error)
                 if not isinstance(error, OverloadedError):
@@ -137,6 +127,10 @@ class Health:
                 if type(error) not in reasons:
                     log.warning("Waiting for %s: %s", self.engine.name, error)
                 reasons.add(type(error))
+
+    async def _probe(self) -> None:
+        async with answering(self.timeout):
+            await self._trial(self.engine)
 
     async def _check_status(self, quick: bool = False) -> None:
         async with answering(self.timeout):
@@ -163,9 +157,9 @@ async def answering(seconds: float) -> AsyncIterator[None]:
         async with asyncio.timeout(seconds):
             yield
     except TimeoutError:
-        raise UnavailableError(f"no answer in {seconds:g} s (--step-timeout)") from None
+        raise EngineError(f"no answer in {seconds:g} s (--step-timeout)") from None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise MisconfiguredError(
+        raise RefusedError(
             f"its answer is not understood ({error!r:.100}); check --engine and its version"
         ) from error
 

@@ -1,186 +1,109 @@
-"""The HTTP client for engines. A token costs one read, one parse in C and one callback.
+"""Calling an engine over HTTP, and turning whatever goes wrong into an `EngineError`.
 
 Each call has a connection of its own, since closing it is how both engines are told to stop.
 """
 
-import asyncio
+import contextlib
 import json
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-import httptools
+import aiohttp
 from pydantic_core import from_json
 
 from tokenspool.errors import escape_controls, first_line
-from tokenspool.workers.outside.errors import (
-    BrokenStreamError,
-    EngineAwayError,
-    EngineError,
-    InternalError,
-    MisconfiguredError,
-    UnavailableError,
-    error_for,
-)
+from tokenspool.workers.outside.errors import EngineError, RefusedError, UnreachableError, error_for
 
-MAX_CONNECT_SECONDS = 5
-# An event with a long prompt's log probabilities is the largest.
+# How long an answer may take is for the caller to say.
+TIMEOUT = aiohttp.ClientTimeout(connect=5)
+# An answer with a long prompt's log probabilities is the largest.
 MAX_ANSWER_BYTES = 256 * 2**20
 MAX_REASON_CHARACTERS = 500
 
-# Takes one event of a stream, and tells whether to read on.
-OnEvent = Callable[[Any], bool]
-
 
 class HttpClient:
-    """For one event loop at a time."""
-
     def __init__(self, url: str, key: str = ""):
-        self.url = url
-        self._address = address = urlsplit(url)
-        is_unix = address.scheme == "unix"
+        self.url, self._key = url, key
+        address = urlsplit(url)
+        self._socket = address.path if address.scheme == "unix" else None
         # People copy the address that OpenAI's clients are given.
-        self._prefix = "" if is_unix else address.path.rstrip("/").removesuffix("/v1")
-        self._tls = ssl.create_default_context() if address.scheme == "https" else None
-        self._headers = (
-            f"Host: {'localhost' if is_unix else address.netloc}\r\nConnection: close\r\n"
-            + (f"Authorization: Bearer {key}\r\n" if key else "")
-        )
-        self._key = key
-        self._buffer = memoryview(bytearray(2**16))
+        self._base = "http://localhost" if self._socket else url.rstrip("/").removesuffix("/v1")
+        self._tls = ssl.create_default_context()
+        # A gateway that compresses a stream holds its tokens back.
+        self._headers = {"Accept-Encoding": "identity"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
 
     async def text(self, path: str, body: object = None) -> str:
         """GET a path, or POST `body` to it."""
-        return (await self._exchange(path, body, None)).decode(errors="replace")
+        async with self._request(path, body) as response:
+            return await _read(response)
 
     async def json(self, path: str, body: object = None) -> Any:
         try:
             return json.loads(await self.text(path, body))
         except ValueError:
-            raise MisconfiguredError(f"its {path} is not JSON; check --engine-url") from None
+            raise RefusedError(f"its {path} is not JSON; check --engine-url") from None
 
-    async def stream(self, path: str, body: object, on_event: OnEvent) -> None:
+    async def stream(self, path: str, body: object, on_event: Callable[[Any], bool]) -> None:
         """Hand over server-sent events until `on_event` wants no more, which it must come to."""
-        await self._exchange(path, body, on_event)
+        async with self._request(path, body) as response:
+            read_until = response.content.readuntil
+            with contextlib.suppress(aiohttp.ClientError):
+                while (line := await read_until(max_size=MAX_ANSWER_BYTES)).endswith(b"\n"):
+                    if line.startswith(b"data:") and line[5:].lstrip().startswith(b"{"):
+                        if "error" in (event := from_json(line[5:])):
+                            raise self._error_in(event)
+                        if not on_event(event):
+                            return
+        raise EngineError("it broke off a stream", hits_all=True)
 
-    async def _exchange(self, path: str, body: object, on_event: OnEvent | None) -> bytes:
-        content = b"" if body is None else json.dumps(body, separators=(",", ":")).encode()
-        head = f"{'POST' if content else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
-        if content:
-            head += f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n"
-        response = _Response(self._buffer, on_event, self._key)
+    @contextlib.asynccontextmanager
+    async def _request(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        connector = (
+            aiohttp.UnixConnector(self._socket, force_close=True)
+            if self._socket
+            else aiohttp.TCPConnector(ssl=self._tls, force_close=True)
+        )
+        session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=TIMEOUT)
+        send, url = session.get if body is None else session.post, self._base + path
         try:
-            transport = await self._connect(response)
-            try:
-                transport.write(f"{head}\r\n".encode() + content)
-                return await response.done
-            finally:
-                transport.abort()
-        finally:
-            response.done.cancel()
-
-    async def _connect(self, response: "_Response") -> asyncio.Transport:
-        loop, address = asyncio.get_running_loop(), self._address
-        try:
-            async with asyncio.timeout(MAX_CONNECT_SECONDS):
-                if address.scheme == "unix":
-                    return (await loop.create_unix_connection(lambda: response, address.path))[0]
-                host, port = address.hostname or "", address.port or (443 if self._tls else 80)
-                return (await loop.create_connection(lambda: response, host, port, ssl=self._tls))[
-                    0
-                ]
-        except ssl.SSLError as error:
-            raise MisconfiguredError(f"TLS failed: {first_line(error)}") from error
-        except OSError as error:
+            async with session, send(url, json=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    answer = ""
+                    with contextlib.suppress(ValueError, aiohttp.ClientError):
+                        answer = json.loads(await _read(response))
+                    raise self._error_in(answer, response.status)
+                yield response
+        except aiohttp.ClientSSLError as error:
+            raise RefusedError(f"TLS failed: {first_line(error.__cause__ or error)}") from error
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             number = error.errno or 0
             reason = os.strerror(number) if number > 0 else first_line(error)
-            raise EngineAwayError(f"cannot connect ({reason})") from error
+            raise UnreachableError(f"cannot connect ({reason})") from error
+        except aiohttp.ClientResponseError as error:
+            raise RefusedError("it speaks no HTTP; check --engine-url") from error
+        except aiohttp.ClientError as error:
+            raise EngineError("it closed the connection") from error
+
+    def _error_in(self, answer: Any, status: int | None = None) -> EngineError:
+        error = answer.get("error", answer) if isinstance(answer, dict) else answer
+        if not isinstance(error, dict):
+            error = {"message": error}
+        code = error["code"] if isinstance(error.get("code"), int) else 500
+        message = str(error.get("message") or error.get("detail") or "")
+        # A gateway may quote the key, and the message goes to logs and to a job's owner.
+        message = message.replace(self._key, "[key]") if self._key else message
+        return error_for(status or code, escape_controls(message[:MAX_REASON_CHARACTERS]))
 
 
-class _Response(asyncio.BufferedProtocol):
-    def __init__(self, buffer: memoryview, on_event: OnEvent | None, key: str):
-        self.done: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._buffer = buffer
-        self._on_event = on_event
-        self._key = key
-        self._status = 0
-        self._body = bytearray()
-        self._has_length = self._is_whole = False
-        self.on_body = self._body.extend
-        self._parser = httptools.HttpResponseParser(self)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._has_length |= name.lower() in (b"content-length", b"transfer-encoding")
-
-    def on_headers_complete(self) -> None:
-        self._status = self._parser.get_status_code()
-
-    def on_message_complete(self) -> None:
-        self._is_whole = True
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        if self.done.done():
-            return
-        try:
-            self._read(self._buffer[:nbytes])
-        except httptools.HttpParserError:
-            self.done.set_exception(MisconfiguredError("it speaks no HTTP; check --engine-url"))
-        except Exception as error:
-            self.done.set_exception(error)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._is_whole = bool(self._status) and not (self._has_length or exc)
-        if not self.done.done():
-            self._end()
-
-    def _read(self, data: memoryview) -> None:
-        body, searched = self._body, len(self._body)
-        self._parser.feed_data(data)
-        if self._on_event and self._status == 200 and (end := body.rfind(b"\n", searched) + 1):
-            lines = body[:end].splitlines()
-            del body[:end]
-            for line in lines:
-                if line.startswith(b"data:") and line[5:].lstrip().startswith(b"{"):
-                    event = from_json(line[5:])
-                    if "error" in event:
-                        raise _error_in(event, None, self._key)
-                    if not self._on_event(event):
-                        self.done.set_result(b"")
-                        return
-        if len(body) > MAX_ANSWER_BYTES:
-            raise EngineError(f"its answer is over {MAX_ANSWER_BYTES:,} bytes")
-        if self._is_whole:
-            self._end()
-
-    def _end(self) -> None:
-        if self._status == 200 and self._on_event:
-            self.done.set_exception(BrokenStreamError("it broke off a stream"))
-        elif self._status == 200 and self._is_whole:
-            self.done.set_result(bytes(self._body))
-        elif self._status in (0, 200):
-            self.done.set_exception(UnavailableError("it closed the connection"))
-        else:
-            try:
-                answer = json.loads(self._body)
-            except ValueError:
-                answer = ""
-            self.done.set_exception(_error_in(answer, self._status, self._key))
-
-
-def _error_in(answer: Any, status: int | None, key: str) -> EngineError:
-    error = answer.get("error", answer) if isinstance(answer, dict) else answer
-    if not isinstance(error, dict):
-        error = {"message": error}
-    code = error["code"] if isinstance(error.get("code"), int) else 500
-    message = str(error.get("message") or error.get("detail") or "")
-    # A gateway may quote the key, and the message goes to logs and to a job's owner.
-    message = message.replace(key, "[key]") if key else message
-    found = error_for(status or code, escape_controls(message[:MAX_REASON_CHARACTERS]))
-    if isinstance(found, InternalError):
-        found.was_running = status is None
-    return found
+async def _read(response: aiohttp.ClientResponse) -> str:
+    content = bytearray()
+    async for piece in response.content.iter_any():
+        content += piece
+        if len(content) > MAX_ANSWER_BYTES:
+            raise RefusedError(f"its answer is over {MAX_ANSWER_BYTES:,} bytes")
+    return content.decode(errors="replace")

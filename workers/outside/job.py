@@ -15,7 +15,7 @@ from tokenspool.workers.engine.results import Logprobs, Output
 from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.engines.interface import Continuation, OutsideEngine
-from tokenspool.workers.outside.errors import InternalError, RefusedError
+from tokenspool.workers.outside.errors import EngineError, RefusedError
 
 # All streams share one loop. A grammar that holds it for longer has its work moved to a thread.
 MAX_CHECK_SECONDS = 0.02
@@ -29,6 +29,7 @@ class AttachedJob:
         vocabulary: Vocabulary,
         eos_ids: list[int],
         logged: list[int],
+        crashes: int = 0,
     ):
         self.key = key
         self._spec = spec
@@ -38,14 +39,12 @@ class AttachedJob:
         self._grammar = self._completion.grammar
         self.fault = self._completion.fault
         self.tokens = list(logged)
-        self._logged = len(logged)
-        # The same in each attempt that goes on from this token.
-        self.fingerprint = hash((spec.seed, *spec.prompt, len(logged)))
         for token in logged:
             self._completion.advance(token)
-        self.is_heard = self.was_sent = False
+        self.crashes = crashes
+        self.is_heard = False
+        self.is_aboard = False  # The engine has had a request of it, and has not turned that away.
         self.silent_seconds = 0.0
-        self.setbacks = 0  # how often the engine has hung or gone down with it
         self.cached_tokens = 0
         self.prompt_progress: tuple[int, int] | None = None
         self.prompt_logprobs: list[Logprobs] | None = None
@@ -58,10 +57,6 @@ class AttachedJob:
     @property
     def progress(self) -> int:
         return len(self.tokens)
-
-    @property
-    def has_advanced(self) -> bool:
-        return len(self.tokens) > self._logged
 
     async def run(
         self,
@@ -77,7 +72,7 @@ class AttachedJob:
 
         async def before_request() -> None:
             await confirm()
-            self.was_sent = True
+            self.is_aboard = True
 
         while not self._is_finished:
             before = len(self.tokens)
@@ -87,7 +82,7 @@ class AttachedJob:
                 self._may_lend_grammar = False
                 try:
                     await engine.generate(request._replace(grammar=self._spec.grammar), self)
-                except (RefusedError, InternalError):
+                except RefusedError:
                     continue  # It may be set to another grammar backend.
             elif self._grammar and self._grammar.needs_mask:
                 await self._make_mask()
@@ -103,11 +98,11 @@ class AttachedJob:
                 await before_request()
                 await engine.generate(request, self)
             if len(self.tokens) == before and not self._has_misfit:
-                raise InternalError("it made no token")
+                raise EngineError("it made no token")
 
     def take(self, token: int, logprobs: Logprobs | None) -> bool:
         if logprobs is None and self._spec.logprobs is not None:
-            raise InternalError("it gave a token without its log probability")
+            raise EngineError("it gave a token without its log probability")
         with self._timed():
             if self._grammar and not self._grammar.allows(token):
                 self._has_misfit = True
@@ -144,7 +139,7 @@ class AttachedJob:
             await self._make_mask()
         await engine.draw(request, self._grammar.banned(self._size), self)
         if len(self.tokens) == len(request.generated):
-            raise InternalError("it drew a token that the grammar bans")
+            raise EngineError("it drew a token that the grammar bans")
         self._has_misfit = False
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.workers.outside.engines.interface import OutsideEngine
 from tokenspool.workers.outside.engines.split_characters import is_text
-from tokenspool.workers.outside.errors import InternalError, RefusedError
+from tokenspool.workers.outside.errors import EngineError, OverloadedError, UnreachableError
 
 TOKENS_PER_CALL = 4096
 # Tokens that hold part of a character can be compared only within a text.
@@ -33,8 +33,11 @@ async def find_mismatch(
         ours = b"".join(map(token_bytes, tokens)).decode(errors="replace")
         try:
             theirs = await engine.detokenize(tokens)
-        except (RefusedError, InternalError):
-            theirs = None
+        except (OverloadedError, UnreachableError):
+            raise
+        except EngineError as error:
+            await engine.status()  # An engine that is down has shown no mismatch.
+            theirs, refusal = None, error
         if theirs is not None and SPACES.sub("", theirs) == SPACES.sub("", ours):
             return None
         if may_split and (half := len(tokens) // 2):
@@ -42,7 +45,8 @@ async def find_mismatch(
         if theirs == "" and tokens[0] in added:
             return None  # An engine may show no text for a control token.
         which = f"token {tokens[0]} is" if may_split else "the tokens of a sample are"
-        return f"{which} {ours!r} here and {'unknown' if theirs is None else repr(theirs)} there"
+        there = f"unknown there ({refusal})" if theirs is None else f"{theirs!r} there"
+        return f"{which} {ours!r} here and {there}"
 
     known = [token for token in range(size) if tokenizer.id_to_token(token) is not None]
     if engines_size is not None and engines_size <= known[-1]:

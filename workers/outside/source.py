@@ -14,14 +14,7 @@ from tokenspool.workers.engine.sampling.grammar import GrammarError
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.blame import Blame, Job
 from tokenspool.workers.outside.embedding import AttachedEmbedding
-from tokenspool.workers.outside.errors import (
-    BrokenStreamError,
-    EngineError,
-    OverloadedError,
-    RefusedError,
-    UnavailableError,
-    WentDownError,
-)
+from tokenspool.workers.outside.errors import EngineError, is_failure
 from tokenspool.workers.outside.health import Health
 from tokenspool.workers.outside.job import AttachedJob
 from tokenspool.workers.serving.source import Sink
@@ -44,7 +37,7 @@ class AttachedSource:
         facts: dict[str, Any],
     ):
         self.model, self.offer, self.slots = model, offer, health.slots
-        self._health, self._blame = health, Blame(health)
+        self._health, self._blame = health, Blame(health, self._emit)
         self._vocabulary = vocabulary
         self._token_bytes = token_bytes
         self._facts = facts
@@ -54,10 +47,13 @@ class AttachedSource:
         self._was_heard = False  # by a job that has left since the last look
         self._sink: Sink
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Job:
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Job:
+        identity = self.model.identity
         if spec.kind == "embed":
-            return AttachedEmbedding(key, spec, self.model.identity.dimensions)
-        return AttachedJob(key, spec, self._vocabulary, self.model.identity.eos_ids, logged)
+            return AttachedEmbedding(key, spec, identity.dimensions, crashes)
+        return AttachedJob(key, spec, self._vocabulary, identity.eos_ids, logged, crashes)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._token_bytes(token_id)
@@ -108,20 +104,15 @@ class AttachedSource:
 
     async def _serve(self, job: Job) -> None:
         try:
-            await self._blame.run(job, self._emit)
-            self._health.note_finished()
-        except UnavailableError as error:
-            overload = len(self._running) if isinstance(error, OverloadedError) else None
-            self._health.note_outage(error, overload)
-            if isinstance(error, WentDownError):
-                is_suspect = self._blame.note_setback(job)
+            if outage := await self._blame.run(job):
+                self._health.note_outage(outage, len(self._running))
+                self._emit(Interruption(job.key, is_crash=job.is_aboard))
             else:
-                is_suspect = isinstance(error, BrokenStreamError) and not job.has_advanced
-            self._emit(Interruption(job.key, is_crash=is_suspect))
-        except RefusedError as error:
-            self._emit(Failure(job.key, f"{self.offer.engine} refused it: {error}"))
+                self._health.note_finished()
         except EngineError as error:
-            self._emit(Failure(job.key, f"{self.offer.engine} failed on it: {error}"))
+            verb = "failed on it" if is_failure(error) else "refused it"
+            tries = f", {error.max_tries} times in a row" * (error.max_tries > 1)
+            self._emit(Failure(job.key, f"{self.offer.engine} {verb}{tries}: {error}"))
         except GrammarError as error:
             self._emit(Failure(job.key, str(error)))
         except Exception as error:
@@ -133,7 +124,7 @@ class AttachedSource:
 
     async def _watch_silence(self) -> None:
         """Hand back the jobs of an engine that hangs. Counting ticks leaves out our own freezes."""
-        silent, timeout_of = 0.0, self._blame.timeout_of
+        silent, timeout_of = 0.0, self._timeout_of
         while True:
             await asyncio.sleep(WATCH_EVERY)
             jobs = [job for job, _ in self._running.values()]
@@ -145,11 +136,15 @@ class AttachedSource:
                 job.silent_seconds = 0.0 if job.is_heard else job.silent_seconds + WATCH_EVERY
                 job.is_heard = False
             if jobs and silent >= (timeout := max(map(timeout_of, jobs))):
-                hang = UnavailableError(f"it has sent nothing for {timeout:g} s (--step-timeout)")
+                hang = EngineError(f"it has sent nothing for {timeout:g} s (--step-timeout)")
                 self._health.note_outage(hang)
                 silent = 0.0
             else:
                 jobs = [j for j in jobs if j.silent_seconds >= MAX_TIMEOUTS_PER_JOB * timeout_of(j)]
             for job in jobs:
                 self._stop(job.key)
-                self._emit(Interruption(job.key, self._blame.note_setback(job)))
+                self._emit(Interruption(job.key, is_crash=job.is_aboard))
+
+    def _timeout_of(self, job: Job) -> float:
+        """Return the silence that counts as a hang. It doubles, so a long prompt gets through."""
+        return float(self._health.timeout * 2**job.crashes)

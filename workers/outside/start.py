@@ -21,10 +21,9 @@ from tokenspool.workers.outside.engines.interface import OutsideEngine, Served, 
 from tokenspool.workers.outside.engines.registry import ENGINES
 from tokenspool.workers.outside.errors import (
     EngineError,
-    InternalError,
-    MisconfiguredError,
+    OverloadedError,
     RefusedError,
-    UnavailableError,
+    UnreachableError,
 )
 from tokenspool.workers.outside.health import (
     RETRY_EVERY,
@@ -61,8 +60,7 @@ def attach(
             return asyncio.run(_attach(engine, model, tokenizer, token_bytes, settings))
         except EngineError as error:
             where = f"{engine.name} at {http.url}"
-            may_pass = isinstance(error, UnavailableError | InternalError)
-            if isinstance(error, MisconfiguredError) or not may_pass:
+            if isinstance(error, RefusedError):
                 raise StartError(f"cannot attach to {where}: {error}") from error
             if time.monotonic() > remind_at:
                 log.info("Waiting for %s: %s", where, error)
@@ -124,7 +122,10 @@ async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSett
     """
     try:
         vector = await embed_one_token(engine)
-    except (MisconfiguredError, RefusedError, InternalError) as error:
+    except (OverloadedError, UnreachableError):
+        raise
+    except EngineError as error:
+        await engine.status()  # One that is down may yet make them.
         cure = f"start it with {engine.how_to_embed}, or give --task generate"
         raise StartError(f"{engine.name} makes no embeddings ({error}); {cure}") from error
     weights = f"{model.identity.weights}:{engine.name}"

@@ -20,7 +20,9 @@ class EmbeddingSource:
     facts: dict[str, Any]
     on_thread: Callable[[], None] = lambda: None
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Embedding:
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Embedding:
         return Embedding(key, deque(spec.inputs), priority)
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -148,7 +148,7 @@ class Slots:
         claim = attempt.claim
         try:
             spec, logged = self._resume(attempt, JobSpec.loads(claim.spec))
-            prepared = self._source.prepare(attempt, spec, logged, claim.priority)
+            prepared = self._source.prepare(attempt, spec, logged, claim.priority, claim.crashes)
         except Exception as error:
             self.writer.deliver([Failure(attempt, f"it could not start: {first_line(error)}")])
             return

@@ -14,8 +14,13 @@ class TokenSource(Protocol):
     offer: Offer
     slots: int
 
-    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], priority: int) -> Any:
-        """Do, on a slot's thread, what would stall a batch. The result goes to `add`."""
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int
+    ) -> Any:
+        """Do, on a slot's thread, what would stall a batch. The result goes to `add`.
+
+        `crashes` is how many attempts in a row have ended in a crash, with this job aboard.
+        """
 
     def token_bytes(self, token_id: int) -> bytes: ...
 

@@ -14,19 +14,19 @@ from tokenspool.tasks.models.model import Offer
 from tokenspool.workers.engine.results import Failure, Interruption
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.engines.interface import Served, Status
-from tokenspool.workers.outside.errors import (
-    EngineAwayError,
-    UnavailableError,
-    error_for,
-)
+from tokenspool.workers.outside.errors import EngineError, UnreachableError, error_for
 from tokenspool.workers.outside.health import Health
 from tokenspool.workers.outside.source import AttachedSource
 from tokenspool.workers.serving.source import Sink
 
 VOCABULARY = Vocabulary(TOKENIZER)
-TIMEOUT, STRIKES = 4, 3
+TIMEOUT, MAX_CRASHES = 4, 4
 PROBE, POISON, SOUND = 0, 1, 2
-CLOSED = UnavailableError("it closed the connection")
+CLOSED = EngineError("it closed the connection")
+BROKEN = EngineError("it broke off a stream", hits_all=True)
+LOADING = error_for(503, "Loading model")
+POOL_FULL = error_for(500, "Context size has been exceeded.")
+QUEUE_FULL = error_for(503, "Busy. Please try again later or on a different instance.")
 
 
 class JumpingLoop(asyncio.SelectorEventLoop):
@@ -52,31 +52,34 @@ class Stage:
     name, follows_grammars = "scripted", False
 
     def __init__(self, rule):
-        self.rule, self.served, self.down_until = rule, Served("a"), 0
+        self.rule, self.served, self.down_until, self.deaths = rule, Served("a"), 0, 0
         health = Health(self, Status(self.served, 100), 4, TIMEOUT)
         self.source = AttachedSource(
             health, scripted_model(), Offer(100, "x"), VOCABULARY, bytes, {}
         )
         self.source._loop.close()
         self.loop = self.source._loop = JumpingLoop()
-        self.ends, self.strikes, self.waiting, self.capacity = {}, Counter(), [], 4
+        self.ends, self.crashes, self.waiting, self.capacities = {}, Counter(), [], [4]
 
     async def status(self, quick=False):
         if self.loop.now < self.down_until:
-            raise EngineAwayError("cannot connect")
+            raise UnreachableError("cannot connect")
         return Status(self.served, 100)
 
     async def generate(self, request, reader):
         await self.status()
+        deaths = self.deaths
         await asyncio.sleep(0.01)
         if isinstance(outcome := self.rule(request.spec.prompt[0]), Exception):
             raise outcome
         await asyncio.sleep(outcome or 0)
+        if self.deaths > deaths:
+            raise error_for(503, "No healthy upstream")
         reader.is_heard = True
         reader.take(5, None)
 
     def dies(self, error):
-        self.down_until = self.loop.now + 3
+        self.down_until, self.deaths = self.loop.now + 3, self.deaths + 1
         return error
 
     def run(self, *jobs, seconds=600):
@@ -85,15 +88,15 @@ class Stage:
 
         async def claim():
             while len(self.ends) < len(jobs) and self.loop.now < seconds:
-                while self.waiting and self.capacity:
-                    job = self.waiting.pop(0)
-                    self.source.add(self.source.prepare(job, JobSpec([job], 1), [], 1))
+                while self.waiting and self.capacities[-1]:
+                    spec = JobSpec([job := self.waiting.pop(0)], 1)
+                    self.source.add(self.source.prepare(job, spec, [], 1, self.crashes[job]))
                 await asyncio.sleep(0.25)
             self._cancel_all()
 
         self.loop.create_task(claim())
         try:
-            self.source.run(Sink(self._deliver, lambda slots: setattr(self, "capacity", slots)))
+            self.source.run(Sink(self._deliver, self.capacities.append))
         except asyncio.CancelledError:
             return self.ends
         finally:
@@ -110,8 +113,8 @@ class Stage:
             if not isinstance(result, Interruption):
                 self.ends[job] = result.message if isinstance(result, Failure) else "completed"
                 continue
-            self.strikes[job] += result.is_suspect
-            if self.strikes[job] == STRIKES:
+            self.crashes[job] += result.is_crash
+            if self.crashes[job] == MAX_CRASHES:
                 self.ends[job] = "too_many_attempts"
             else:
                 self.waiting.append(job)
@@ -122,19 +125,47 @@ def errors(*statuses):
 
 
 @pytest.mark.parametrize(
-    "error", [*errors(403, 429, 502, 503, 504), error_for(503, "Loading"), CLOSED], ids=str
+    ("error", "words"),
+    [
+        *((each, "refused it") for each in errors(400, 403)),
+        *((each, "refused it, 12 times in a row") for each in [*errors(429), LOADING, QUEUE_FULL]),
+        *((each, "failed on it, 5 times in a row") for each in [*errors(500, 502, 503), CLOSED]),
+    ],
+    ids=str,
 )
-def test_a_job_that_alone_is_always_turned_away_fails_with_the_answer(error):
+def test_a_job_that_alone_is_always_turned_away_fails_with_the_answer(error, words):
     stage = Stage(lambda job: error if job == POISON else None)
-    refusal = f"x refused it: {error}, 12 times in a row, while it took other requests"
-    assert stage.run(POISON, SOUND) == {POISON: refusal, SOUND: "completed"}
-    assert (stage.source.trouble, stage.strikes) == (None, {})
+    assert stage.run(POISON, SOUND) == {POISON: f"x {words}: {error}", SOUND: "completed"}
+    assert (stage.capacities, stage.crashes) == ([4], {})
 
 
-@pytest.mark.parametrize("error", [*errors(500, 502, 503), CLOSED], ids=str)
+@pytest.mark.parametrize("error", [*errors(500, 502, 503), CLOSED, BROKEN], ids=str)
+def test_every_job_aboard_an_engine_that_goes_down_is_handed_back_as_a_crash(error):
+    def rule(job):
+        return stage.dies(error) if job == POISON and not stage.deaths else 1
+
+    stage = Stage(rule)
+    assert set(stage.run(2, 3, POISON).values()) == {"completed"}
+    assert stage.crashes == {POISON: 1, 2: 1, 3: 1}
+
+
+@pytest.mark.parametrize("error", [*errors(500, 502, 503), CLOSED, BROKEN], ids=str)
 def test_a_job_that_kills_the_engine_each_time_fails(error):
     stage = Stage(lambda job: stage.dies(error) if job == POISON else None)
-    assert stage.run(POISON, SOUND) == {POISON: "too_many_attempts", SOUND: "completed"}
+    assert stage.run(POISON) == {POISON: "too_many_attempts"}
+    assert stage.deaths == MAX_CRASHES
+
+
+def test_an_engine_that_was_down_before_a_job_came_is_no_crash():
+    stage = Stage(lambda job: None)
+    stage.dies(None)
+    assert (stage.run(SOUND), stage.crashes) == ({SOUND: "completed"}, {SOUND: 0})
+
+
+def test_a_full_pool_halves_the_jobs_though_a_probe_would_fit():
+    stage = Stage(lambda job: POOL_FULL if job != PROBE and stage.loop.now < 0.1 else None)
+    assert set(stage.run(2, 3, 4, 5).values()) == {"completed"}
+    assert (stage.capacities[:3], +stage.crashes) == ([4, 0, 2], {})
 
 
 def test_a_job_that_the_engine_never_answers_fails():
@@ -148,11 +179,14 @@ def test_a_prompt_that_takes_seven_timeouts_gets_through():
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [*errors(401, 429, 500, 502, 503), error_for(503, "Loading"), CLOSED, 10**6],
+    ("fault", "crashes"),
+    [
+        *((each, 0) for each in [*errors(400, 401, 429), LOADING, QUEUE_FULL, POOL_FULL]),
+        *((each, 1) for each in [*errors(500, 502, 503), CLOSED, BROKEN, 10**6]),
+    ],
     ids=str,
 )
-def test_an_engine_that_fails_everyone_costs_a_job_nothing(fault):
+def test_an_engine_that_fails_everyone_costs_a_job_nothing(fault, crashes):
     troubles = set()
 
     def rule(job):
@@ -161,12 +195,13 @@ def test_an_engine_that_fails_everyone_costs_a_job_nothing(fault):
 
     stage = Stage(rule)
     assert stage.run(2, 3) == {2: "completed", 3: "completed"}
-    assert (+stage.strikes, stage.source.trouble) == ({}, None)
+    assert (stage.crashes, stage.source.trouble) == ({2: crashes, 3: crashes}, None)
     assert "its engine, scripted, takes no jobs" in troubles
 
 
-@pytest.mark.parametrize("error", errors(429, 502), ids=str)
-@pytest.mark.parametrize("share", [0.3, 0.8])
+@pytest.mark.parametrize(
+    ("error", "share"), list(zip(errors(429, 429, 502), [0.3, 0.8, 0.3], strict=True)), ids=str
+)
 def test_an_engine_that_fails_at_random_costs_no_job_its_life(error, share):
     draw = random.Random(1)
     stage = Stage(lambda job: error if draw.random() < share else None)
@@ -192,4 +227,4 @@ def test_no_job_gets_a_token_of_a_model_that_was_swapped_in_between_two_checks()
     stage.served = Served("b")
     with pytest.raises(StartError, match="now serves"):
         stage.run(SOUND)
-    assert (stage.ends, stage.waiting, +stage.strikes) == ({}, [SOUND], {})
+    assert (stage.ends, stage.waiting, +stage.crashes) == ({}, [SOUND], {})

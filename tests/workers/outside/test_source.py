@@ -97,4 +97,7 @@ def test_a_hang_is_seen_though_each_job_is_cancelled_before_the_timeout(monkeypa
             yield bench.look()
 
     bench.play(steps())
-    assert (bench.results, bench.capacities) == ([Interruption(LOOKS_PER_TIMEOUT - 1)], [0])
+    assert (bench.results, bench.capacities) == (
+        [Interruption(LOOKS_PER_TIMEOUT - 1, is_crash=True)],
+        [0],
+    )

@@ -34,7 +34,7 @@ from tokenspool.workers.outside.engines.interface import (
     read_vectors,
 )
 from tokenspool.workers.outside.engines.split_characters import SplitCharacters
-from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
+from tokenspool.workers.outside.errors import EngineError, RefusedError
 from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
@@ -90,7 +90,7 @@ class LlamaServer:
         props = await self._http.json("/props")
         cards = (await self._http.json("/v1/models"))["data"]
         if props.get("role") == "router":
-            raise MisconfiguredError("it is a router; give the address of one model's server")
+            raise RefusedError("it is a router; give the address of one model's server")
         if not quick:
             self._loaded_adapters = await self._http.json("/lora-adapters")
         meta, adapters = cards[0]["meta"], self._loaded_adapters
@@ -218,7 +218,7 @@ class LlamaServer:
         answer = await self._http.json("/completion", body)
         reader.is_heard = True
         if not answer["tokens"]:
-            raise InternalError("it made no token")
+            raise EngineError("it made no token")
         return answer
 
     def _body(self, request: Continuation) -> dict[str, Any]:
@@ -287,7 +287,7 @@ def _find_adapter(wanted: str, loaded: list[dict[str, Any]], model_id: str) -> d
     ]
     if len({each["path"] for each in found}) != 1:
         listed = ", ".join([model_id, *(each["path"] for each in loaded)])
-        raise MisconfiguredError(f"it has no model {wanted}, only {listed}")
+        raise RefusedError(f"it has no model {wanted}, only {listed}")
     return found[0]
 
 

@@ -29,7 +29,7 @@ from tokenspool.workers.outside.engines.interface import (
     read_vectors,
 )
 from tokenspool.workers.outside.engines.vllm_penalties import MAX_LISTED_TOKENS, EarlierPenalties
-from tokenspool.workers.outside.errors import InternalError, MisconfiguredError
+from tokenspool.workers.outside.errors import EngineError, RefusedError
 from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
@@ -76,12 +76,12 @@ class Vllm:
         cards = {each["id"]: each for each in (await self._http.json("/v1/models"))["data"]}
         bases = [name for name, card in cards.items() if card.get("max_model_len")]
         if not bases:
-            raise MisconfiguredError("its /v1/models is not vLLM's; check --engine")
+            raise RefusedError("its /v1/models is not vLLM's; check --engine")
         # It may have come back with another base model, which must show as a change.
         self._model_id = self._wanted or bases[0]
         if not (card := cards.get(self._model_id)):
             listed = ", ".join(cards)
-            raise MisconfiguredError(f"it has no model {self._model_id}, only {listed}")
+            raise RefusedError(f"it has no model {self._model_id}, only {listed}")
         base = card if self._model_id in bases else cards.get(card["parent"], cards[bases[0]])
         served = Served(base["root"], adapter="" if card is base else card["root"])
         return Status(served, base["max_model_len"])
@@ -95,7 +95,7 @@ class Vllm:
             info = re.search(
                 r"^vllm:cache_config_info\{.*", await self._http.text("/metrics"), re.M
             )
-        except MisconfiguredError:
+        except RefusedError:
             info = None
         sizes = dict(re.findall(r'(\w+)="(\d+)"', info[0] if info else ""))
         tokens = int(sizes.get("kv_cache_size_tokens", 0))
@@ -180,7 +180,7 @@ class Vllm:
         (choice,) = (await self._http.json("/v1/completions", body))["choices"]
         reader.is_heard = True
         if not (tokens := _tokens(choice, body["logprobs"])):
-            raise InternalError("it made no token")
+            raise EngineError("it made no token")
         if scores_prompt:
             reader.prompt_logprobs = _prompt_logprobs(choice, spec)
         return tokens[0]
@@ -234,7 +234,7 @@ def _tokens(choice: Any, alternatives: int | None) -> list[Scored]:
     rows = zip(given["token_logprobs"], given["top_logprobs"], strict=True)
     scores = [Logprobs.of(own, _by_id(top), alternatives) for own, top in rows if own is not None]
     if len(scores) != len(tokens):
-        raise InternalError(f"it gave {len(scores)} log probabilities for {len(tokens)} tokens")
+        raise EngineError(f"it gave {len(scores)} log probabilities for {len(tokens)} tokens")
     return list(zip(tokens, scores, strict=True))
 
 
@@ -250,7 +250,7 @@ def _prompt_logprobs(choice: Any, spec: JobSpec) -> list[Logprobs]:
         if token in top:
             scores.append(Logprobs.of(top[token], list(top.items()), spec.logprobs or 0))
     if len(scores) != (wanted := len(spec.prompt) - 1):
-        raise InternalError(f"it gave {len(scores)} of the prompt's {wanted} log probabilities")
+        raise EngineError(f"it gave {len(scores)} of the prompt's {wanted} log probabilities")
     return scores
 
 

@@ -11,7 +11,7 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.outside import health
 from tokenspool.workers.outside.engines import vllm_penalties
 from tokenspool.workers.outside.engines.vllm import Vllm
-from tokenspool.workers.outside.errors import InternalError, RefusedError
+from tokenspool.workers.outside.errors import EngineError, RefusedError
 from tokenspool.workers.outside.job import AttachedJob
 
 
@@ -115,7 +115,7 @@ def test_a_prompt_is_scored_though_echo_scores_only_new_tokens():
     ],
 )
 def test_an_answer_with_too_few_rows_is_an_error(change, cause):
-    with pytest.raises(InternalError, match=cause):
+    with pytest.raises(EngineError, match=cause):
         run(Completions([0, 3, 1, 2], lambda choice: choice.update(change)), SCORED)
 
 
