@@ -44,7 +44,7 @@ class History:
             name: client_with(self.deployment, self.installation.api, secret)
             for name, secret in self.secrets.items()
         }
-        self.alice, self.bulk = self.http["alice"], self.http["bulk"]
+        self.alice, self.bulk, self.admin = map(self.http.get, ("alice", "bulk", "admin"))
 
     def keys(self, version, *arguments):
         where = self.installation.store_options
@@ -145,11 +145,13 @@ class History:
             "command": self.batch_command(old, "--detach")[0]["batches"][0],
         }
         wait_for(lambda: len(batching.open_jobs(self.bulk)) == FED_AT_ONCE * len(self.batches))
-        self.begun = [self.submit(self.endless(f"low {n}", priority="low")) for n in range(SLOTS)]
+        # Of the batches' own key, or they would share the slots with them.
+        lows = [self.endless(f"low {n}", priority="low") for n in range(SLOTS)]
+        self.begun = [self.bulk.submit(**body) for body in lows]
         for job_id in gates:
             self.alice.cancel(job_id)
         for job_id in self.begun:
-            self.alice.until_tokens(job_id, 3)
+            self.bulk.until_tokens(job_id, 3)
         for batch_id in self.batches.values():
             batching.until_completed(self.bulk, batch_id, FED_AT_ONCE)
         batching.steer(self.bulk, self.batches["paused"], "pause")
@@ -164,7 +166,7 @@ class History:
 
     def _leave_jobs_open(self):
         """The low jobs are preempted, so a low one can only run on a second model."""
-        running = [self.endless("high", priority="high", logprobs=2), self.endless("normal")]
+        running = [self.endless("high", priority="high", logprobs=n) for n in (2, None)]
         if model := self.installation.second_model:
             running.append(self.endless("low", priority="low", model=model))
         for body in running:
@@ -179,9 +181,9 @@ class History:
         )
         previous = self.responses[1]["id"]
         self.queued_response = self.respond("three", previous_response_id=previous, background=True)
-        self.open = {job_id: self.alice.job(job_id) for job_id in self.begun + self.queued}
+        self.open = {job_id: self.admin.job(job_id) for job_id in self.begun + self.queued}
         for job_id in self.begun:
-            with self.alice.follow(job_id) as events:
+            with self.admin.follow(job_id) as events:
                 logged = (event for event in events if "id" in event)
                 self.events[job_id] = [
                     next(logged) for _ in range(self.open[job_id]["last_event_id"])

@@ -28,6 +28,11 @@ class Scripted:
             self.start_workers()
         until_serving(self.api)
 
+    def convert_with_kills(self, version):
+        self._redis.start()
+        done = version.python("-m", "tests.upgrade.killed_conversion", self._redis.url)
+        return int(done.stdout)
+
     def start_workers(self):
         self._workers = [
             self._deployment.worker_of(self._version, "--name", name, "--concurrency", str(SLOTS))

@@ -1,4 +1,4 @@
-"""A release fills a store and is stopped. The present code starts on it at once."""
+"""A release fills a store and is stopped. The present code converts it, and serves it."""
 
 import httpx
 import pytest
@@ -34,6 +34,8 @@ def past(request, redis_program, old, new):
         getattr(installation, stop)()
 
         history.refused, receiver.then = len(receiver.arrivals), 200
+        if request.param == "scripted-kill":
+            assert installation.convert_with_kills(new) > 20
         installation.start(new, workers=False)
         history.connect()
         history.later = [history.submit(history.body("later", priority=p)) for p in PRIORITIES]
@@ -48,11 +50,11 @@ def past(request, redis_program, old, new):
 def cancel_once_they_go_on(history):
     def cancel_those_that_did():
         for job_id in list(left):
-            job = history.alice.job(job_id)
+            job = history.admin.job(job_id)
             assert not job["finished_at"], job
             is_new = job["attempts"] > history.open[job_id]["attempts"]
             if is_new and job["attempt_history"][-1]["tokens"] >= 3:
-                left.remove(history.alice.cancel(job_id)["id"])
+                left.remove(history.admin.cancel(job_id)["id"])
         return not left
 
     left = set(history.begun)
@@ -77,10 +79,10 @@ def assert_kept(now, before):
 
 
 def assert_undisturbed(past, job):
-    events = past.alice.events(job["id"])
+    events = past.admin.events(job["id"])
     assert text_of(events) == job["text"]
     ids = token_ids(events)
-    assert ids == past.installation.undisturbed_ids(past.http["admin"], job["request"], len(ids))
+    assert ids == past.installation.undisturbed_ids(past.admin, job["request"], len(ids))
     assert sum(attempt["tokens"] for attempt in job["attempt_history"]) == len(ids)
 
 
@@ -110,17 +112,14 @@ def test_the_list_has_every_job_once_and_its_filters_work(past):
 
 def test_jobs_that_had_begun_go_on_from_their_next_token(past):
     states = [(past.open[job_id]["status"], past.open[job_id]["priority"]) for job_id in past.begun]
-    assert states[: SLOTS + 2] == [("queued", "low")] * SLOTS + [
-        ("running", "high"),
-        ("running", "normal"),
-    ]
+    assert states[: SLOTS + 2] == [("queued", "low")] * SLOTS + [("running", "high")] * 2
     assert states[SLOTS + 2 :] == [("running", "low")] * bool(past.installation.second_model)
     for job_id in past.begun:
-        job, seen, events = past.alice.job(job_id), past.events[job_id], past.alice.events(job_id)
+        job, seen, events = past.admin.job(job_id), past.events[job_id], past.admin.events(job_id)
         assert_kept(events[: len(seen)], seen)
         assert_kept(job["request"], past.open[job_id]["request"])
         for after in (1, len(seen), len(events) - 2):
-            assert past.alice.events(job_id, after) == events[after:]
+            assert past.admin.events(job_id, after) == events[after:]
         assert_undisturbed(past, job)
 
 
@@ -215,7 +214,7 @@ def test_files_and_a_finished_batch_are_the_same(past):
 
 
 def line_text(past, name, number):
-    return past.http["admin"].run(**past.line(name, number))["text"]
+    return past.admin.run(**past.line(name, number))["text"]
 
 
 def assert_batch_completes(past, name):
@@ -258,7 +257,8 @@ def test_no_line_of_any_batch_ran_twice(past, new):
     for batch_id in past.batches.values():
         batching.ended(past.bulk, batch_id)
     [usage] = [key["usage"] for key in past.keys(new, "list")["data"] if key["name"] == "bulk"]
-    assert usage["completion_tokens"] == (1 + sum(LINES.values())) * LINE_TOKENS
+    others = sum(past.bulk.job(each)["usage"]["completion_tokens"] for each in past.begun[:SLOTS])
+    assert usage["completion_tokens"] - others == (1 + sum(LINES.values())) * LINE_TOKENS
 
 
 def test_webhooks_that_were_due_are_delivered_and_no_other(past):

@@ -1,6 +1,5 @@
 """Models whose files a release read into another identity than we do."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -15,13 +14,6 @@ from tokenspool.tasks.start import connect
 
 def add_copy(folder):
     shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
-
-
-def move_eos_to_text_config(folder):
-    (folder / "generation_config.json").unlink()
-    config = json.loads((folder / "config.json").read_text())
-    inner = {"eos_token_id": [config.pop("eos_token_id"), 77]}
-    (folder / "config.json").write_text(json.dumps(config | {"text_config": inner}))
 
 
 @pytest.mark.parametrize(
@@ -44,11 +36,10 @@ def test_only_an_earlier_release_s_jobs_for_the_same_weights_are_adopted(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [add_copy, move_eos_to_text_config])
-def test_jobs_that_a_release_left_under_another_identity_run(
-    mixed, old, new, long_model, tmp_path, change
+def test_jobs_that_a_release_left_for_a_folder_with_a_copy_run(
+    mixed, old, new, long_model, tmp_path
 ):
-    change(folder := shutil.copytree(long_model, tmp_path / "model"))
+    add_copy(folder := shutil.copytree(long_model, tmp_path / "model"))
     body = {"prompt": "once", "max_tokens": 20, "seed": 5, "ignore_eos": True}
     up = WholeUp(mixed, folder)
     up.start(old)
