@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.rig import Rig
 from benchmarks.serving import (
     attached,
+    conversion,
     fair_share,
     fleet,
     load,
@@ -42,6 +43,7 @@ MEASURES: dict[str, Callable[[Rig, float], Any]] = {
     "fair-share": fair_share.fair_share,
     "deep-queue": load.deep_queue,
     "unmet-queue": load.unmet_queue,
+    "conversion": conversion.conversion,
     "fleet": fleet.fleet,
     "stalls": stalls.stalls,
     "long-prompt": long_prompt.long_prompt,

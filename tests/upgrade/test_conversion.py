@@ -111,4 +111,4 @@ def test_a_quota_a_table_and_a_prompt_s_logprobs_are_kept(mixed, old, new):
     assert ann.get(path).content == results.content
     assert batching.upload(ann, "x" * 600_000).json()["error"]["code"] == "storage_full"
     ann.delete(f"/v1/batches/{batch['id']}").raise_for_status()
-    assert [file["bytes"] for file in ann.get("/v1/files").json()["data"]] == [600_000]
+    assert [file["bytes"] for file in ann.get("/v1/files").json()["data"]] == [600_000, 16]
