@@ -75,7 +75,7 @@ class NotInputError(Exception):
     """The file holds no requests, but a batch's results or a table."""
 
 
-# By the first word of a script's answer. The rest of the answer are the error's arguments.
+# By the first word of a function's answer. The rest of the answer are the error's arguments.
 REFUSALS: dict[str, type[Exception]] = {
     "redis_full": RedisFullError,
     "disk_low": DiskLowError,

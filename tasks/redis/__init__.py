@@ -1,1 +1,1 @@
-"""Reaching Redis: its address, the client that runs the scripts, and Celery's broker."""
+"""Reaching Redis: its address, the client that calls the store's functions, and Celery's broker."""
