@@ -1,7 +1,8 @@
 """Which pages of the KV pool are in use, and which still hold a prefix worth reusing."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import chain
 
 PAGE_TOKENS = 16
 
@@ -41,8 +42,11 @@ class PagePool:
     def find(self, prefix: bytes) -> int | None:
         return self._by_hash.get(prefix)
 
-    def evictable_among(self, pages: list[int]) -> int:
-        return sum(page in self._evictable for page in pages)
+    def room_beside(self, kept: list[int], released: Iterable[list[int]] = ()) -> int:
+        """Count the pages that would be free with `kept` in use, after these were released."""
+        dropped = Counter(chain.from_iterable(released))
+        freed = {page for page, count in dropped.items() if count == self._ref_counts[page]}
+        return self.free + len(freed) - sum(p in freed or p in self._evictable for p in kept)
 
     def share(self, pages: list[int]) -> None:
         for page in pages:

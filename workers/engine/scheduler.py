@@ -7,10 +7,11 @@ takeovers are all just sequences with more or fewer tokens left to compute.
 import bisect
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from tokenspool.workers.engine import sharing
 from tokenspool.workers.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from tokenspool.workers.engine.sequence import Sequence
 from tokenspool.workers.engine.windows import WindowPool
@@ -60,8 +61,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Put a sequence behind its scope's others, and behind as many of each other scope's.
 
-        The order decides whose prompt is computed first, and who loses pages when they run out.
-        So one API key's sequences cannot keep another's from either.
+        Prompts are computed in this order, so one API key's cannot keep another's back.
         """
         priority, counts = attrgetter("priority"), Counter[str]()
         start = bisect.bisect_left(self.sequences, sequence.priority, key=priority)
@@ -95,27 +95,45 @@ class Scheduler:
             else:
                 prompts.append(sequence)
         if prompts and len(plan) < most:
-            self._add_prompts(plan, prompts, most)
+            firsts: dict[str, Sequence] = {}
+            for sequence in prompts:
+                firsts.setdefault(sequence.scope, sequence)
+            self._admit_firsts(firsts.values())
+            if going := [each for each in prompts if each.pages or firsts[each.scope].pages]:
+                self._add_prompts(plan, sorted(going, key=lambda each: not each.has_turn), most)
+            for scope in firsts.keys() - {each.scope for each in plan}:
+                firsts[scope].waited += 1
         if self.preemptions == preemptions:
             return plan
         return {sequence: count for sequence, count in plan.items() if sequence.pages}
+
+    def _admit_firsts(self, firsts: Iterable[Sequence]) -> None:
+        """Find pages for each key's first prompt, and begin the turns that are due."""
+        may_begin_turn = True
+        for first in sharing.in_asking_order(firsts, self.sequences):
+            takes_turn = may_begin_turn and sharing.is_due(first)
+            if not first.pages and not self._admit(first, takes_turn):
+                may_begin_turn &= not takes_turn  # It gets in once the turns under way have ended.
+            elif takes_turn:
+                sharing.begin_turn(first)
 
     def _add_prompts(self, plan: Schedule, prompts: list[Sequence], most: int) -> None:
         """Spend what decoding has left of the budget on `prompts`, for up to `most` sequences."""
         left = min(self.budget - len(plan), self._max_prefill_tokens if plan else self.budget)
         scored_left = MAX_SCORED_ROWS
-        admitting = True
+        # No sequence overtakes one of its key that waits for pages, so a long one cannot starve.
+        held_up: set[str] = set()
         chunks: Schedule = {}
-        for sequence, limit in self._turns(prompts, left):
+        for sequence, limit in self._portions(prompts, left):
             before = chunks.get(sequence, 0)
             if left <= 0 or (len(plan) + len(chunks) == most and not before):
                 break
             if not sequence.pages:
-                if not admitting or before or self._is_about_to_be_cached(sequence, chunks):
+                is_kept_back = before or sequence.scope in held_up
+                if is_kept_back or self._is_about_to_be_cached(sequence, chunks):
                     continue
-                # Nothing overtakes a sequence that waits for pages, so a long one cannot starve.
-                admitting = self._admit(sequence, self._match_prefix(sequence))
-                if not admitting:
+                if not self._admit(sequence):
+                    held_up.add(sequence.scope)
                     continue
             cost = self._cost(sequence)
             count = min(sequence.uncomputed, before + math.ceil(min(left, limit) / cost))
@@ -124,14 +142,15 @@ class Scheduler:
                 count = excess.start - sequence.computed
             if count and self.windows:
                 count = self._grow_window(self.windows, sequence, count)
-                admitting = admitting and bool(count)
+                if not count:
+                    held_up.add(sequence.scope)
             if count:
                 chunks[sequence] = count
                 left -= math.ceil((count - before) * cost)
                 scored_left -= len(sequence.scored_by(count))
         plan |= chunks
 
-    def _turns(self, prompts: list[Sequence], budget: int) -> Iterator[tuple[Sequence, int]]:
+    def _portions(self, prompts: list[Sequence], budget: int) -> Iterator[tuple[Sequence, int]]:
         """Yield the prompts in the order in which they are served, each with the most it may take.
 
         That is by priority and age, except that the first gets only its share before much shorter
@@ -152,7 +171,7 @@ class Scheduler:
         """Return the prompts that may pass the first, with the tokens that each has to compute."""
         passing, has_room = {}, bool(first.pages)
         for each in others:
-            if each.priority == first.priority and (has_room or each.pages):
+            if each.priority <= first.priority and (has_room or each.pages):
                 length = self._to_compute(each)
                 has_room &= bool(each.pages) or pages_for(length) <= self.pages.free
                 if length * MIN_PASSING_RATIO <= first.uncomputed and (has_room or each.pages):
@@ -232,10 +251,8 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> bool:
         """Find a page for the next token. Return False if that preempts the sequence itself."""
         if len(sequence.pages) < pages_for(len(sequence.tokens)):
-            for youngest in reversed(self.sequences):
-                if self.pages.free or not sequence.pages:
-                    break
-                self._preempt(youngest)
+            while sequence.pages and not self.pages.free:
+                self._preempt_next()
             if sequence.pages:
                 sequence.pages.append(self.pages.allocate())
         if self.windows and sequence.pages:
@@ -247,11 +264,10 @@ class Scheduler:
 
         Others are preempted only for the first token: a prompt can go on in smaller chunks.
         """
-        youngest = reversed(self.sequences)
         while sequence.pages:
             if granted := windows.extend(sequence, count):
                 return granted
-            self._preempt(next(youngest))
+            self._preempt_next()
         return 0
 
     def _match_prefix(self, sequence: Sequence) -> Prefix:
@@ -262,30 +278,35 @@ class Scheduler:
         length, window_pages = self.windows.match_prefix(hashes[: len(pages)])
         return Prefix(pages[:length], window_pages)
 
-    def _admit(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Give a sequence pages for all its known tokens, from less urgent ones if need be."""
-        found, windows, chunk = prefix.pages, self.windows, self._max_prefill_tokens
-        needed = pages_for(len(sequence.tokens)) - len(found)
-
-        def fits() -> bool:
-            if windows and not windows.can_admit(sequence, len(found), prefix.window_pages, chunk):
+    def _admit(self, sequence: Sequence, takes_turn: bool = False) -> bool:
+        """Give a sequence pages for all its known tokens, from those that owe them if need be."""
+        prefix = self._match_prefix(sequence)
+        if not self._fits(sequence, prefix):
+            givers = sharing.owing(sequence, self.sequences, takes_turn)
+            if not self._fits(sequence, prefix, givers):
                 return False
-            return needed <= self.pages.free - self.pages.evictable_among(found)
-
-        for youngest in reversed(self.sequences):
-            if youngest.priority <= sequence.priority or fits():
-                break
-            self._preempt(youngest)
-        if not fits():
-            return False
-        if windows:
-            windows.admit(sequence, len(found), prefix.window_pages)
+            while not self._fits(sequence, prefix):
+                self._preempt(givers.pop(0))
+        found, needed = prefix.pages, pages_for(len(sequence.tokens)) - len(prefix.pages)
+        if self.windows:
+            self.windows.admit(sequence, len(found), prefix.window_pages)
         self.pages.share(found)
         sequence.pages = found + [self.pages.allocate() for _ in range(needed)]
         sequence.computed = len(found) * PAGE_TOKENS
         if sequence.cached is None:
             sequence.cached = sequence.computed
         return True
+
+    def _fits(self, sequence: Sequence, prefix: Prefix, givers: Collection[Sequence] = ()) -> bool:
+        """Tell whether there would be room for a sequence, were `givers` to give theirs back."""
+        (found, window), windows = prefix, self.windows
+        if windows:
+            needed = windows.needed(sequence, len(found), window, self._max_prefill_tokens)
+            given = (each.window_pages[each.pages_passed :] for each in givers)
+            if needed > windows.pages.room_beside(window, given):
+                return False
+        room = self.pages.room_beside(found, (each.pages for each in givers))
+        return pages_for(len(sequence.tokens)) - len(found) <= room
 
     @staticmethod
     def _reusable_pages(sequence: Sequence) -> int:
@@ -303,8 +324,12 @@ class Scheduler:
                 return True
         return False
 
+    def _preempt_next(self) -> None:
+        self._preempt(next(iter(sharing.in_giving_order(self.sequences))))
+
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += bool(sequence.pages)
+        sequence.turn_ends = 0
         self._clear(sequence)
 
     def _clear(self, sequence: Sequence) -> None:

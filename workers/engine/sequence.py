@@ -21,6 +21,8 @@ class Sequence:
         # How many tokens the prefix cache supplied when the sequence was first admitted.
         self.cached: int | None = None
         self.pages_seen = 0  # While it waits: how many of its pages were seen in the cache.
+        self.waited = 0  # steps that gave its key nothing, since its last turn
+        self.turn_ends = 0  # Until it has this many tokens, no other key takes its pages.
         # Positions in the prompt whose logits are still owed, for its log probabilities.
         self.unscored = range(0)
         self._hashes: list[bytes] = []
@@ -31,6 +33,10 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def has_turn(self) -> bool:
+        return len(self.tokens) < self.turn_ends
 
     def drop_last(self) -> None:
         if len(self.tokens) == len(self._hashes) * PAGE_TOKENS:

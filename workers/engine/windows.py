@@ -31,14 +31,13 @@ class WindowPool:
                 found.append(page)
         return length, found[::-1]
 
-    def can_admit(self, sequence: Sequence, length: int, found: list[int], chunk: int) -> bool:
-        """Tell whether there is room for a window and a `chunk` of prompt beyond it.
+    def needed(self, sequence: Sequence, length: int, found: list[int], chunk: int) -> int:
+        """Count the free pages that admission takes: for a window, and a `chunk` beyond it.
 
         With the window alone, a long prompt would crawl on at a page a step.
         """
         most = min(self.pages.count, pages_for_window(self._window) + pages_for(chunk))
-        needed = min(pages_for(len(sequence.tokens)) - length, most - len(found))
-        return needed <= self.pages.free - self.pages.evictable_among(found)
+        return min(pages_for(len(sequence.tokens)) - length, most - len(found))
 
     def admit(self, sequence: Sequence, length: int, found: list[int]) -> None:
         """Give a sequence the window that `match_prefix` found, and pages to fill a whole one."""
