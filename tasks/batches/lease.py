@@ -11,7 +11,7 @@ from tokenspool.tasks.batches.files import CHUNK_BYTES
 from tokenspool.tasks.errors import raise_refusal
 from tokenspool.tasks.jobs.store import JOBS_PER_CALL
 from tokenspool.tasks.redis.client import RedisClient, key
-from tokenspool.tasks.redis.records import compact, load_record
+from tokenspool.tasks.redis.records import dump_large, load_record
 
 Directive = Literal["run", "pause", "cancel", "expire"]
 
@@ -74,7 +74,9 @@ class BatchLease:
         self._run("fail", json.dumps(faults))
 
     def record(self, entries: Sequence[Entry]) -> None:
-        described = ((str(each.line), str(each.end), compact(vars(each))) for each in entries)
+        described: Iterable[tuple[int | bytes, ...]] = (
+            (each.line, each.end, dump_large(vars(each))) for each in entries
+        )
         self._run("record", *chain.from_iterable(described))
 
     def settle(self, results: Sequence[Result]) -> None:

@@ -63,7 +63,9 @@ class Feed:
             if directive in STOPPED:
                 self._stop(directive)
             else:
-                self._collect_heard(heard, directive)
+                # Each end frees a slot for a job that waits.
+                self._waiting = max(0, self._waiting - len(heard))
+                self._collect(heard, directive)
                 if directive != "run" or time.monotonic() >= self._survey_at:
                     self._survey(directive)
                 if directive == "run":
@@ -90,10 +92,8 @@ class Feed:
                 request = read_request(line, self._endpoint)
                 yield Entry(line.number, line.start, line.end, request.custom_id), request
 
-    def _collect_heard(self, job_ids: list[str], directive: Directive) -> None:
-        """Settle the lines of the jobs that are said to have ended. A survey finds the rest."""
-        # Each end frees a slot for a job that waits.
-        self._waiting = max(0, self._waiting - len(job_ids))
+    def _collect(self, job_ids: list[str], directive: Directive) -> None:
+        """Settle the short lines whose jobs are among these and have ended."""
         ids = [each for each in dict.fromkeys(job_ids) if each in self._lines]
         for job_id, job in zip(ids, self._store.get_all(ids), strict=True):
             if job and not job.is_open:
@@ -101,7 +101,7 @@ class Feed:
 
     def _survey(self, directive: Directive) -> None:
         """Look at every job: settle the lines whose jobs have ended, and count those that wait."""
-        ids, self._waiting = self.job_ids, 0
+        ids, ended, waiting = self.job_ids, [], 0
         progresses = dict(zip(ids, self._store.progress(ids), strict=True))
         for entry in [entry for entry in self._flight.values() if entry.jobs]:
             own: list[Progress] = list(filter(None, map(progresses.get, entry.jobs)))
@@ -110,11 +110,14 @@ class Feed:
                 self._withdraw(entry)
             elif any(each.status in OPEN for each in own):
                 # Lines that no live worker can hold must not keep back those that fit.
-                self._waiting += sum(each.status == "queued" and not each.is_unmet for each in own)
+                waiting += sum(each.status == "queued" and not each.is_unmet for each in own)
+            elif entry.jobs[0] in self._lines:
+                ended += entry.jobs
             else:
                 tokens = sum(each.last_event_id for each in own)
                 self._finish(entry, self._store.get_all(entry.jobs), tokens, directive)
-        self._survey_at = time.monotonic() + SURVEY_EVERY
+        self._collect(ended, directive)
+        self._waiting, self._survey_at = waiting, time.monotonic() + SURVEY_EVERY
 
     def _finish(
         self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: Directive

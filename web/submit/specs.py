@@ -56,7 +56,7 @@ def make_spec(
     if sampling.presence_penalty or sampling.frequency_penalty:
         # The request's penalty takes the place of the model's, since not every engine has both.
         values["repetition_penalty"] = 1.0
-    values |= sampling.model_dump(include=set(DEFAULT_SAMPLING), exclude_none=True)
+    values |= {k: v for k in DEFAULT_SAMPLING if (v := getattr(sampling, k)) is not None}
     if not 0 < values["top_k"] < model.identity.vocabulary_size:
         values["top_k"] = 0
     given = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []

@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 from contextlib import suppress
+from weakref import WeakSet
 
 from tokenspool.web.http.request.errors import ApiError
 
@@ -18,10 +19,14 @@ OTHER_USER = (
     " can make you a key with `tokenspool keys create NAME`, or pass --allow-no-key."
 )
 
+_allowed: WeakSet[socket.socket] = WeakSet()  # so that a connection is asked about once
+
 
 def refuse_other_users(client: socket.socket) -> None:
-    if user_of(client) not in (0, os.geteuid()):
-        raise ApiError(403, "user_not_allowed", OTHER_USER)
+    if client not in _allowed:
+        if user_of(client) not in (0, os.geteuid()):
+            raise ApiError(403, "user_not_allowed", OTHER_USER)
+        _allowed.add(client)
 
 
 def user_of(client: socket.socket) -> int | None:

@@ -134,6 +134,9 @@ def _pieces(value: Any, kept: slice) -> Iterator[bytes]:
 
 def _as_ascii(text: bytes) -> Iterator[bytes]:
     """Escape JSON's other characters in pieces. `to_json` would do it slowly, and in one call."""
+    if len(text) <= PIECE_BYTES and text.isascii():
+        yield text
+        return
     decoder = codecs.getincrementaldecoder("utf-8")()
     for start in paced(range(0, len(text), PIECE_BYTES)):
         if (piece := text[start : start + PIECE_BYTES]).isascii():

@@ -101,7 +101,9 @@ def _compile(source: str) -> Template:
         dict=_DictMaker(),
         namespace=_PublicNamespace,
     )
-    return sandbox.from_string(source)
+    template = sandbox.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
+    return template
 
 
 def _to_json(

@@ -38,6 +38,8 @@ class ControlTokens:
     def as_text(self, value: Any, only_special: bool = False) -> Any:
         """Copy JSON data, with a mark inside each control token that its strings spell."""
         pace()
+        if isinstance(value, str) and len(value) < WINDOW and not self._any.search(value):
+            return value
         if isinstance(value, dict):
             return {self.as_text(k): self.as_text(v, only_special) for k, v in value.items()}
         if isinstance(value, list):

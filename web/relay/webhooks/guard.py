@@ -69,7 +69,7 @@ def webhook_for(url: object, kind: str, settings: ApiSettings) -> Webhook | None
 def with_webhook(jobs: Sequence[NewJob], url: object, settings: ApiSettings) -> list[NewJob]:
     kind = "response" if is_response(jobs[0].view) else "job"
     webhook = webhook_for(url, kind, settings)
-    return [replace(job, webhook=webhook) for job in jobs]
+    return [replace(job, webhook=webhook) for job in jobs] if webhook else list(jobs)
 
 
 def _host(url: str) -> str:
