@@ -11,6 +11,9 @@ from tokenspool.workers.engine.results import Failure, Vectors
 
 Encode = Callable[[Sequence[Sequence[int]]], NDArray[np.float32]]
 
+# One step in so many goes to the key that has waited longest, whatever its priority.
+STEPS_PER_LENT_TURN = 4
+
 
 class Embedding(NamedTuple):
     """One job inside the batcher."""
@@ -18,10 +21,11 @@ class Embedding(NamedTuple):
     key: Hashable
     inputs: deque[list[int]]  # that have no vector yet, longest first
     priority: int = 0
+    scope: str = ""  # its API key
 
 
 class Batcher:
-    """The most urgent jobs take turns to lead a step, so a long job holds up no short one."""
+    """The most urgent keys take turns to lead a step, and each key's most urgent jobs in turn."""
 
     def __init__(self, encode: Encode, step_tokens: int, max_padding: int):
         """A step has up to `step_tokens`, or one input, with up to `max_padding` of padding."""
@@ -29,6 +33,8 @@ class Batcher:
         self.step_tokens = step_tokens
         self._max_padding = max_padding
         self._jobs: dict[Hashable, Embedding] = {}  # in the order of their turns
+        self._scopes: list[str] = []  # likewise
+        self._steps = 0
 
     @property
     def busy(self) -> bool:
@@ -58,9 +64,21 @@ class Batcher:
             start += len(share)
         return results
 
+    def _take_turn(self) -> list[Embedding]:
+        """Return the jobs in this step's order, and send the leading one's key to the back."""
+        present = dict.fromkeys(job.scope for job in self._jobs.values())
+        scopes = dict.fromkeys(each for each in (*self._scopes, *present) if each in present)
+        places = {scope: place for place, scope in enumerate(scopes)}
+        jobs = sorted(self._jobs.values(), key=lambda job: (job.priority, places[job.scope]))
+        self._steps += 1
+        if self._steps % STEPS_PER_LENT_TURN == 0:
+            jobs.sort(key=lambda job: places[job.scope])
+        self._scopes = sorted(scopes, key=lambda scope: scope == jobs[0].scope)
+        return jobs
+
     def _choose(self) -> list[tuple[Embedding, list[list[int]]]]:
         """Take the leading job's next input, and all next ones that are about as long."""
-        jobs = sorted(self._jobs.values(), key=lambda job: job.priority)
+        jobs = self._take_turn()
         length = len(jobs[0].inputs[0])
         rows, padding = max(1, self.step_tokens // length), self._max_padding
         shares = []

@@ -23,7 +23,7 @@ class EmbeddingSource:
     def prepare(
         self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
     ) -> Embedding:
-        return Embedding(key, deque(spec.inputs), priority)
+        return Embedding(key, deque(spec.inputs), priority, spec.cache_scope)
 
     def token_bytes(self, token_id: int) -> bytes:
         raise TypeError("an embedding model makes no tokens")

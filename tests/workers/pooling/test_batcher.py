@@ -21,8 +21,8 @@ class Encoder:
         return np.array([[each[0], len(each)] for each in inputs], np.float32)
 
 
-def job(key, lengths, priority=0):
-    return Embedding(key, deque([key] * length for length in lengths), priority)
+def job(key, lengths, priority=0, scope=""):
+    return Embedding(key, deque([key] * length for length in lengths), priority, scope)
 
 
 def drain(batcher, *jobs):
@@ -57,6 +57,18 @@ def test_small_jobs_share_a_step():
 def test_a_short_job_waits_one_step_for_a_long_one_and_none_for_a_less_urgent_one():
     jobs = job(0, [20] * 3, priority=2), job(1, [30] * 3), job(2, [2])
     assert [each.key for each in drain(Batcher(Encoder(), 32, 0), *jobs)] == [1, 2, 1, 1, 0, 0, 0]
+
+
+def test_a_key_s_query_waits_one_step_for_all_of_another_s_jobs():
+    many = [job(key, [30] * 2, scope="ann") for key in range(3)]
+    results = drain(Batcher(Encoder(), 32, 0), *many, job(9, [2], scope="bob"))
+    assert [each.key for each in results] == [0, 9, 1, 2, 0, 1, 2]
+
+
+def test_a_key_that_another_s_urgent_job_outranks_leads_every_fourth_step():
+    jobs = job(0, [30] * 9, 0, "ann"), job(1, [2], 1, "bob"), job(2, [20] * 2, 2, "eve")
+    leaders = [each.key for each in drain(Batcher(Encoder(), 32, 0), *jobs)]
+    assert leaders == [0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 2]
 
 
 def test_steps_shrink_until_they_fit_the_memory_and_only_an_input_too_large_alone_fails():
