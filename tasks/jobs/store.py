@@ -270,6 +270,9 @@ class Store:
     def count_open(self, owner: str) -> int:
         return sum(self._redis.call_all([("ZCARD", key("index", owner, each)) for each in OPEN]))
 
+    def knows_idempotency(self, digest: str) -> bool:
+        return bool(self._redis.call("EXISTS", key("idempotency", digest)))
+
     def _field(self, job_id: str, name: str) -> Any:
         return self._redis.call("HGET", key("job", job_id), name)
 

@@ -28,9 +28,10 @@ from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import ApiError, as_api_error, invalid
 from tokenspool.web.http.request.parsing import check_values
 from tokenspool.web.http.services import Services
+from tokenspool.web.http.services.turns import current_owner
 from tokenspool.web.submit.foreground import not_completed, without_request
 from tokenspool.web.submit.intake import ready_to_store
-from tokenspool.web.submit.structured import loosened_header
+from tokenspool.web.submit.loosened import loosened_header
 
 DAY = 86400
 # From these sizes on, noting a line as a suspect costs nothing beside its work.
@@ -142,8 +143,10 @@ class LineProcessor:
             raise invalid("retention", NO_RETENTION)
         if body.get("model") in (None, ""):
             body = body | {"model": self._default.name()}
+        if (own := self._caller.max_open) == 0:
+            raise invalid(None, "This API key may run no job.")
+        current_owner.set(batch.owner)
         queue, jobs = self._endpoint.prepare(body, self._services, self._caller)
-        own = self._caller.max_open
         if len(jobs) > (most := min(settings.max_queued, math.inf if own is None else own)):
             raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
         jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings)

@@ -20,7 +20,7 @@ from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.webhooks.guard import with_webhook
 from tokenspool.web.submit.answer_limits import within_answer_limits
-from tokenspool.web.submit.structured import loosened_header
+from tokenspool.web.submit.loosened import loosened_header
 
 MAX_KEY_CHARACTERS = 1024
 
@@ -45,8 +45,7 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
         )
         raise ApiError(429, "queue_full", message) from None
     except OwnerFullError:
-        message = f"This API key may have {who.max_open} unfinished jobs. Try again later."
-        raise ApiError(429, "too_many_jobs", message) from None
+        raise _too_many_jobs() from None
     except KeyReusedError:
         raise key_reused() from None
     except RedisAwayError as error:
@@ -56,6 +55,15 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
     if headers := loosened_header(jobs[0].spec.grammar):
         _add_headers(headers)
     return submitted
+
+
+def refuse_if_at_limit() -> None:
+    """Refuse a key with no room for a job before costly work, unless its request is a retry."""
+    store, who = services().store, caller()
+    if who.max_open is not None and store.count_open(who.owner) >= who.max_open:
+        digest, _ = idempotency({})
+        if not (digest and store.knows_idempotency(digest)):
+            raise _too_many_jobs()
 
 
 def ready_to_store(
@@ -84,6 +92,11 @@ def idempotency(body: dict[str, Any]) -> tuple[str, str]:
 def key_reused() -> ApiError:
     message = "This Idempotency-Key was used before, with another request."
     return ApiError(422, "idempotency_key_reused", message, "Idempotency-Key")
+
+
+def _too_many_jobs() -> ApiError:
+    message = f"This API key may have {caller().max_open} unfinished jobs. Try again later."
+    return ApiError(429, "too_many_jobs", message)
 
 
 def _add_headers(headers: dict[str, str]) -> None:

@@ -4,14 +4,16 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal
 
-from gevent.lock import Semaphore
+from flask import has_request_context
 from pydantic import Field
 
 from tokenspool.tasks.grammars import confined
-from tokenspool.tasks.grammars.notes import GrammarNotes, UnquotedString
+from tokenspool.tasks.grammars.notes import UnquotedString
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.request.fields import Strict, within_bytes
+from tokenspool.web.http.services.turns import Turns
+from tokenspool.web.submit.intake import refuse_if_at_limit
 
 MAX_SCHEMA_BYTES = 2**20
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
@@ -20,12 +22,9 @@ TRIAL = "tokenspool.web.submit.schemas.trial"
 SCHEMA_MARK = "\0"
 MAX_CACHED_TRIALS = 4096
 MAX_CACHED_CHARACTERS = 32 * 2**20
-LOOSENED_HEADER = "X-Schema-Loosened"
-# A header that is too long makes nginx answer 502.
-MAX_HEADER_CHARACTERS = 1000
 
 _tried: dict[tuple[str, bytes], tuple[str, str]] = {}
-_trials = Semaphore(4)
+_trials = Turns(4)
 
 
 JsonSchema = Annotated[dict[str, Any], within_bytes(MAX_SCHEMA_BYTES)]
@@ -112,27 +111,16 @@ def checked_grammar(lark: str, param: str, owner: str) -> str:
     """
     key = owner, hashlib.sha256(lark.encode()).digest()
     if not (tried := _tried.get(key)):
-        with _trials:
+        with _trials.take(owner):
             if not (tried := _tried.get(key)):
+                if has_request_context():  # A batch's lines wait for room instead.
+                    refuse_if_at_limit()
                 tried = _tried[key] = _try(lark)
                 _trim_cache()
     grammar, fault = tried
     if fault:
         raise invalid(param, f"{param}: the schema cannot be enforced: {fault}", "invalid_schema")
     return grammar
-
-
-def loosened_header(grammar: str | None) -> dict[str, str]:
-    """Return the header that names what a grammar leaves out, if it leaves anything out."""
-    places = GrammarNotes.of(grammar).loosened
-    shown: list[str] = []
-    room = MAX_HEADER_CHARACTERS
-    for place in places:
-        if (room := room - len(place) - 2) < 0:
-            shown.append(f"and {len(places) - len(shown)} more")
-            break
-        shown.append(place)
-    return {LOOSENED_HEADER: ", ".join(shown)} if shown else {}
 
 
 def _marked(part: list[Any]) -> str:

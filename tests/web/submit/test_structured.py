@@ -1,18 +1,15 @@
 from pathlib import Path
 
+import gevent
 import pytest
 
 from tests import batching
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.start import connect
-from tokenspool.web.submit.structured import (
-    MAX_HEADER_CHARACTERS,
-    ResponseFormat,
-    StrictSchema,
-    asked_schema,
-    loosened_header,
-)
+from tokenspool.web.submit import structured
+from tokenspool.web.submit.loosened import MAX_HEADER_CHARACTERS, loosened_header
+from tokenspool.web.submit.structured import ResponseFormat, StrictSchema, asked_schema
 
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {}}
 
@@ -83,43 +80,91 @@ def test_every_route_names_what_it_loosened_in_a_header(http):
     assert called.headers["X-Schema-Loosened"] == f"paint{place}"
 
 
+NAMED = {"type": "json_schema", "name": "n", "schema": {"type": "null"}}
+SHAPE, CHAT = {"response_format": NAMED}, {"messages": [{"role": "user", "content": "a"}]}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "clock"}}]}
+SUBMITS = [
+    ("/v1/jobs", {"prompt": "a"} | SHAPE),
+    ("/v1/jobs", CHAT | SHAPE),
+    ("/v1/jobs", CHAT | TOOLS),
+    ("/v1/completions", {"prompt": "a"} | SHAPE),
+    ("/v1/chat/completions", CHAT | SHAPE),
+    ("/v1/responses", {"input": "a", "text": {"format": NAMED}}),
+    ("/v1/messages", CHAT | {"output_config": {"format": NAMED}}),
+    ("/v2/models/scripted/generate", {"text_input": "a"} | SHAPE),
+    ("batch", {"prompt": "a"} | SHAPE),
+]
+COUNTS = [
+    ("/v1/responses/input_tokens", {"input": "a", "text": {"format": NAMED}}),
+    ("/v1/messages/count_tokens", CHAT | {"output_config": {"format": NAMED}}),
+    ("/tokenize", CHAT | TOOLS),
+]
+
+
+def with_new_key(deployment, name, **limits):
+    secret, _ = Keys(connect(deployment.redis_url)).create(name, **limits)
+    return deployment.client(deployment.first_api, headers={"X-Api-Key": secret})
+
+
+def tries(deployment, http, path, body, status=None):
+    """Tell whether a request has a schema compiled, which shows in the API's ended children."""
+
+    def page_faults():
+        stats = (Path(f"/proc/{p.pid}/stat").read_text() for p in deployment.first_api.family())
+        return sum(int(each.rpartition(")")[2].split()[8]) for each in stats)
+
+    before, body = page_faults(), body | {"max_tokens": 1}
+    if path == "batch":
+        batching.ended(http, batching.create(http, batching.lines_of([body])))
+    else:
+        response = http.post(path, json=body)
+        assert response.status_code == status if status else response.is_success, response.text
+    return page_faults() > before
+
+
 @pytest.mark.slow
 def test_a_schema_is_tried_anew_for_each_key_on_every_route(deployment):
     deployment.simple()
-    api, keys = deployment.first_api, Keys(connect(deployment.redis_url))
-    named = {"type": "json_schema", "name": "n", "schema": {"type": "null"}}
-    shape, chat = {"response_format": named}, {"messages": [{"role": "user", "content": "a"}]}
-    tools = [{"type": "function", "function": {"name": "clock"}}]
-    bodies = [
-        ("/v1/jobs", {"prompt": "a"} | shape),
-        ("/v1/jobs", chat | shape),
-        ("/v1/jobs", chat | {"tools": tools}),
-        ("/v1/completions", {"prompt": "a"} | shape),
-        ("/v1/chat/completions", chat | shape),
-        ("/v1/responses", {"input": "a", "text": {"format": named}}),
-        ("/v1/responses/input_tokens", {"input": "a", "text": {"format": named}}),
-        ("/v1/messages", chat | {"output_config": {"format": named}}),
-        ("/v2/models/scripted/generate", {"text_input": "a"} | shape),
-        ("/tokenize", chat | {"tools": tools}),
-        ("batch", {"prompt": "a"} | shape),
-    ]
+    for number, each in enumerate(SUBMITS):
+        ann, bob = (with_new_key(deployment, f"{name}-{number}") for name in ("ann", "bob"))
+        assert [tries(deployment, http, *each) for http in (ann, ann, bob)] == [True, False, True]
 
-    def faults_of_ended_children():
-        stats = (Path(f"/proc/{each.pid}/stat").read_text() for each in api.family())
-        return sum(int(each.rpartition(")")[2].split()[8]) for each in stats)
 
-    def is_tried(http, path, body):
-        before, body = faults_of_ended_children(), body | {"max_tokens": 1}
-        if path == "batch":
-            batching.ended(http, batching.create(http, batching.lines_of([body])))
-        else:
-            http.post(path, json=body).raise_for_status()
-        return faults_of_ended_children() > before
+def test_a_key_with_no_room_for_a_job_has_no_schema_compiled(deployment):
+    deployment.simple()
+    idle, busy = (with_new_key(deployment, f"key-{n}", max_jobs=n) for n in (0, 1))
+    assert not [each for each in SUBMITS if tries(deployment, idle, *each, status=429)]
+    assert not [each for each in COUNTS if tries(deployment, idle, *each)]
+    job_id = busy.submit("[hold:0]")
+    busy.headers["Idempotency-Key"] = "new"
+    assert not tries(deployment, busy, *SUBMITS[0], status=429)
+    busy.cancel(job_id)
+    assert tries(deployment, busy, *SUBMITS[0])
 
-    for number, (path, body) in enumerate(bodies):
-        secrets = [keys.create(f"{name}-{number}")[0] for name in ("ann", "bob")]
-        ann, bob = (deployment.client(api, headers={"X-Api-Key": each}) for each in secrets)
-        assert [is_tried(each, path, body) for each in (ann, ann, bob)] == [True, False, True], path
+
+def test_a_key_at_its_limit_can_retry_on_an_api_that_has_not_seen_its_schema(deployment):
+    deployment.simple()
+    http = with_new_key(deployment, "ann", max_jobs=1)
+    http.headers["Idempotency-Key"] = "once"
+    job_id = http.submit("[hold:0]", **SHAPE)
+    other = deployment.client(deployment.api(), headers=http.headers).until_ready()
+    assert other.post("/v1/jobs", json={"prompt": "[hold:0]"} | SHAPE).json()["id"] == job_id
+
+
+def test_a_key_s_schema_takes_the_first_place_that_another_s_backlog_frees(monkeypatch):
+    begun, real_trial = [], structured._try
+
+    def noted_trial(lark):
+        begun.append(lark)
+        gevent.idle()  # In the API, waiting for the child lets the others come.
+        return real_trial(lark)
+
+    monkeypatch.setattr(structured, "_try", noted_trial)
+    monkeypatch.setattr(structured, "_tried", {})
+    asked = [(f'start: "{n}"', "", owner) for n, owner in enumerate("aaaaaab")]
+    checks = [gevent.spawn(structured.checked_grammar, *each) for each in asked]
+    gevent.joinall(checks, raise_error=True)
+    assert begun.index('start: "6"') == 4
 
 
 def test_a_long_list_of_loosened_keywords_is_cut_and_counted():

@@ -1,7 +1,8 @@
 """From a conversation to the prompt and grammar of the assistant's next turn."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import Field
@@ -60,8 +61,12 @@ class TurnRequest(Strict):
 
 class Turn(NamedTuple):
     prompt: list[int]
-    grammar: str | None
+    make_grammar: Callable[[], str | None]  # Only a job needs it, and a count of tokens does not.
     reading: ParserSettings
+
+    @property
+    def grammar(self) -> str | None:
+        return self.make_grammar()
 
     @property
     def spec_fields(self) -> dict[str, Any]:
@@ -113,11 +118,12 @@ def plan_turn(
     is_thinking = bool(reasoning and end.endswith(reasoning.open.rstrip()))
     form = TurnFormat(calls, reasoning, is_thinking, capabilities.tag_ids)
     if not (is_bound or is_taught):
-        return Turn(prompt, None, _reading(capabilities, form, tools, own, end))
+        return Turn(prompt, lambda: None, _reading(capabilities, form, tools, own, end))
     reading = _reading(capabilities, form, tools, None, end)
     if variables.get("continue_final_message") and not is_thinking:
         form = replace(form, reasoning=None)
-    return Turn(prompt, turn_grammar(form, tools, schema, params[1], is_taught, owner), reading)
+    grammar = partial(turn_grammar, form, tools, schema, params[1], is_taught, owner)
+    return Turn(prompt, grammar, reading)
 
 
 def _as_text(

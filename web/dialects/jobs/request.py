@@ -1,5 +1,6 @@
 """A /v1/jobs body, and the job that it asks for."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, field_validator
@@ -82,7 +83,7 @@ def _from_prompt(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Tur
         if getattr(asked, name) not in (None, "disabled"):
             raise invalid(name, f"{name} is for a chat. Send messages in place of prompt.")
     prompt = model.encode(asked.prompt) if isinstance(asked.prompt, str) else asked.prompt
-    return Turn(prompt or [], format_grammar(asked.response_format, owner), {}), {}
+    return Turn(prompt or [], partial(format_grammar, asked.response_format, owner), {}), {}
 
 
 def _from_chat(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn, View]:
@@ -93,6 +94,6 @@ def _from_chat(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn,
     else:
         # Its `text` is read as JSON, so no reasoning may come first.
         plan = asked.plan(model, owner, asked.messages or (), None, asked.asked_tokens)
-        grammar = format_grammar(asked.response_format, owner)
+        grammar = partial(format_grammar, asked.response_format, owner)
         plan = plan._replace(turn=Turn(plan.turn.prompt, grammar, {}))
     return plan.turn, plan.view

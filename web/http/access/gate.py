@@ -17,6 +17,7 @@ from tokenspool.web.http.access.peers import refuse_other_users
 from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.services import services
 from tokenspool.web.http.services.keyring import Keyring
+from tokenspool.web.http.services.turns import current_owner
 
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -68,6 +69,7 @@ def admit() -> Response | None:
         identify = partial(identify, (token, use, (request.view_args or {})["job_id"]))
     try:
         g.caller = identify()
+        current_owner.set(g.caller.owner)
     except RedisAwayError:
         if use != "stream":
             raise

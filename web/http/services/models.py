@@ -21,6 +21,7 @@ from tokenspool.web.http.request.errors import beyond_context, invalid
 from tokenspool.web.http.services.chat_template import render_chat
 from tokenspool.web.http.services.combining import combined
 from tokenspool.web.http.services.control_tokens import MARK, ControlTokens
+from tokenspool.web.http.services.turns import Turns, current_owner
 
 # A shorter text is tokenized sooner than a thread could be woken for it.
 MAX_INLINE_CHARACTERS = 1000
@@ -33,7 +34,7 @@ MIN_TOKEN_LIMIT = 500_000
 
 T = TypeVar("T")
 
-_long_texts = Semaphore()
+_long_texts = Turns(1)
 
 
 class ServedModel:
@@ -109,7 +110,7 @@ def _off_the_loop(characters: int, encode: Callable[[], list[T]]) -> list[T]:
     """Tokenize on a thread, unless there is so little to do that it is not worth one."""
     if characters <= MAX_INLINE_CHARACTERS:
         return encode()
-    with _long_texts if characters > LONG_CHARACTERS else nullcontext():
+    with _long_texts.take(current_owner.get()) if characters > LONG_CHARACTERS else nullcontext():
         return list(gevent.get_hub().threadpool.apply(encode))
 
 

@@ -1,3 +1,4 @@
+import gevent
 import pytest
 
 from tests.scripted_worker import TOKENIZER, scripted_model
@@ -6,6 +7,7 @@ from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.services import control_tokens, models
 from tokenspool.web.http.services.control_tokens import MARK
 from tokenspool.web.http.services.models import ServedModel
+from tokenspool.web.http.services.turns import current_owner
 
 
 @pytest.fixture
@@ -20,6 +22,19 @@ def test_a_text_far_beyond_the_context_is_refused_before_all_is_tokenized(model,
     assert model.encode(fitting) == TOKENIZER.encode(fitting).ids
     with pytest.raises(ApiError, match="The prompt has over 100 tokens"):
         model.encode(" the" * 5000)
+
+
+def test_a_key_s_long_text_waits_for_one_of_another_s(model, monkeypatch):
+    monkeypatch.setattr(models, "LONG_CHARACTERS", 1000)
+    done = []
+
+    def encode(owner):
+        current_owner.set(owner)
+        model.encode(" the" * 500)
+        done.append(owner)
+
+    gevent.joinall([gevent.spawn(encode, owner) for owner in "aaaab"], raise_error=True)
+    assert "".join(done) == "abaaa"
 
 
 @pytest.mark.parametrize("window", [1, 3, 7])
