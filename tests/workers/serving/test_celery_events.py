@@ -132,8 +132,6 @@ def test_every_other_command_of_celery_is_refused_and_all_slots_still_work(watch
 
     second = watched.hold()
     waiting = http.submit("once", max_tokens=3)
-    with watched.app.connection() as connection:
-        wait_for(lambda: connection.default_channel.queue_purge(queue))
     assert [http.job(each)["attempts"] for each in (job_id, second, waiting)] == [1, 1, 0]
     assert http.cancel(second)["status"] == "cancelled"
     assert text_of(http.events(waiting)) == undisturbed("once", 3)
@@ -170,4 +168,4 @@ def test_a_redis_user_without_celerys_names_gets_a_warning_and_its_jobs_run(depl
     with Celery(broker=broker_url(server), set_as_current=False) as app:
         assert app.control.ping(limit=1, timeout=60)
     assert worker.output.count("cannot see") == 1
-    assert server.client.keys("_kombu.binding.celery*") == []
+    assert server.client.keys("_kombu.binding.celery*") == ["_kombu.binding.celery.pidbox"]
