@@ -22,6 +22,7 @@ def consume(app: Celery, worker: str, fill: Callable[[int], None]) -> None:
     def generate(count: int) -> None:
         fill(count)
 
+    app.set_current()  # for this thread, in which Celery looks the task up
     app.conf.task_queues = [queue_of(worker)]
     app.conf.task_default_queue = queue_of(worker).name
     controller: Any = app.WorkController
