@@ -55,6 +55,7 @@ def create_celery(address: RedisAddress) -> Celery:
         worker_cancel_long_running_tasks_on_connection_loss=False,
         # The store holds the results.
         task_ignore_result=True,
+        result_backend_thread_safe=True,  # Or each greenlet would make its own.
         # Celery's own handlers could stop the consumer, so `--celery-events` has others.
         worker_enable_remote_control=False,
         accept_content=["json"],
@@ -98,6 +99,7 @@ class Dispatcher:
         """Send messages. It never raises, since heartbeats make up for lost ones."""
         try:
             for worker, count in messages:
-                self._app.send_task(TASK, (count,), queue=queue_of(worker), ignore_result=True)
+                options = {"queue": queue_of(worker), "declare": [], "ignore_result": True}
+                self._app.send_task(TASK, (count,), **options)
         except Exception as error:
             log.debug("A Celery message was not sent: %s", first_line(error))
