@@ -83,11 +83,9 @@ class Bench:
         return claims[0] if claims else None
 
     def claim_all(self, worker="w1", slots=0, may_preempt=False, **room):
-        while True:
-            prefix = secrets.token_hex(8)
-            claimed = self.worker(worker).claim(prefix, Room(slots, **room), slots, may_preempt)
-            if claimed.claims or not claimed.has_more:
-                return claimed
+        return self.worker(worker).claim(
+            secrets.token_hex(8), Room(slots, **room), slots, may_preempt
+        )
 
     def beat(self, worker="w1", slots=1, leases=()):
         return self.worker(worker).beat(slots, max(0, slots - len(leases)), {}, leases)

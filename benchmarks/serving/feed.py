@@ -21,7 +21,7 @@ class Feeder:
 
     def __init__(self, redis_url: str, jobs: int):
         self._leases = Leases(connect(redis_url), MODEL.queue, OFFER, "feeder")
-        self._claims = self._leases.claim("lease-", Room(jobs), jobs).claims
+        self._claims = [self._leases.claim(f"{n}-", Room(1), 1).claims[0] for n in range(jobs)]
         self._logged = [0] * len(self._claims)
         self._beat_at = 0.0
 

@@ -75,8 +75,7 @@ def unmet_queue(rig: Rig, scale: float) -> None:
         store.submit(models[1].queue, [NewJob(JobSpec([0], n), 60) for n in lengths], Admission())
     began = time.perf_counter()
     for model in models:
-        while Leases(redis, model.queue, offer, "worker").claim("", Room(1), 1).has_more:
-            pass
+        Leases(redis, model.queue, offer, "worker").claim("", Room(1), 1)
     report(
         f"A new offer's first claim behind {depth:,} jobs", f"{time.perf_counter() - began:.2f} s"
     )

@@ -97,7 +97,11 @@ class Leases:
         With `may_preempt`, also lease those to which the worker's own jobs owe their slots.
         """
         how = (room.slots, most, room.low_slots, int(room.has_uncleared), int(may_preempt))
-        found, made_way, has_more = self._redis.run("jobs/claim", *self._who, prefix, *how)
+        while True:
+            found, made_way, has_more = self._redis.run("jobs/claim", *self._who, prefix, *how)
+            # A call may only pass over overdue jobs, or list a deep queue under a new offer.
+            if found or made_way or not has_more:
+                break
         claims = [
             Claim(job_id, lease, attempt, int(priority), int(tokens), int(crashes), spec)
             for job_id, lease, attempt, priority, tokens, crashes, spec in found
