@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -33,10 +34,12 @@ def parse_json(raw: bytes | str, what: str = "The body") -> Any:
     if len(raw) > PIECE_BYTES:
         raw = _as_utf8(raw)
         _check_counts([raw], what)
-        # It is several times as fast as the standard parser, whose messages are the clearer ones.
         value = from_json(raw)
         pace()
         return value
+    # It is several times as fast as the standard parser, whose messages are the clearer ones.
+    with suppress(ValueError, TypeError):
+        return from_json(raw)
     try:
         return json.loads(raw)
     except RecursionError:
