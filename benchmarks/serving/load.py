@@ -24,7 +24,6 @@ from tokenspool.tasks.start import connect
 def soak(rig: Rig, scale: float) -> None:
     stage, jobs = Stage(rig, "--retention", "2"), int(20_000 * scale)
     worker, client = psutil.Process(stage.worker().popen.pid), stage.redis.client
-    keys = client.dbsize()
 
     def after(count: int) -> list[float]:
         with ThreadPoolExecutor(8) as pool:
@@ -35,7 +34,7 @@ def soak(rig: Rig, scale: float) -> None:
         sizes = [each.memory_info().rss for each in (stage.api_process, worker)]
         return [size / 1e6 for size in (*sizes, client.info()["used_memory"])]
 
-    warm, end = after(jobs // 10), after(jobs)
+    warm, keys, end = after(jobs // 10), client.dbsize(), after(jobs)
     report(f"Redis keys before and after {jobs:,} jobs", f"{keys}, {client.dbsize()}", "the same")
     for name, first, last in zip(("API", "Worker", "Redis"), warm, end, strict=True):
         report(f"{name} memory before and after", f"{first:.1f} MB, {last:.1f} MB", "no growth")
