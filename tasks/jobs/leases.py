@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     attempt: int
     priority: int
     tokens: int  # that earlier attempts logged
-    crashes: int  # in a row, with this job aboard
+    crashes: int  # in a row, with this job aboard; one after a token counts half
     spec: str
 
     @property
@@ -103,7 +103,7 @@ class Leases:
             if found or made_way or not has_more:
                 break
         claims = [
-            Claim(job_id, lease, attempt, int(priority), int(tokens), int(crashes), spec)
+            Claim(job_id, lease, attempt, int(priority), int(tokens), int(float(crashes)), spec)
             for job_id, lease, attempt, priority, tokens, crashes, spec in found
         ]
         return Claimed(claims, made_way, bool(has_more))

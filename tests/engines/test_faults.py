@@ -206,7 +206,7 @@ def test_a_job_that_kills_its_engine_after_a_token_fails_and_a_slow_prompt_compl
     gate.rule = rule
     job_id = mortal.http.submit(OTHER, **JOB)
     poison, other = supervised(mortal, [job_id, slow], kill_after_a_token)
-    assert (poison["error"]["code"], len(tokens_at_death)) == ("too_many_attempts", 1 + 4)
+    assert (poison["error"]["code"], len(tokens_at_death)) == ("too_many_attempts", 1 + 8)
     assert (outcomes(other)[0], other["status"]) == ("worker_failed", "completed")
 
 

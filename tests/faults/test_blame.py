@@ -11,9 +11,11 @@ from tokenspool.tasks.start import connect
 SLOW_PROMPT = "[read:1.5]"
 
 
-@pytest.mark.parametrize("script", ["[crash:0]", "[crash:1][pace:0.2]"], ids=["at once", "later"])
+@pytest.mark.parametrize(
+    ("script", "attempts"), [("[crash:0]", 4), ("[crash:1][pace:0.2]", 8)], ids=["at once", "later"]
+)
 def test_a_job_that_kills_its_worker_fails_and_another_key_s_slow_prompt_completes(
-    deployment, script
+    deployment, script, attempts
 ):
     deployment.redis()
     keys = Keys(connect(deployment.redis_url))
@@ -33,6 +35,6 @@ def test_a_job_that_kills_its_worker_fails_and_another_key_s_slow_prompt_complet
         return None
 
     failed, completed = wait_for(ended, 120)
-    assert (failed["error"]["code"], failed["attempts"]) == ("too_many_attempts", 4)
+    assert (failed["error"]["code"], failed["attempts"]) == ("too_many_attempts", attempts)
     assert completed["attempt_history"][0]["outcome"] == "worker_lost"
     assert (completed["status"], completed["text"]) == ("completed", undisturbed(SLOW_PROMPT, 20))

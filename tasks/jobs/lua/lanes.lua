@@ -2,7 +2,7 @@
 --
 -- `waiting:QUEUE` has them all, by priority and age. Each offer has the jobs that it meets again,
 -- in `lane:QUEUE:OFFER:LANE`, so a claim never passes over one. Suspects wait in `suspected:QUEUE`
--- instead. `lanes:QUEUE` says since when each lane has waited for a slot.
+-- instead, and take turns. `lanes:QUEUE` says since when each lane has waited for a slot.
 
 local LOW = 2
 -- A waiting job's score is its priority times this, plus its place in the order of submits.
@@ -62,7 +62,7 @@ local function add_waiting(job)
   local queue, lane, score = job.queue, lane_of(job), score_of(job)
   call('ZADD', key('waiting', queue), score, job.id)
   table.insert(within(within(memo, 'arrived'), queue), job)
-  if is_suspect(job) then return call('ZADD', key('suspected', queue), score, job.id) end
+  if is_suspect(job) then return call('ZADD', key('suspected', queue), NOW, job.id) end
   for _, offer in ipairs(known_offers(queue)) do
     if meets(offer, job) then call('ZADD', key('lane', queue, offer.text, lane), score, job.id) end
   end

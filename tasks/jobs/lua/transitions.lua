@@ -190,20 +190,22 @@ local function time_out(job)
     failure('timeout', 'The job did not end within its timeout of ' .. seconds .. ' s.'))
 end
 
--- A crash counts against each job aboard whose attempt had not cleared it. Those that come to run
--- apart have then had their last crashes to themselves.
+-- A crash counts against each job aboard whose attempt had not cleared it, and half if it had made
+-- a token. Those that come to run apart have then had their last crashes to themselves.
 local function requeue(job, why)
-  local is_cleared = job.tokens - job.tokens_before >= CLEARING_TOKENS
-    or job.cleared_in == job.attempts
-  local is_crash = why == 'worker_lost' or why == 'worker_failed'
-  job.crashes = is_cleared and 0 or job.crashes + (is_crash and 1 or 0)
+  local made = job.tokens - job.tokens_before
+  if made >= CLEARING_TOKENS or job.cleared_in == job.attempts then
+    job.crashes = 0
+  elseif why == 'worker_lost' or why == 'worker_failed' then
+    job.crashes = job.crashes + (made > 0 and 0.5 or 1)
+  end
   count('attempts_' .. why, job.model, 1)
   let_go(job, why)
   move(job, 'queued', 'lease', '', 'history', job.history, 'crashes', job.crashes,
     'prompt_progress', '')
-  if job.crashes >= MAX_CRASHES then
+  if tonumber(job.crashes) >= MAX_CRASHES then
     return finish(job, 'failed', 'error', failure('too_many_attempts', 'Its worker or engine died'
-      .. ' or hung in ' .. MAX_CRASHES .. ' attempts in a row, so the job itself is the likely cause.'))
+      .. ' or hung in ' .. MAX_CRASHES .. ' or more attempts in a row, so the job itself is the likely cause.'))
   end
   if not is_served(job.queue) then return finish(job, 'failed', 'error', MODEL_REMOVED) end
   add_waiting(job)

@@ -81,7 +81,7 @@ def test_the_fourth_crash_in_a_row_fails_the_job(bench):
 )
 def test_only_an_attempt_that_makes_several_tokens_clears_its_job(bench, tokens, status):
     job_id = bench.submit()
-    for _ in range(4):
+    for _ in range(8):  # A crash after a token counts half.
         claim = bench.claim()
         bench.append(claim, claim.tokens, [1] * tokens)
         crash(bench, [claim])
@@ -104,6 +104,14 @@ def test_a_suspect_goes_first_but_starts_only_alone(bench):
     assert bench.claim_all(slots=8, has_uncleared=True).claims == []
     for job_id in (*suspects, innocent):
         assert [each.job_id for each in bench.claim_all(slots=8).claims] == [job_id]
+
+
+def test_a_suspect_that_was_aboard_another_crash_goes_behind_the_others(bench):
+    _, second = bench.submit(), bench.submit()
+    for _ in range(3):
+        bench.redis.advance(1)
+        crash(bench, bench.claim_all(slots=8).claims)
+    assert bench.claim().job_id == second
 
 
 def test_a_beat_finds_a_cancel_and_a_claim_that_its_worker_never_heard_of(bench):
