@@ -183,7 +183,7 @@ def step_bytes(loaded: LoadedModel, config: Any, work: Workload, sequences: int)
     table = config.vocab_size * config.hidden_size * loaded.model.kernels.dtype.itemsize
     weights = loaded.weights_bytes - (0 if config.tie_word_embeddings else table)
     context = work.prompt_tokens + work.new_tokens / 2
-    return weights + sequences * context * loaded.kv_bytes_per_token
+    return weights + sequences * context * loaded.kv.per_token
 
 
 def measure(shape: str, work: Workload, bytes_per_s: float, kernel_dir: Path) -> list[Row]:

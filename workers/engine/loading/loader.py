@@ -84,11 +84,7 @@ class LoadedModel:
 
     @property
     def kv(self) -> KvCost:
-        return KvCost.total(share.kv for share in self.shards)
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return self.kv.per_token
+        return sum((share.kv for share in self.shards), KvCost(0))
 
 
 def read_stored_config(folder: Path, choose: Callable[[Any], Any] = lambda config: config) -> Any:

@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from tokenspool.errors import first_line
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.memory.budget import in_units
-from tokenspool.workers.engine.memory.devices import HostMeter
+from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES, served_config
 from tokenspool.workers.engine.models.fused import can_fuse
 from tokenspool.workers.engine.models.meta import meta_model

@@ -1,7 +1,7 @@
 """The arithmetic of sizing an engine, shared by a starting worker and `tokenspool plan`."""
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenspool.workers.engine.pages import PAGE_TOKENS, pages_for, pages_for_window
@@ -32,13 +32,9 @@ class KvCost:
     windowed: int = 0
     window: int = 0  # the model's widest
 
-    @classmethod
-    def total(cls, parts: Iterable["KvCost"]) -> "KvCost":
-        full = windowed = window = 0
-        for part in parts:
-            full, windowed = full + part.full, windowed + part.windowed
-            window = max(window, part.window)
-        return cls(full, windowed, window)
+    def __add__(self, other: "KvCost") -> "KvCost":
+        window = max(self.window, other.window)
+        return KvCost(self.full + other.full, self.windowed + other.windowed, window)
 
     @property
     def per_token(self) -> int:
@@ -46,7 +42,7 @@ class KvCost:
 
     def with_draft(self, draft: "KvCost") -> "KvCost":
         """Add a draft model's KV, all of which is kept in the pool of the full layers."""
-        return KvCost(self.full + draft.per_token, self.windowed, self.window)
+        return self + KvCost(draft.per_token)
 
     def within(self, context: int) -> "KvCost":
         """Count windowed layers as full ones if no job outgrows the window."""

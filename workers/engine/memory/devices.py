@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import psutil
 import torch
 
-from tokenspool.workers.engine.memory import host as host_memory
 from tokenspool.workers.engine.memory.budget import CUDA_CONTEXT_BYTES, CUDA_MARGIN_BYTES
+from tokenspool.workers.engine.memory.host import HostMeter, trim_heap
 
 # What torch's CPU allocator, the driver, Triton and cuBLAS say, each in a bare RuntimeError.
 OUT_OF_MEMORY = re.compile(
@@ -29,20 +28,6 @@ class Meter(Protocol):
 
     def peak(self, work: Callable[[], object]) -> int:
         """Run `work`, and return the most bytes that this process held meanwhile."""
-
-
-class HostMeter:
-    def total(self) -> int:
-        return host_memory.memory_limit()
-
-    def free(self) -> int:
-        return min(psutil.virtual_memory().available, self.total() - self.held())
-
-    def held(self) -> int:
-        return host_memory.resident()
-
-    def peak(self, work: Callable[[], object]) -> int:
-        return host_memory.resident_peak(work)
 
 
 class CudaMeter:
@@ -89,5 +74,5 @@ def return_freed_memory() -> None:
 
 def return_free_blocks() -> None:
     """Give the system what the allocators keep for reuse."""
-    host_memory.trim_heap()
+    trim_heap()
     torch.cuda.empty_cache()

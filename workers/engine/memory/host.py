@@ -14,30 +14,33 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
 
 
-def resident() -> int:
-    return psutil.Process().memory_info().rss
+class HostMeter:
+    def total(self) -> int:
+        return memory_limit()
 
+    def free(self) -> int:
+        return min(psutil.virtual_memory().available, self.total() - self.held())
 
-def resident_peak(work: Callable[[], object]) -> int:
-    """Run `work`, and return the most bytes that were resident meanwhile.
+    def held(self) -> int:
+        return psutil.Process().memory_info().rss
 
-    It is sampled, since the kernel's own high-water mark still holds the peak of loading.
-    """
-    process, done, peak = psutil.Process(), threading.Event(), 0
+    def peak(self, work: Callable[[], object]) -> int:
+        """It is sampled, since the kernel's own high-water mark still holds the peak of loading."""
+        done, peak = threading.Event(), 0
 
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.001):
-            peak = max(peak, process.memory_info().rss)
+        def watch() -> None:
+            nonlocal peak
+            while not done.wait(0.001):
+                peak = max(peak, self.held())
 
-    watcher = threading.Thread(target=watch, name="memory watcher")
-    watcher.start()
-    try:
-        work()
-    finally:
-        done.set()
-        watcher.join()
-    return max(peak, resident())
+        watcher = threading.Thread(target=watch, name="memory watcher")
+        watcher.start()
+        try:
+            work()
+        finally:
+            done.set()
+            watcher.join()
+        return max(peak, self.held())
 
 
 def trim_heap() -> None:

@@ -62,24 +62,8 @@ class Sizing:
     splits: tuple[MemorySplit, ...]
 
     @property
-    def weights_bytes(self) -> int:
-        return sum(split.weights for split in self.splits)
-
-    @property
-    def overhead_bytes(self) -> int:
-        return sum(split.overhead for split in self.splits)
-
-    @property
-    def step_peak_bytes(self) -> int:
-        return sum(split.step_peak for split in self.splits)
-
-    @property
     def kv_bytes(self) -> int:
         return sum(split.kv.bytes(self.kv_tokens, self.window_tokens) for split in self.splits)
-
-    @property
-    def budget_bytes(self) -> int:
-        return sum(split.budget for split in self.splits)
 
     def retreat(self, window: int, min_context: int) -> "Sizing | None":
         """Give up a tenth of the pool, after it did not fit. Return None if too little is left."""
@@ -115,12 +99,11 @@ def size_engine(
     step_tokens: int | None,
     min_context: int = 0,
 ) -> Sizing:
-    """Derive the sizes that are None from the memory that is left, and check the others.
+    """Derive the sizes that are None from the memory that is left, and see that the others fit.
 
     Windowed layers get less, down to one job's worth, where that makes room for `min_context`.
     It replaces the model's KV pool, so call it before making the Engine.
     """
-    _check_options(memory_fraction, kv_tokens, concurrency, step_tokens)
     kernels = loaded.model.kernels
     on_gpu = kernels.device.type == "cuda"
     context = min(loaded.context_length, kv_tokens or loaded.context_length)
@@ -152,7 +135,7 @@ def size_engine(
         least = min(room, max(needed, min_context if pools.kv.full else context))
         kv_tokens = max(pools.room(jobs), least)
         if not on_gpu:
-            useful = budget.useful_cpu_tokens(slots, context, loaded.kv_bytes_per_token, room)
+            useful = budget.useful_cpu_tokens(slots, context, loaded.kv.per_token, room)
             kv_tokens = min(kv_tokens, useful)
     window_tokens = pools.window_room(kv_tokens)
     if not takes_all:
@@ -192,14 +175,6 @@ class _Pools:
 
     def _fit(self, kv_tokens: int, window_tokens: int) -> bool:
         return all(each.kv.bytes(kv_tokens, window_tokens) <= each.left for each in self.splits)
-
-
-def _check_options(fraction: float, *counts: int | None) -> None:
-    if not 0 < fraction <= 1:
-        raise StartError(f"--memory-fraction is {fraction}; it must be above 0 and at most 1")
-    for name, count in zip(("--kv-tokens", "--concurrency", "--step-tokens"), counts, strict=True):
-        if count is not None and count < 1:
-            raise StartError(f"{name} is {count}; it must be at least 1")
 
 
 def _measure(
@@ -272,9 +247,7 @@ def _gather_bytes(loaded: LoadedModel, context: int) -> int:
     """Allow for plain attention's copy of a layer's KV, at contexts beyond the measured one."""
     if type(loaded.model.kernels) is not PlainKernels:
         return 0
-    return (
-        max(context, MAX_GATHER_TOKENS) * loaded.kv_bytes_per_token // len(loaded.model.kv_shapes)
-    )
+    return max(context, MAX_GATHER_TOKENS) * loaded.kv.per_token // len(loaded.model.kv_shapes)
 
 
 def _advice(loaded: LoadedModel, room: int) -> str:

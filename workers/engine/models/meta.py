@@ -50,9 +50,8 @@ def quantized_weights(module: nn.Module) -> set[QuantizedWeight]:
 
 def kv_cost(shapes: list[KvShape], dtype: torch.dtype) -> KvCost:
     sizes = [(shape.values_per_token * dtype.itemsize, shape.window) for shape in shapes]
-    return KvCost.total(
-        KvCost(0, size, window) if window else KvCost(size) for size, window in sizes
-    )
+    costs = (KvCost(0, size, window) if window else KvCost(size) for size, window in sizes)
+    return sum(costs, KvCost(0))
 
 
 def traced_kv_shapes(config: Any) -> list[KvShape]:

@@ -74,7 +74,7 @@ def test_the_loaded_model_knows_its_sizes(checkpoint):
     assert (loaded.context_length, loaded.vocabulary_size) == (2048, 400)
     assert loaded.weights_bytes == sum(each.nbytes for each in tensors.values())
     layers, heads, head_size = 2, 2, 16
-    assert loaded.kv_bytes_per_token == layers * heads * 2 * head_size * 4
+    assert loaded.kv.per_token == layers * heads * 2 * head_size * 4
 
 
 @pytest.mark.parametrize(

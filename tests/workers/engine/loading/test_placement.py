@@ -34,7 +34,7 @@ def test_a_spread_model_gives_the_same_tokens_and_its_shares_add_up(rig_of, monk
     monkeypatch.setattr(rig, "model", loaded.model)
     assert tokens_of(rig.alone(spec)) == expected
     first, second = loaded.shards
-    assert first.kv.per_token == second.kv.per_token == whole.kv_bytes_per_token / 2
+    assert first.kv.per_token == second.kv.per_token == whole.kv.per_token / 2
     assert first.weights_bytes > second.weights_bytes > 0
     assert loaded.weights_bytes == whole.weights_bytes
 

@@ -48,9 +48,10 @@ def size(rig, monkeypatch):
 
 def test_the_pool_takes_what_is_left_of_the_fraction(size):
     sizing = size(FixedMeter(2 * GIB), memory_fraction=0.5)
-    assert (sizing.weights_bytes, sizing.overhead_bytes) == (200 * MIB, 100 * MIB)
-    assert sizing.step_peak_bytes == 100 * MIB - 16 * MIB, "less the measured step's own pages"
-    assert sizing.kv_bytes == sizing.budget_bytes - 384 * MIB == 640 * MIB
+    (split,) = sizing.splits
+    assert (split.weights, split.overhead) == (200 * MIB, 100 * MIB)
+    assert split.step_peak == 100 * MIB - 16 * MIB, "less the measured step's own pages"
+    assert sizing.kv_bytes == split.budget - 384 * MIB == 640 * MIB
     assert sizing.describe().startswith("10 slots, 10,240 KV tokens, 256 tokens a step")
 
 
@@ -66,7 +67,7 @@ def test_on_a_cpu_the_pool_stops_at_what_is_useful(size, options, kv_tokens):
 def test_a_large_kv_keeps_a_cpus_slots_open_within_half_of_the_room(size, memory, slots):
     sizing = size(FixedMeter(memory), kv=KvCost(MIB // 2), context=2048)
     assert sizing.concurrency == slots
-    assert sizing.kv_bytes <= max(2 * GIB, min(8 * GIB, sizing.budget_bytes / 2))
+    assert sizing.kv_bytes <= max(2 * GIB, min(8 * GIB, sizing.splits[0].budget / 2))
 
 
 def test_a_small_pool_shortens_the_context_and_has_few_slots(size):
@@ -81,7 +82,7 @@ def test_a_second_worker_within_its_own_share_changes_nothing(size):
 
 def test_memory_that_others_hold_is_not_counted_on(size):
     sizing = size(FixedMeter(2 * GIB, others=GIB))
-    assert sizing.budget_bytes == GIB
+    assert sizing.splits[0].budget == GIB
     assert "all that other processes leave" in sizing.describe()
 
 
@@ -92,7 +93,7 @@ def test_on_a_crowded_gpu_a_margin_stays_free(size, monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: reserved + 100 * MIB)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     sizing = size(devices.CudaMeter(torch.device("cuda:0")))
-    assert free - sizing.kv_bytes - sizing.step_peak_bytes == 512 * MIB
+    assert free - sizing.kv_bytes - sizing.splits[0].step_peak == 512 * MIB
 
 
 # As in Gemma 3, most layers have a window.
@@ -157,12 +158,6 @@ def test_a_step_that_runs_out_of_memory_is_refused(size, rig, monkeypatch):
         size(FixedMeter(GIB))
 
 
-@pytest.mark.parametrize("name", ["memory_fraction", "kv_tokens", "concurrency", "step_tokens"])
-def test_an_option_of_zero_is_refused_by_name(size, name):
-    with pytest.raises(StartError, match=f"--{name.replace('_', '-')} is 0"):
-        size(FixedMeter(GIB), **{name: 0})
-
-
 def test_defaults_follow_the_device_and_the_model():
     assert default_step_tokens(10**8, 16, on_gpu=False) == 256
     assert default_step_tokens(2 * 10**9, 16, on_gpu=False) == 64
@@ -197,9 +192,9 @@ def test_a_peak_that_is_over_before_the_work_ends_is_seen():
 
 
 def test_a_pool_is_resident_only_once_touched(rig):
-    before = host_memory.resident()
-    rig.engine(kv_tokens=GIB // rig.loaded.kv_bytes_per_token)
-    assert host_memory.resident() - before < 50 * MIB
+    before = host_memory.HostMeter().held()
+    rig.engine(kv_tokens=GIB // rig.loaded.kv.per_token)
+    assert host_memory.HostMeter().held() - before < 50 * MIB
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_a_full_batch_stays_within_the_memory_that_was_measured(checkpoint, devi
     specs = [JobSpec(random_prompt(40, seed), 20, temperature=1.0) for seed in range(256)]
     results = rig.together(specs, rig.engine(sizing.kv_tokens, sizing.step_tokens))
     assert all(map(tokens_of, results))
-    assert sizing.kv_bytes < torch.cuda.max_memory_reserved(device) < sizing.budget_bytes
+    assert sizing.kv_bytes < torch.cuda.max_memory_reserved(device) < sizing.splits[0].budget
 
 
 @pytest.mark.gpu
