@@ -1,11 +1,12 @@
 """Loading a checkpoint into the fastest forward pass and kernels that pass the self-check."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -46,6 +47,7 @@ from tokenspool.workers.engine.models.meta import count_parameters, kv_cost
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 MakeKernels = Callable[[torch.device], Kernels]
 
 
@@ -238,21 +240,23 @@ def _kernels_to_try(config: Any, options: LoadOptions, dtype: torch.dtype) -> It
         known = ", ".join(names)
         raise UnsupportedModelError(f"--kernels {options.kernels} cannot run it here; use {known}")
     wanted = [each for each in runnable if options.kernels in ("auto", each.name)]
-    if native := _native_kernels(wanted, dtype, options):
-        yield lambda _: native
+    make = partial(NativeKernels, dtype=dtype, threads=options.threads, cache=options.kernel_dir)
+    try:
+        if wanted:
+            native = _first_that_builds(make, wanted)
+            yield lambda _: native
+    except BuildError as error:
+        log.warning("Using the slower plain torch kernels, as the native ones fail: %s", error)
     yield lambda device: PlainKernels(device, dtype)
 
 
 def _search(options: LoadOptions) -> NativeSearch:
-    failure = None
-    for instructions in runnable_sets():
-        try:
-            return NativeSearch(instructions, options.threads, options.kernel_dir)
-        except BuildError as error:
-            failure = error
-    raise UnsupportedModelError(
-        f"--quantize {options.quantize} needs the native kernels: {failure}"
-    )
+    make = partial(NativeSearch, threads=options.threads, cache=options.kernel_dir)
+    try:
+        return _first_that_builds(make, runnable_sets())
+    except BuildError as error:
+        reason = f"--quantize {options.quantize} needs the native kernels: {error}"
+        raise UnsupportedModelError(reason) from error
 
 
 def _triton_kernels(on_gpu: bool, dtype: torch.dtype, graphs: bool) -> list[MakeKernels]:
@@ -273,15 +277,8 @@ def _triton_kernels(on_gpu: bool, dtype: torch.dtype, graphs: bool) -> list[Make
     return [partial(TritonKernels, dtype=dtype, recorder=each) for each in recorders]
 
 
-def _native_kernels(
-    wanted: list[InstructionSet], dtype: torch.dtype, options: LoadOptions
-) -> Kernels | None:
-    failure = None
-    for instructions in wanted:
-        try:
-            return NativeKernels(instructions, dtype, options.threads, options.kernel_dir)
-        except BuildError as error:
-            failure = error
-    if failure:
-        log.warning("Using the slower plain torch kernels, as the native ones fail: %s", failure)
-    return None
+def _first_that_builds(make: Callable[[InstructionSet], T], sets: list[InstructionSet]) -> T:
+    for instructions in sets[:-1]:
+        with contextlib.suppress(BuildError):
+            return make(instructions)
+    return make(sets[-1])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.cpu import structs
-from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, build
+from tokenspool.workers.engine.kernels.cpu.build import InstructionSet
 from tokenspool.workers.engine.kernels.cpu.linear import (
     NativeLinear,
     dense_linear,
@@ -59,11 +59,7 @@ class NativeKernels:
     def __init__(self, instructions: InstructionSet, dtype: torch.dtype, threads: int, cache: Path):
         self.name = f"native {instructions.name}"
         self.dtype = dtype
-        try:
-            self._library = structs.open_library(build(instructions, cache))
-        except OSError as error:
-            raise BuildError(f"the library does not load: {error}") from error
-        self._library.grow_thread_pool(threads)
+        self._library = structs.open_library(instructions, threads, cache)
         self._arena = Arena()
 
     def linear(

@@ -1,13 +1,12 @@
 """Calling csrc/search.h, which finds the codes of fewer than 8 bits that best fit some floats."""
 
-import ctypes
 from ctypes import Structure, byref, c_long, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, build
+from tokenspool.workers.engine.kernels.cpu.build import InstructionSet
 from tokenspool.workers.engine.kernels.cpu.structs import open_library
 from tokenspool.workers.engine.quantization.weight import GROUP, Format, Offset, QuantizedRows
 
@@ -20,11 +19,7 @@ class NativeSearch:
     """Every instruction set, and any number of threads, finds the same codes."""
 
     def __init__(self, instructions: InstructionSet, threads: int, cache: Path):
-        try:
-            self._library: ctypes.CDLL = open_library(build(instructions, cache))
-        except OSError as error:
-            raise BuildError(f"the library does not load: {error}") from error
-        self._library.grow_thread_pool(threads)
+        self._library = open_library(instructions, threads, cache)
 
     def __call__(
         self, weights: Tensor, importance: Tensor, form: Format

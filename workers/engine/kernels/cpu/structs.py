@@ -4,6 +4,8 @@ import ctypes
 from ctypes import Structure, c_double, c_long, c_uint64, c_void_p
 from pathlib import Path
 
+from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, build
+
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
@@ -91,9 +93,14 @@ _SIGNATURES = {
 }
 
 
-def open_library(path: Path) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(path))
+def open_library(instructions: InstructionSet, threads: int, cache: Path) -> ctypes.CDLL:
+    """Build the library if need be, and start its threads."""
+    try:
+        library = ctypes.CDLL(str(build(instructions, cache)))
+    except OSError as error:
+        raise BuildError(f"the library does not load: {error}") from error
     for name, arguments in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = arguments, c_long
+    library.grow_thread_pool(threads)
     return library
