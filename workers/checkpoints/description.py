@@ -1,6 +1,5 @@
 """Reading a model's name and identity from its files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.checkpoints.files import find_file, revision_of, tokenizer_folder
+from tokenspool.workers.pooling.recipe import read_json
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -20,8 +20,8 @@ def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str =
             tokenizer_folder(folder), trust_remote_code=False
         )
         backend = tokenizer.backend_tokenizer
-        config = _read(find_file(folder, "config.json"))
-        generation = _read(find_file(folder, "generation_config.json"))
+        config = read_json(find_file(folder, "config.json"))
+        generation = read_json(find_file(folder, "generation_config.json"))
     except Exception as error:
         raise StartError(f"cannot read the tokenizer of {name}: {first_line(error)}") from error
     # With no tokenizer files, transformers makes up one that knows only its special tokens.
@@ -56,7 +56,3 @@ def _matryoshka(config: dict[str, Any]) -> list[int] | bool:
     """Read the two keys of config.json that vLLM reads for this."""
     listed = config.get("matryoshka_dimensions")
     return listed if listed and isinstance(listed, list) else config.get("is_matryoshka") is True
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_bytes())) if file.exists() else {}

@@ -271,6 +271,12 @@ def weights_in(folder: Path) -> list[Path]:
     return [folder / name for name in _weights_among(file.name for file in folder.glob("*"))]
 
 
+def shards_in(index: Path) -> list[Path]:
+    """Return the files that a sharded checkpoint's index names."""
+    names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [index.parent / name for name in sorted(names)]
+
+
 def _weights_among(names: Iterable[str]) -> list[str]:
     """Pick the weight files of the preferred format, if they are more than an adapter's."""
     names = sorted(name for name in names if "/" not in name and not fnmatch(name, COPIES))
@@ -289,8 +295,7 @@ def _missing_weights(folder: Path) -> str | None:
     if not files or (folder / whole).exists():
         return None
     try:
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        return next((name for name in shards if not (folder / name).exists()), None)
+        return next((file.name for file in shards_in(index) if not file.exists()), None)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         is_sharded = any("-of-" in file.name for file in files)
         return f"a readable {index.name}" if is_sharded else None

@@ -21,6 +21,7 @@ from tokenspool.workers.checkpoints.files import (
     has_weights,
     is_adapter,
     revision_of,
+    shards_in,
 )
 from tokenspool.workers.checkpoints.gguf.files import find_gguf, is_gguf
 from tokenspool.workers.checkpoints.task import embeds
@@ -69,8 +70,7 @@ def describe_without_weights(settings: WorkerSettings) -> Model:
 
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
-    shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
-    return [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+    return (index.exists() and shards_in(index)) or [folder / "model.safetensors"]
 
 
 def _digest_on_hub(settings: WorkerSettings, folder: Path, files: list[Path]) -> str:

@@ -32,7 +32,7 @@ from tokenspool.workers.pooling.encoder import (
     encoder_dtype,
     read_config,
 )
-from tokenspool.workers.pooling.recipe import MODULE_WEIGHTS, Recipe, read_recipe
+from tokenspool.workers.pooling.recipe import MODULE_WEIGHTS, Recipe, read_json, read_recipe
 from tokenspool.workers.pooling.source import EmbeddingSource
 
 log = logging.getLogger(__name__)
@@ -120,9 +120,8 @@ def _context(folder: Path, recipe: Recipe, positions: int | None, asked: int | N
     """Return the longest input: as asked, or else the model's own maximum."""
     if asked and asked > (positions or asked):
         raise StartError(f"--context {asked} is beyond the model's {positions}")
-    own, file = asked or recipe.max_length, folder / "tokenizer_config.json"
-    if not own and file.exists():
-        stated = json.loads(file.read_bytes()).get("model_max_length") or 0
+    if not (own := asked or recipe.max_length):
+        stated = read_json(folder / "tokenizer_config.json").get("model_max_length") or 0
         own = int(stated) if stated < MAX_STATED_LENGTH else None
     return min(filter(None, (own, positions)), default=USUAL_CONTEXT)
 

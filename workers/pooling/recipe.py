@@ -62,7 +62,7 @@ def read_recipe(folder: Path) -> Recipe:
 
 
 def read_prompts(folder: Path) -> dict[str, str]:
-    settings = _read_json(folder / SETTINGS_FILE)
+    settings = read_json(folder / SETTINGS_FILE)
     prompts = {name: str(text or "") for name, text in (settings.get("prompts") or {}).items()}
     default = settings.get("default_prompt_name")
     return prompts | ({"": prompts[default]} if default else {})
@@ -81,7 +81,7 @@ def _read(folder: Path) -> Recipe:
         raise UnsupportedModelError(
             f"its Transformer is in a folder of its own, {first.folder.name}"
         )
-    own = _read_json(min(folder.glob("sentence_*_config.json"), default=folder / "none.json"))
+    own = read_json(min(folder.glob("sentence_*_config.json"), default=folder / "none.json"))
     if "message" in (own.get("modality_config") or ()):
         raise UnsupportedModelError("it puts each text through a chat template")
     pooling, prompts = rest[0].config, read_prompts(folder)
@@ -95,7 +95,7 @@ def _read(folder: Path) -> Recipe:
         own.get("max_seq_length"),
         bool(own.get("do_lower_case")),
         prompts,
-        _read_json(folder / SETTINGS_FILE).get("truncate_dim"),
+        read_json(folder / SETTINGS_FILE).get("truncate_dim"),
     )
 
 
@@ -104,7 +104,7 @@ def _module(folder: Path, named: str, path: str) -> Module:
         raise ValueError(f"the module {path} is outside the model's folder")
     is_known = named.startswith("sentence_transformers.")
     kind = named.rpartition(".")[2] if is_known else named
-    config = _read_json(folder / path / "config.json") if path else {}
+    config = read_json(folder / path / "config.json") if path else {}
     if kind == "Pooling" and not config:
         raise ValueError(f"{path}/config.json is missing")
     if {config.get(f"module_{end}_name") for end in ("input", "output")} - {None, POOLED}:
@@ -122,10 +122,10 @@ def _pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _usual(folder: Path) -> Recipe:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     is_decoder = (config.get("architectures") or [""])[0].endswith("ForCausalLM")
     return Recipe(("lasttoken" if is_decoder and config.get("is_causal", True) else "mean",))
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}

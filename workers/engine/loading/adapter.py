@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from tokenspool.errors import first_line
 from tokenspool.workers.engine.loading.adapter_config import AdapterConfig, weights_file
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
+from tokenspool.workers.engine.loading.weights import map_tensors
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES
 
 SAVED_NAME = re.compile(r"(?:base_model\.model\.)?(.+?)\.((?:lora_|base_layer\.).+|[^.]+)")
@@ -31,13 +30,8 @@ class Adapter:
         if self._config.unmergeable_reason:
             raise UnsupportedModelError(self._config.unmergeable_reason)
         file = weights_file(folder)
-        try:
-            saved = load_state_dict(str(file))
-        except Exception as error:
-            reason = first_line(error)
-            raise UnsupportedModelError(f"its {file.name} does not load: {reason}") from error
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in saved.items():
+        for name, tensor in map_tensors(file).items():
             if not (found := SAVED_NAME.fullmatch(name)):
                 raise UnsupportedModelError(f"its adapter has {name}, which is no part of LoRA")
             if not NOT_NEEDED.search(name):

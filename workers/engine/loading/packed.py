@@ -1,6 +1,5 @@
 """An AWQ, GPTQ or compressed-tensors checkpoint as a source of weights."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -13,23 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
 
 from tokenspool.errors import first_line
+from tokenspool.workers.checkpoints.files import shards_in
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
-from tokenspool.workers.engine.loading.weights import DenseCheckpoint
+from tokenspool.workers.engine.loading.weights import DenseCheckpoint, map_tensors
 from tokenspool.workers.engine.memory.mapped import page_releaser
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES
 from tokenspool.workers.engine.models.meta import restore_buffers
 from tokenspool.workers.engine.quantization.held import HeldMatrix
 from tokenspool.workers.engine.quantization.modules import stand_in
-from tokenspool.workers.engine.quantization.packed import (
-    WIDTHS,
-    DamagedError,
-    Packing,
-    UnusualError,
-    packed_weight,
-)
+from tokenspool.workers.engine.quantization.packed import WIDTHS, Packing, packed_weight
 from tokenspool.workers.engine.quantization.weight import (
     GROUP,
     Format,
@@ -121,7 +114,7 @@ class PackedCheckpoint:
         scheme = self._scheme
         with _faults_named(path):
             if len(shape) != 2:
-                raise UnusualError("is quantized, and is no matrix")
+                raise NeedsOtherEngineError("is quantized, and is no matrix")
             weight = packed_weight(scheme.packing, tensors, shape[0], shape[1], scheme.group_size)
         releasers: list[Callable[[], None]] = [page_releaser(each) for each in tensors.values()]
 
@@ -179,12 +172,7 @@ def _map_modules(folder: Path) -> dict[str, Tensors]:
     """Map the files, and return each module's tensors under its name in the text model."""
     modules: dict[str, Tensors] = defaultdict(dict)
     for file in _files(folder):
-        try:
-            tensors = load_state_dict(str(file))
-        except Exception as error:
-            reason = first_line(error)
-            raise UnsupportedModelError(f"its {file.name} does not load: {reason}") from error
-        for name, tensor in tensors.items():
+        for name, tensor in map_tensors(file).items():
             for old, new in TEXT_MODEL_NAMES.items():
                 name = re.sub(old, new, name)
             path, _, part = name.rpartition(".")
@@ -198,8 +186,7 @@ def _files(folder: Path) -> list[Path]:
             return [folder / whole]
         if (index := folder / f"{whole}.index.json").exists():
             try:
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-                return [folder / name for name in sorted(shards)]
+                return shards_in(index)
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 raise UnsupportedModelError(f"its {index.name} is unusable") from error
     # AutoGPTQ names its one file after the bits and the group size.
@@ -236,7 +223,5 @@ def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
 def _faults_named(path: str) -> Iterator[None]:
     try:
         yield
-    except DamagedError as error:
-        raise UnsupportedModelError(f"its {path} {error}") from error
-    except UnusualError as error:
-        raise NeedsOtherEngineError(f"its {path} {error}") from error
+    except UnsupportedModelError as error:
+        raise type(error)(f"its {path} {error}") from error

@@ -74,6 +74,14 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
     return source.eval().requires_grad_(False)
 
 
+def map_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_state_dict(str(file))
+    except Exception as error:
+        reason = first_line(error)
+        raise UnsupportedModelError(f"its {file.name} does not load: {reason}") from error
+
+
 def check_host_memory(folder: Path, dtype: torch.dtype | None) -> None:
     """Refuse a checkpoint if what `read_weights` would copy does not fit the host's memory."""
     experts = cast = 0

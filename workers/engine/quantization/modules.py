@@ -27,7 +27,6 @@ class QuantizedEmbedding(nn.Module):
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, scale: float = 1.0):
         super().__init__()
         self.weight = weight
-        self.num_embeddings = weight.outputs
         self._dtype, self.scalar_embed_scale = dtype, scale
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.quantization.weight import (
     GROUP,
     Format,
@@ -35,14 +36,6 @@ class Packing(Enum):
         return "weight_packed" if self == Packing.COMPRESSED else "qweight"
 
 
-class DamagedError(ValueError):
-    """A module's tensors do not make a matrix. The message is a clause to follow its name."""
-
-
-class UnusualError(ValueError):
-    """They make one that the kernels do not take. The message is such a clause too."""
-
-
 @dataclass(frozen=True)
 class _Stored:
     """A matrix's parts. Each function reads the rows from a first up to a last, outputs first."""
@@ -57,7 +50,7 @@ class _Stored:
 def packed_weight(
     packing: Packing, tensors: Mapping[str, Tensor], outputs: int, inputs: int, group_size: int
 ) -> QuantizedWeight:
-    """Read a module's tensors as a matrix.
+    """Read a module's tensors as a matrix. A refusal's message is a clause to follow its name.
 
     The shapes tell its bits and its group size, which may differ from module to module. Only where
     the last group is short does it take `group_size` to say how long the others are.
@@ -69,11 +62,11 @@ def packed_weight(
         fits = group_size > 0 and math.ceil(inputs / group_size) == count
         groups = torch.arange(inputs) // (group_size if fits else math.ceil(inputs / count))
     if groups.min() < 0 or groups.max() >= count:
-        raise DamagedError(f"puts an input into a group beyond its {count}")
+        raise UnsupportedModelError(f"puts an input into a group beyond its {count}")
     in_order, order = groups.long().sort(stable=True)
     block = math.gcd(*in_order.bincount().tolist())
     if block % GROUP:
-        raise UnusualError(f"has groups of inputs that are no multiple of {GROUP}")
+        raise NeedsOtherEngineError(f"has groups of inputs that are no multiple of {GROUP}")
     of_block = in_order[::block].clone()
     is_sorted = torch.equal(in_order, groups.long())
     form = Format(stored.bits, block, Offset.ZERO_POINT if stored.zero_points else Offset.CENTRE)
@@ -81,7 +74,7 @@ def packed_weight(
     def rows(start: int, stop: int) -> QuantizedRows:
         codes, scales = stored.codes(start, stop), stored.scales[start:stop, of_block].half()
         if not scales.isfinite().all():
-            raise DamagedError("has scales that are no numbers")
+            raise UnsupportedModelError("has scales that are no numbers")
         zeros = stored.zero_points(start, stop)[:, of_block].half() if stored.zero_points else None
         return QuantizedRows(
             form,
@@ -154,20 +147,20 @@ def _part(
 ) -> Tensor:
     """Return a tensor of this shape, where None is any size. Without a `kind` it holds words."""
     if (tensor := tensors.get(name)) is None:
-        raise DamagedError(f"lacks its {name}")
+        raise UnsupportedModelError(f"lacks its {name}")
     if not kind and tensor.dtype != torch.int32:
-        raise UnusualError(f"has its {name} in {tensor.dtype}, and not in torch.int32")
+        raise NeedsOtherEngineError(f"has its {name} in {tensor.dtype}, and not in torch.int32")
     sizes = zip(tensor.shape, shape, strict=False)
     fits = tensor.ndim == len(shape) and all(size and want in (size, None) for size, want in sizes)
     if not fits or tensor.is_floating_point() != (kind is float):
         found = f"{list(tensor.shape)} in {tensor.dtype}"
-        raise DamagedError(f"has a {name} that does not fit its config.json: {found}")
+        raise UnsupportedModelError(f"has a {name} that does not fit its config.json: {found}")
     return tensor
 
 
 def _bits(words: int, inputs: int) -> int:
     if (bits := 32 * words / inputs) not in WIDTHS:
-        raise UnusualError(f"has {bits:.3g} bits a weight, and not 4 or 8")
+        raise NeedsOtherEngineError(f"has {bits:.3g} bits a weight, and not 4 or 8")
     return int(bits)
 
 

@@ -4,12 +4,8 @@ import pytest
 import torch
 
 from tests.packed_models import pack, quantize
-from tokenspool.workers.engine.quantization.packed import (
-    DamagedError,
-    Packing,
-    UnusualError,
-    packed_weight,
-)
+from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
+from tokenspool.workers.engine.quantization.packed import Packing, packed_weight
 
 PACKINGS = {
     "awq": Packing.AWQ,
@@ -18,6 +14,7 @@ PACKINGS = {
     "compressed": Packing.COMPRESSED,
 }
 OUTPUTS = 24
+DAMAGED, UNUSUAL = UnsupportedModelError, NeedsOtherEngineError
 
 
 def packed(kind, inputs=256, **how):
@@ -72,17 +69,18 @@ def test_early_compressed_tensors_have_signed_zero_points_and_unset_groups():
 @pytest.mark.parametrize(
     ("name", "change", "error", "reason"),
     [
-        ("qzeros", lambda each: None, DamagedError, "lacks its qzeros"),
-        ("scales", lambda each: each[:, :8], DamagedError, r"scales that does not fit .* \[8, 8\]"),
-        ("scales", lambda each: each / 0, DamagedError, "scales that are no numbers"),
-        ("g_idx", lambda each: each + 1, DamagedError, "a group beyond its 8"),
-        ("g_idx", lambda each: each.clamp(max=6).roll(1) * (each > 0), UnusualError, "multiple"),
-        ("qweight", lambda each: each[:24], UnusualError, "has 3 bits"),
-        ("qweight", lambda each: each.short(), UnusualError, "in torch.int16"),
+        ("qzeros", lambda each: None, DAMAGED, "lacks its qzeros"),
+        ("scales", lambda each: each[:, :8], DAMAGED, r"scales that does not fit .* \[8, 8\]"),
+        ("scales", lambda each: each / 0, DAMAGED, "scales that are no numbers"),
+        ("g_idx", lambda each: each + 1, DAMAGED, "a group beyond its 8"),
+        ("g_idx", lambda each: each.clamp(max=6).roll(1) * (each > 0), UNUSUAL, "multiple"),
+        ("qweight", lambda each: each[:24], UNUSUAL, "has 3 bits"),
+        ("qweight", lambda each: each.short(), UNUSUAL, "in torch.int16"),
     ],
 )
 def test_tensors_that_make_no_matrix_are_refused(name, change, error, reason):
     tensors, _ = packed("gptq")
     tensors[name] = change(tensors[name])
-    with pytest.raises(error, match=reason):
+    with pytest.raises(error, match=reason) as refusal:
         packed_weight(Packing.GPTQ, tensors, OUTPUTS, 256, 32).read(0, OUTPUTS)
+    assert refusal.type is error
