@@ -3,7 +3,6 @@
 import threading
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache
@@ -34,8 +33,8 @@ MAX_FRESH_MASK_WAIT, MAX_WAIT_PER_MASK = 0.002, 0.00004
 
 # A thread is started only when none is idle, so no mask waits for another. A job has one at a time.
 _threads = ThreadPoolExecutor(2**16, "grammar")
-_compiled: OrderedDict[tuple[LLTokenizer, str, str], Future[LLMatcher]] = OrderedDict()
-_compiled_lock = threading.Lock()
+# Without it, jobs that come at the same moment would each miss the cache.
+_compile_lock = threading.Lock()
 _executor = cache(LLExecutor)
 
 
@@ -81,7 +80,9 @@ class Grammar:
         shared = _mask_rows.get(size) or _mask_rows.setdefault(size, MaskRows(size))
         self._rows, self._row = shared.rows, shared.lend(self)
         self._buffer = np.empty(size, np.uint8) if self._row is None else self._rows[self._row]
-        self._matcher = _compile(tokenizer, source, notes.is_wide, scope).deep_copy()
+        with _compile_lock:
+            compiled = _compile(tokenizer, source, notes.is_wide, scope)
+        self._matcher = compiled.result().deep_copy()
         self._raise_fault()
         self._checks = SchemaChecks(notes.checks, self._end) if notes.checks else None
         # Even taking a token is slow, so that is left to the next mask.
@@ -293,17 +294,7 @@ def _digit_bits(vocabulary: Vocabulary, size: int) -> Bits:
     return np.packbits(flags, bitorder="little")
 
 
-def _compile(tokenizer: LLTokenizer, source: str, is_wide: bool, scope: str) -> LLMatcher:
+@lru_cache(MAX_CACHED_GRAMMARS)
+def _compile(tokenizer: LLTokenizer, source: str, is_wide: bool, scope: str) -> Future[LLMatcher]:
     """Compile a grammar once, for a scope's jobs that come with it. Each must take a copy."""
-    key, own = (tokenizer, source, scope), Future[LLMatcher]()
-    with _compiled_lock:
-        compiled = _compiled.setdefault(key, own)
-        _compiled.move_to_end(key)
-        if len(_compiled) > MAX_CACHED_GRAMMARS:
-            _compiled.popitem(last=False)
-    if compiled is own:
-        try:
-            own.set_result(LLMatcher(tokenizer, source, log_level=0, limits=parser_limits(is_wide)))
-        except Exception as error:
-            own.set_exception(error)
-    return compiled.result()
+    return _threads.submit(LLMatcher, tokenizer, source, log_level=0, limits=parser_limits(is_wide))
