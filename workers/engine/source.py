@@ -27,6 +27,7 @@ from tokenspool.workers.checkpoints.files import (
 )
 from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 from tokenspool.workers.engine.drafts import loading as drafting
+from tokenspool.workers.engine.drafts.model import DraftModel
 from tokenspool.workers.engine.drafts.speculator import Speculation
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
@@ -37,6 +38,7 @@ from tokenspool.workers.engine.loading.gpu_faults import check_devices, explain,
 from tokenspool.workers.engine.loading.loader import (
     LoadedModel,
     LoadOptions,
+    Shard,
     load_from,
     open_checkpoint,
     prepare,
@@ -153,10 +155,7 @@ class BuiltinSource:
         return {s.key: (s.computed, len(s.tokens)) for s in sequences if s.uncomputed > 1}
 
     def enter_thread(self) -> None:
-        # Both of these belong to the thread that sets them.
-        torch.set_num_threads(self._torch_threads)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        set_up_thread(self._device, self._torch_threads)
 
     @property
     def busy(self) -> bool:
@@ -175,6 +174,13 @@ class BuiltinSource:
             if is_triton_error(error):
                 raise RuntimeError(f"{explain(error)}; {PLAIN_CURE}") from error
             raise
+
+
+def set_up_thread(device: torch.device, threads: int) -> None:
+    # Both of these belong to the thread that sets them.
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def choose_devices(device: str) -> list[torch.device]:
@@ -232,7 +238,7 @@ def _add_draft_model(
     loaded: LoadedModel, tokenizer: Tokenizer, settings: WorkerSettings, threads: int
 ) -> tuple[LoadedModel, Speculation]:
     """Load --draft-model as any other model. Return both models' sizes, and how to draft."""
-    own = drafting.draft_settings(settings)
+    own = replace(settings, model=settings.draft_model, name=None, revision=None, context=None)
     try:
         files = find_model(own.model)
         draft = _load(files, own, [loaded.model.kernels.device], threads)
@@ -242,8 +248,12 @@ def _add_draft_model(
         raise StartError(f"--draft-model: {str(error).partition('; run: ')[0]}") from error
     drafting.check_vocabulary(tokenizer, its_tokenizer, settings)
     log.info("Drafting with %s, %s of weights", own.model, in_units(draft.weights_bytes))
-    both, draft_model = drafting.join(loaded, draft)
-    return both, Speculation(draft_model)
+    (shard,) = loaded.shards
+    weights = shard.weights_bytes + draft.weights_bytes
+    both = Shard(shard.device, weights, shard.kv.with_draft(draft.kv))
+    shared_ids = min(loaded.vocabulary_size, draft.vocabulary_size)
+    small = DraftModel(draft.model, draft.context_length, shared_ids)
+    return replace(loaded, shards=(both,)), Speculation(small)
 
 
 @contextlib.contextmanager

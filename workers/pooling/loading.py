@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ from tokenspool.workers.checkpoints.files import (
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices
 from tokenspool.workers.engine.memory.budget import GIB
-from tokenspool.workers.engine.source import choose_devices, refusals_explained
+from tokenspool.workers.engine.source import choose_devices, refusals_explained, set_up_thread
 from tokenspool.workers.hardware import count_cores
 from tokenspool.workers.pooling.batcher import Batcher
 from tokenspool.workers.pooling.encoder import (
@@ -59,14 +60,8 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
         )
     check_devices([device])
     threads = settings.threads or count_cores()
-
-    def on_thread() -> None:
-        # Both of these belong to the thread that sets them.
-        torch.set_num_threads(threads)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-
-    on_thread()
+    enter_thread = partial(set_up_thread, device, threads)
+    enter_thread()
     with refusals_explained(folder, settings, settings.device):
         recipe = _fetch(folder, settings.model)
         encoder = Encoder(folder, recipe, device, settings.dtype)
@@ -86,7 +81,7 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
         settings.concurrency or USUAL_SLOTS,
         Batcher(encoder, step_tokens, MAX_PADDING[device.type]),
         facts,
-        on_thread,
+        enter_thread,
     )
 
 

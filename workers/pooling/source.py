@@ -18,7 +18,7 @@ class EmbeddingSource:
     slots: int
     batcher: Batcher
     facts: dict[str, Any]
-    on_thread: Callable[[], None] = lambda: None
+    enter_thread: Callable[[], None] = lambda: None
 
     def prepare(
         self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
@@ -30,9 +30,6 @@ class EmbeddingSource:
 
     def report(self) -> dict[str, Any]:
         return self.facts
-
-    def enter_thread(self) -> None:
-        self.on_thread()
 
     @property
     def busy(self) -> bool:

@@ -1,15 +1,12 @@
-"""Deciding whether a worker drafts, and fitting a draft model beside the one that it serves."""
+"""Deciding whether a worker drafts, and whether a draft model fits the one that it serves."""
 
 import logging
-from dataclasses import replace
 
 from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.engine.drafts.model import DraftModel
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
-from tokenspool.workers.engine.loading.loader import LoadedModel, Shard
 from tokenspool.workers.engine.models.interface import Model
 
 log = logging.getLogger(__name__)
@@ -35,11 +32,6 @@ def may_draft(model: Model, settings: WorkerSettings) -> bool:
     return not reason
 
 
-def draft_settings(settings: WorkerSettings) -> WorkerSettings:
-    """Return the settings by which the draft model is loaded."""
-    return replace(settings, model=settings.draft_model, name=None, revision=None, context=None)
-
-
 def check_vocabulary(own: Tokenizer, draft: Tokenizer, settings: WorkerSettings) -> None:
     """Refuse a draft model whose ids stand for other text. Added tokens may differ."""
     added = own.get_added_tokens_decoder().keys() | draft.get_added_tokens_decoder().keys()
@@ -52,12 +44,3 @@ def check_vocabulary(own: Tokenizer, draft: Tokenizer, settings: WorkerSettings)
                 f" {settings.model}: token {token} is {found} there, not {ours!r};"
                 " choose a smaller model of the same family"
             )
-
-
-def join(loaded: LoadedModel, draft: LoadedModel) -> tuple[LoadedModel, DraftModel]:
-    """Return the served model with the draft model's memory counted in, and the draft model."""
-    (own,) = loaded.shards
-    both = Shard(own.device, own.weights_bytes + draft.weights_bytes, own.kv.with_draft(draft.kv))
-    shared_ids = min(loaded.vocabulary_size, draft.vocabulary_size)
-    small = DraftModel(draft.model, draft.context_length, shared_ids)
-    return replace(loaded, shards=(both,)), small
