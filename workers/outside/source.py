@@ -12,10 +12,9 @@ from tokenspool.tasks.monitoring.readiness import Trouble
 from tokenspool.workers.engine.results import Failure, Interruption, Report
 from tokenspool.workers.engine.sampling.grammar import GrammarError
 from tokenspool.workers.engine.text import Vocabulary
-from tokenspool.workers.outside.blame import Blame, Job
 from tokenspool.workers.outside.embedding import AttachedEmbedding
-from tokenspool.workers.outside.errors import EngineError, is_failure
-from tokenspool.workers.outside.health import Health
+from tokenspool.workers.outside.errors import EngineError, OverloadedError, is_failure
+from tokenspool.workers.outside.health import RETRY_EVERY, Health
 from tokenspool.workers.outside.job import AttachedJob
 from tokenspool.workers.serving.source import Sink
 
@@ -24,6 +23,8 @@ log = logging.getLogger(__name__)
 WATCH_EVERY = 0.25
 # While others get tokens, a silent job is most likely waiting its turn inside the engine.
 MAX_TIMEOUTS_PER_JOB = 10
+
+Job = AttachedJob | AttachedEmbedding
 
 
 class AttachedSource:
@@ -37,7 +38,7 @@ class AttachedSource:
         facts: dict[str, Any],
     ):
         self.model, self.offer, self.slots = model, offer, health.slots
-        self._health, self._blame = health, Blame(health, self._emit)
+        self._health = health
         self._vocabulary = vocabulary
         self._token_bytes = token_bytes
         self._facts = facts
@@ -45,6 +46,8 @@ class AttachedSource:
         self._running: dict[Hashable, tuple[Job, asyncio.Task[None]]] = {}
         self._results: list[Report] = []
         self._was_heard = False  # by a job that has left since the last look
+        # How many jobs the engine had no room for, and then took. While it rises, others may wait.
+        self._admitted_late = 0
         self._sink: Sink
 
     def prepare(
@@ -104,7 +107,7 @@ class AttachedSource:
 
     async def _serve(self, job: Job) -> None:
         try:
-            if outage := await self._blame.run(job):
+            if outage := await self._run_with_retries(job):
                 self._health.note_outage(outage, len(self._running))
                 self._emit(Interruption(job.key, is_crash=job.is_aboard))
             else:
@@ -121,6 +124,34 @@ class AttachedSource:
         finally:
             self._running.pop(job.key, None)
             self._was_heard |= job.is_heard
+
+    async def _run_with_retries(self, job: Job) -> EngineError | None:
+        """Run a job to its end. Return an error that is the engine's, and raise the job's own.
+
+        A probe, a request for one token, is the control. While probes pass, an error is the job's.
+        Once one fails, the job goes back to the store, which alone counts crashes.
+        """
+        health, tries, failed_at, awaits_room = self._health, 0, None, False
+
+        def emit(report: Report) -> None:
+            nonlocal awaits_room
+            self._admitted_late, awaits_room = self._admitted_late + awaits_room, False
+            self._emit(report)
+
+        while True:
+            try:
+                await job.run(health.engine, emit if awaits_room else self._emit, health.confirm)
+                return None
+            except EngineError as error:
+                job.is_aboard &= is_failure(error)
+                if error.hits_all or not await health.passes_probe():
+                    return error
+                job.is_heard, awaits_room = True, isinstance(error, OverloadedError)
+                place = job.progress, awaits_room and self._admitted_late
+                tries, failed_at = tries + 1 if place == failed_at else 1, place
+                if tries >= error.max_tries:
+                    raise
+            await asyncio.sleep(min(RETRY_EVERY * 2 ** (tries - 1), health.timeout / 4))
 
     async def _watch_silence(self) -> None:
         """Hand back the jobs of an engine that hangs. Counting ticks leaves out our own freezes."""

@@ -8,7 +8,6 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -304,17 +303,16 @@ class LlamaServerLauncher:
         self._file = find_gguf(settings.model, settings.revision)
         self.model = str(self._file)
         self._embeds = embeds(settings, self._file)
-        if self._embeds and not settings.context:
-            longest, _ = _shape(self._file, settings.dtype)
-            settings = replace(settings, context=min(longest, MAX_USUAL_INPUT))
-        self._slots, self._context = _size(settings, self._file)
+        self._longest, self._token_bytes = _shape(self._file, settings.dtype)
+        self._fixed_bytes = WORKSPACE_BYTES + sum(p.stat().st_size for p in parts_of(self._file))
+        usual_input = min(self._longest, MAX_USUAL_INPUT) if self._embeds else None
+        self._slots, self._context = self._size(settings.context or usual_input)
 
     def least_bytes(self) -> int:
         settings = self._settings
-        longest, token_bytes = _shape(self._file, settings.dtype)
-        context = settings.context or min(longest, MIN_USUAL_CONTEXT)
+        context = settings.context or min(self._longest, MIN_USUAL_CONTEXT)
         tokens = settings.kv_tokens or context * (settings.concurrency or 1)
-        return _weights_bytes(self._file) + WORKSPACE_BYTES + tokens * token_bytes
+        return self._fixed_bytes + tokens * self._token_bytes
 
     def command(self, socket: Path, key: str) -> Command:
         settings = self._settings
@@ -352,23 +350,22 @@ class LlamaServerLauncher:
         engine.get("/slots")
         return True
 
-
-def _size(settings: WorkerSettings, file: Path) -> tuple[int, int]:
-    """Choose the slots and each one's context. llama-server has no flag for a share of memory."""
-    longest, token_bytes = _shape(file, settings.dtype)
-    if (settings.context or 0) > longest:
-        raise StartError(f"--context {settings.context} is beyond the model's {longest}")
-    on_gpu = bool(gpus.numbers_of(settings.device))
-    share = settings.memory_fraction * sum(gpus.memory_of(settings.device))
-    # The host's memory is everyone's, so half of what is spare there stays free.
-    spare = (share - _weights_bytes(file) - WORKSPACE_BYTES) / (1 if on_gpu else 2)
-    pool = settings.kv_tokens or max(0, int(spare // token_bytes))
-    context = pool // (settings.concurrency or USUAL_CPU_SLOTS)
-    if not settings.kv_tokens:
-        context = max(context // 256 * 256, MIN_USUAL_CONTEXT)
-    context = settings.context or max(1, min(longest, context))
-    usual = min(pool // context, USUAL_GPU_SLOTS if on_gpu else USUAL_CPU_SLOTS)
-    return settings.concurrency or max(1, usual), context
+    def _size(self, asked_context: int | None) -> tuple[int, int]:
+        """Choose the slots and each one's context. It has no flag for a share of memory."""
+        settings = self._settings
+        if (asked_context or 0) > self._longest:
+            raise StartError(f"--context {asked_context} is beyond the model's {self._longest}")
+        on_gpu = bool(gpus.numbers_of(settings.device))
+        share = settings.memory_fraction * sum(gpus.memory_of(settings.device))
+        # The host's memory is everyone's, so half of what is spare there stays free.
+        spare = (share - self._fixed_bytes) / (1 if on_gpu else 2)
+        pool = settings.kv_tokens or max(0, int(spare // self._token_bytes))
+        context = pool // (settings.concurrency or USUAL_CPU_SLOTS)
+        if not settings.kv_tokens:
+            context = max(context // 256 * 256, MIN_USUAL_CONTEXT)
+        context = asked_context or max(1, min(self._longest, context))
+        usual = min(pool // context, USUAL_GPU_SLOTS if on_gpu else USUAL_CPU_SLOTS)
+        return settings.concurrency or max(1, usual), context
 
 
 def _shape(file: Path, dtype: str) -> tuple[int, int]:
@@ -385,7 +382,3 @@ def _shape(file: Path, dtype: str) -> tuple[int, int]:
     values = 2 * largest("block_count", 1) * largest("attention.head_count_kv", heads) * head_size
     token_bytes = max(1, values) * (4 if dtype == "float32" else 2)
     return largest("context_length", MIN_USUAL_CONTEXT), token_bytes
-
-
-def _weights_bytes(file: Path) -> int:
-    return sum(part.stat().st_size for part in parts_of(file))
