@@ -1,9 +1,5 @@
-"""The most tokens a second that this machine's memory and arithmetic allow on a workload.
+"""The most tokens a second that this machine's memory and arithmetic allow on a workload."""
 
-python -m benchmarks.limit --work solo,crowd [--model M] [--gguf FILE ...]
-"""
-
-import argparse
 import ctypes
 import math
 import subprocess
@@ -17,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.prompt_tokens import prompt_encoder
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 from tokenspool.workers.checkpoints.files import find_model
 from tokenspool.workers.engine.kernels.cpu.build import FLAGS, SOURCES, runnable_sets
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
@@ -109,20 +105,3 @@ def _fastest(work: Callable[[], object]) -> float:
         work()
         least = min(least, time.perf_counter() - start)
     return least
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", nargs="*", default=[], help="more models, as GGUF files")
-    parser.add_argument("--work", default="solo,crowd,long,prefix")
-    arguments = parser.parse_args()
-    machine = measure_machine()
-    print(machine)
-    for model in (arguments.model, *arguments.gguf):
-        for name in arguments.work.split(","):
-            print(f"{model}, {name}: {limit(machine, model, WORKLOADS[name]):.1f} tokens/s")
-
-
-if __name__ == "__main__":
-    main()

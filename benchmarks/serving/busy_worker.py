@@ -1,9 +1,12 @@
-"""A free worker that makes prose at a GPU's pace. It is run as a file, in any release's folder."""
+"""A free worker that makes prose at a GPU's pace."""
 
-import argparse
 import time
-from importlib import import_module
+from collections.abc import Hashable
 from typing import Any
+
+from benchmarks.serving.free_worker import FreeSource, main
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.engine.results import Output
 
 STEPS_PER_SECOND = 40
 # A job with this seed gets, as each token's text, the time at which it was made.
@@ -12,31 +15,22 @@ PROSE = "The keeper of the light house wrote down every ship that passed, and wh
 WORDS = [f" {word}" for word in PROSE.split()]
 
 
-def main() -> None:
-    free: Any = import_module("benchmarks.serving.free_worker")  # the release's own
+class BusySource(FreeSource):
+    steps, due_at, is_stamped = 0, 0.0, False
 
-    class BusySource(free.FreeSource):  # type: ignore[misc]
-        steps, due_at, is_stamped = 0, 0.0, False
+    def prepare(
+        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+    ) -> Any:
+        self.is_stamped = spec.seed == STAMPED
+        return super().prepare(key, spec, logged, priority)
 
-        def prepare(
-            self, key: object, spec: Any, logged: list[int], priority: int, crashes: int = 0
-        ) -> Any:
-            self.is_stamped = spec.seed == STAMPED
-            return super().prepare(key, spec, logged, priority)
-
-        def step(self) -> list[Any]:
-            self.due_at = max(self.due_at + 1 / STEPS_PER_SECOND, time.monotonic())
-            time.sleep(max(0, self.due_at - time.monotonic()))
-            self.steps += 1
-            text = f"@{time.monotonic():.6f}" if self.is_stamped else WORDS[self.steps % len(WORDS)]
-            return [free.Output(key, 12345, text, "", 0, None) for key in self._left]
-
-    parser = argparse.ArgumentParser()
-    free.add_options(parser, free.WorkerSettings)
-    settings = free.from_arguments(free.WorkerSettings, parser.parse_args())
-    free.configure_logging("worker", settings.log_level, settings.log_format)
-    free.serve(BusySource(settings.concurrency), free.connect(settings.redis_url), settings)
+    def step(self) -> list[Output]:
+        self.due_at = max(self.due_at + 1 / STEPS_PER_SECOND, time.monotonic())
+        time.sleep(max(0, self.due_at - time.monotonic()))
+        self.steps += 1
+        text = f"@{time.monotonic():.6f}" if self.is_stamped else WORDS[self.steps % len(WORDS)]
+        return [Output(key, 12345, text, "", 0, None) for key in self._left]
 
 
 if __name__ == "__main__":
-    main()
+    main(BusySource)

@@ -1,9 +1,7 @@
 """How long a store of the last release takes to convert."""
 
-import json
 import time
 from typing import Any
-from urllib.request import urlopen
 
 from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.rig import Rig
@@ -28,15 +26,13 @@ end
 
 def conversion(rig: Rig, scale: float) -> None:
     code = extract(LAST_RELEASE, rig.folder)
-    node = Node(rig, code, 1, code / "benchmarks/serving/free_worker.py")
+    node = Node(rig, code, 1)
     client: Any = node.redis.client
 
-    def submit() -> Any:
-        body = json.dumps({"prompt": "word " * 100, "max_tokens": 20}).encode()
-        with urlopen(f"http://127.0.0.1:{node.port}/v1/jobs", body) as answer:
-            return json.load(answer)["id"]
+    def submit() -> str:
+        return node.client.submit("word " * 100, max_tokens=20).id
 
-    finished = node.get(f"/v1/jobs/{submit()}?wait=60")["id"]
+    finished = node.client.wait(submit()).id
     *_, api, worker = rig.processes
     worker.terminate()
     queued = submit()

@@ -18,15 +18,15 @@ from benchmarks.serving import busy_worker
 from benchmarks.serving.feed import Streams
 from benchmarks.serving.stage import cpu_seconds, report
 from benchmarks.workloads import p99
+from tokenspool import Client
+from tokenspool.client.calls import Call
 
 JOBS_PER_WORKER = 256
-BUSY_WORKER = "benchmarks/serving/busy_worker.py"
 CHAT: dict[str, Any] = {"messages": [{"role": "user", "content": "word"}]}
 CALLS: dict[str, tuple[str, dict[str, Any]]] = {
     "jobs": ("/v1/jobs", {"prompt": "word", "stream": True}),
     "chat": ("/v1/chat/completions", CHAT | {"stream": True}),
     "unread": ("/v1/jobs", {"prompt": "word"}),
-    "waiting": ("/v1/chat/completions", CHAT),
 }
 
 
@@ -40,7 +40,7 @@ class Costs(NamedTuple):
 class Node:
     """A Redis, an API and workers, all running the code in one folder."""
 
-    def __init__(self, rig: Rig, code: Path, jobs: int, worker: Path):
+    def __init__(self, rig: Rig, code: Path, jobs: int, worker: str = "free_worker"):
         self.redis, self.port, self._jobs = rig.redis(), free_port(), jobs
         workers = math.ceil(jobs / JOBS_PER_WORKER)
 
@@ -49,23 +49,14 @@ class Node:
             return rig.run(*command, *where, env={"PYTHONPATH": str(code)}, cwd=code)
 
         self._api = run(*TOKENSPOOL, "api", "--port", str(self.port), "--max-queued", "100000")
-        # -P keeps the file's own folder off the path.
-        command = (
-            sys.executable,
-            "-P",
-            str(worker),
-            "--concurrency",
-            str(math.ceil(jobs / workers)),
-        )
-        self._workers = [run(*command) for _ in range(workers)]
+        command = sys.executable, "-m", f"benchmarks.serving.{worker}"
+        slots = str(math.ceil(jobs / workers))
+        self._workers = [run(*command, "--concurrency", slots) for _ in range(workers)]
         for process in self._workers:
             process.says("serves")
         self._api.says("Listening")
-        wait_for(lambda: self._count("running") == 0 and self.get("/v1/models")["data"])
-
-    def get(self, path: str) -> Any:
-        with urlopen(f"http://127.0.0.1:{self.port}{path}") as answer:
-            return json.load(answer)
+        self.client = Client(f"http://127.0.0.1:{self.port}")
+        wait_for(lambda: self.client.send(Call("GET", "/v1/models"))["data"])
 
     async def costs(self, call: str, seconds: float, **fields: object) -> Costs:
         path, body = CALLS[call]
@@ -121,7 +112,7 @@ async def _measure(
     code: Path, call: str, seconds: float, jobs: int = JOBS_PER_WORKER, **fields: int
 ) -> Costs:
     with Rig() as rig:
-        node = Node(rig, code, jobs, code / BUSY_WORKER)
+        node = Node(rig, code, jobs, "busy_worker")
         return await node.costs(call, seconds, **fields)
 
 
@@ -139,8 +130,6 @@ async def token_costs(rig: Rig, scale: float) -> None:
     compare("Redis, tokens a CPU second, none read", "unread", "redis_rate", "1x")
     compare("API, tokens a CPU second, /v1/jobs", "jobs", "api_rate", "1x")
     compare("API, tokens a CPU second, chat", "chat", "api_rate", "1x")
-    compare("API, tokens a CPU second, chat that does not stream", "waiting", "api_rate", "")
-    compare("API, tokens a CPU second, with no client", "unread", "api_rate", "")
 
     ceiling = min(runs["jobs"][1].redis_rate, runs["jobs"][1].api_rate)
     jobs = math.ceil(ceiling / 2 / busy_worker.STEPS_PER_SECOND)
@@ -153,7 +142,7 @@ async def token_memory(rig: Rig, scale: float) -> None:
     sizes = []
     for code in (extract(LAST_RELEASE, rig.folder), ROOT):
         with Rig() as own:
-            node = Node(own, code, JOBS_PER_WORKER, code / BUSY_WORKER)
+            node = Node(own, code, JOBS_PER_WORKER, "busy_worker")
             await node.costs("jobs", 1 + 24 * scale)
             sizes.append(f"{node.bytes_per_token():.1f}")
     report(
@@ -165,10 +154,7 @@ def idle_first_token(rig: Rig, scale: float) -> None:
     """The two versions take turns, so that the machine's drift falls on both."""
     versions = extract(LAST_RELEASE, rig.folder), ROOT
     with Rig() as other:
-        nodes = [
-            Node(each, code, 16, code / "benchmarks/serving/free_worker.py")
-            for each, code in zip((rig, other), versions, strict=True)
-        ]
+        nodes = [Node(each, code, 16) for each, code in zip((rig, other), versions, strict=True)]
         times: list[list[float]] = [[], []]
         for turn in range(2 * int(200 * scale + 1)):
             times[turn % 2].append(1000 * nodes[turn % 2].first_token())

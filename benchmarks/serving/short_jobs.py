@@ -1,13 +1,9 @@
 """What a job of one token costs each process, against the last release in the same run."""
 
 import asyncio
-import json
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import Any
-
-import httpx2
 
 from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.rig import ROOT, Rig
@@ -33,16 +29,16 @@ def short_jobs(rig: Rig, scale: float) -> None:
         return rate * (time.perf_counter() - began)
 
     def measure(work: Callable[[Node], float]) -> list[list[float]]:
-        """Return for each version the jobs a CPU second of each part, and then a second."""
+        """Return for each version the jobs a CPU second of each part."""
         rates: list[list[list[float]]] = [[], []]
         for turn in range(2 * ROUNDS):
             with Rig() as own:
                 code = versions[turn % 2]
-                node = Node(own, code, CLIENTS, code / "benchmarks/serving/free_worker.py")
+                node = Node(own, code, CLIENTS)
                 node.redis.client.config_set("appendfsync", SYNCS[turn % 2])
-                before = [*node.cpu_seconds(), time.perf_counter()]
+                before = node.cpu_seconds()
                 jobs = work(node)
-                after = [*node.cpu_seconds(), time.perf_counter()]
+                after = node.cpu_seconds()
             rates[turn % 2].append([jobs / (b - a) for a, b in zip(before, after, strict=True)])
         return [list(map(median, zip(*rounds, strict=True))) for rounds in rates]
 
@@ -52,25 +48,18 @@ def short_jobs(rig: Rig, scale: float) -> None:
     old, new = measure(calls)
     for place, (part, target) in enumerate(zip(PARTS, ("2.5x", "3x", "3x"), strict=True)):
         compare(f"{part}, jobs a CPU second", old[place], new[place], target)
-    compare(f"Calls a second of {CLIENTS} clients", old[-1], new[-1])
     old, new = measure(lambda node: _run_batch(node, int(ROWS * scale)))
     for place, part in enumerate(PARTS):
         compare(f"{part}, a batch's rows a CPU second", old[place], new[place])
-    compare("A batch's rows a CPU second, by the slowest", min(old[:-1]), min(new[:-1]), "5x")
-    compare("A batch's rows a second", old[-1], new[-1])
+    compare("A batch's rows a CPU second, by the slowest", min(old), min(new), "5x")
 
 
 def _run_batch(node: Node, rows: int) -> float:
     """Run chats, as `tokenspool batch` and the page do."""
     body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 1}
-    lines = "".join(json.dumps({"custom_id": str(n), "body": body}) + "\n" for n in range(rows))
-    with httpx2.Client(base_url=f"http://127.0.0.1:{node.port}/v1", trust_env=False) as http:
-        file = http.post("/files", data={"purpose": "batch"}, files={"file": lines.encode()}).json()
-        asked = {"input_file_id": file["id"], "endpoint": "/v1/jobs"}
-        batch: Any = http.post("/batches", json=asked).json()
-        while batch["status"] != "completed":
-            time.sleep(0.1)
-            batch = http.get(f"/batches/{batch['id']}").json()
-    if batch["request_counts"]["completed"] != rows:
+    batch = node.client.submit_batch([body] * rows)
+    while not (batch := node.client.get_batch(batch.id)).has_ended:
+        time.sleep(0.1)
+    if batch.request_counts["completed"] != rows:
         raise RuntimeError(f"not every row completed: {batch}")
     return rows

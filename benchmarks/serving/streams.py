@@ -1,4 +1,4 @@
-"""What streams cost: many at once, a replay, a stored token."""
+"""What streams cost: many at once, and a replay."""
 
 import asyncio
 import contextlib
@@ -61,12 +61,9 @@ async def many_streams(rig: Rig, scale: float) -> None:
 async def replay(rig: Rig, scale: float) -> None:
     stage, tokens = Stage(rig), int(100_000 * scale)
     [job_id] = stage.store_jobs(1)
-    feeder, used = Feeder(rig.redis_url, 1), stage.redis.client.info()["used_memory"]
+    feeder = Feeder(rig.redis_url, 1)
     for _ in range(tokens // len(WORDS)):
         feeder.append([0], WORDS)
-    time.sleep(3)  # Redis lets go of its clients' buffers.
-    each = (stage.redis.client.info()["used_memory"] - used) / tokens
-    report("Redis memory for a token of that log", f"{each:.0f} bytes")
     stage.call("POST", f"/v1/jobs/{job_id}/cancel")
 
     def read_all() -> float:
