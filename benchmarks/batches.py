@@ -1,24 +1,24 @@
 """Measure batches on a real model: python -m benchmarks.batches [NAME ...]"""
 
 import argparse
-import json
 import multiprocessing
 import os
 import random
 import statistics
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import IO, Any
+from typing import Any
 
 from benchmarks.contenders import with_engine
+from benchmarks.race import worker_at
 from benchmarks.rig import Rig
 from benchmarks.serving.stage import report
 from benchmarks.workloads import WORDS, Workload
 from tokenspool import Client
-from tokenspool.client.calls import Call, create_call
+from tokenspool.client.calls import Call
+from tokenspool.client.data import Batch
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
 from tokenspool.workers.main import ENVIRONMENT
 
@@ -27,6 +27,8 @@ SAMPLING = {"temperature": 0.0}
 ENGINE_SHARE = 0.05
 UNDISTURBED_SHARE = 0.45
 CHATS = 21
+# About what a line of the file takes beside its prompt.
+LINE_BYTES = 140
 
 
 def prompts(count: int, seed: int) -> list[str]:
@@ -45,34 +47,24 @@ class Bench:
         self.worker.says("serves")
         self.client.wait(self.client.submit("Warm up", max_tokens=4).id)
 
-    def get(self, path: str) -> Any:
-        return self.client.send(Call("GET", path))
-
-    def start_batch(self, content: bytes | IO[bytes]) -> str:
-        form = {"data": {"purpose": "batch"}, "files": {"file": content}}
-        file = self.client.send(Call("POST", "/v1/files", form))
-        body = {"input_file_id": file["id"], "endpoint": "/v1/chat/completions"}
-        return f"/v1/batches/{self.client.send(create_call('/v1/batches', body))['id']}"
-
-    def line(self, number: int, prompt: str) -> bytes:
+    def body(self, prompt: str) -> dict[str, Any]:
         body = {"messages": [{"role": "user", "content": prompt}], **SAMPLING}
-        body |= {"max_tokens": self.arguments.tokens, "ignore_eos": True}
-        return json.dumps({"custom_id": str(number), "body": body}).encode() + b"\n"
+        return body | {"max_tokens": self.arguments.tokens, "ignore_eos": True}
 
-    def lines(self) -> bytes:
-        return b"".join(self.line(*each) for each in enumerate(prompts(self.arguments.prompts, 1)))
+    def start_batch(self, prompts: Iterable[str]) -> str:
+        return self.client.submit_batch(map(self.body, prompts), endpoint="/v1/chat/completions").id
 
-    def until(self, batch: str, holds: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-        while not holds(shown := self.get(batch)):
-            if shown["status"] not in ("validating", "in_progress"):
+    def until(self, batch: str, holds: Callable[[Batch], object]) -> Batch:
+        while not holds(shown := self.client.get_batch(batch)):
+            if shown.has_ended:
                 raise RuntimeError(f"The batch ended too soon: {shown}")
             time.sleep(0.25)
-        return dict(shown)
+        return shown
 
     def until_done(self, batch: str, share: float) -> int:
         wanted = share * self.arguments.prompts
-        shown = self.until(batch, lambda shown: shown["request_counts"]["completed"] >= wanted)
-        return int(shown["request_counts"]["completed"])
+        shown = self.until(batch, lambda shown: shown.request_counts["completed"] >= wanted)
+        return shown.request_counts["completed"]
 
 
 def engine_rate(model: str, slots: int, tokens: int, count: int) -> float:
@@ -87,7 +79,7 @@ def engine_rate(model: str, slots: int, tokens: int, count: int) -> float:
 def one_batch(bench: Bench) -> None:
     """It runs undisturbed for the rate, then beside chats, and then through the kills."""
     bench.start_worker()
-    size, slots = bench.arguments, bench.get("/v1/workers")["data"][0]["concurrency"]
+    size, slots = bench.arguments, worker_at(bench.api.url)["concurrency"]
     count = slots * max(2, round(ENGINE_SHARE * size.prompts / slots))
 
     def alone() -> float:
@@ -95,8 +87,8 @@ def one_batch(bench: Bench) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(engine_rate, size.model, slots, size.tokens, count).result()
 
-    before, lines, start = alone(), bench.lines(), time.perf_counter()
-    batch = bench.start_batch(lines)
+    before, start = alone(), time.perf_counter()
+    batch = bench.start_batch(prompts(size.prompts, 1))
     done = bench.until_done(batch, UNDISTURBED_SHARE)
     ours = done / (time.perf_counter() - start)
     chat(bench, batch)
@@ -113,7 +105,7 @@ def chat(bench: Bench, batch: str) -> None:
         start = time.perf_counter()
         job = client.submit(messages=[{"role": "user", "content": prompt}], max_tokens=1)
         waits += [time.perf_counter() - start for each in client.stream(job.id) if each.id == 1]
-        if bench.get(batch)["request_counts"]["completed"] > 0.6 * bench.arguments.prompts:
+        if client.get_batch(batch).request_counts["completed"] > 0.6 * bench.arguments.prompts:
             break
         time.sleep(random.uniform(0.1, 0.5))
     figure = f"median {statistics.median(waits):.2f} s, worst {max(waits):.2f} s"
@@ -126,34 +118,29 @@ def kill(bench: Bench, batch: str) -> None:
         process.kill()
     for process in (bench.worker, bench.api):
         process.start()
-    shown = bench.until(batch, lambda shown: shown["status"] == "completed")
-    seen = Counter(
-        json.loads(line)["custom_id"]
-        for file in filter(None, (shown["output_file_id"], shown["error_file_id"]))
-        for line in client.fetch(Call("GET", f"/v1/files/{file}/content")).content.splitlines()
-    )
+    shown = client.wait_batch(batch)
+    seen = Counter(each.custom_id for each in client.batch_results(batch))
     once = sum(seen[str(number)] == 1 for number in range(bench.arguments.prompts))
     figure = f"{once:,} of {bench.arguments.prompts:,} once, in {seen.total():,} lines"
-    figure += f", {shown['request_counts']['failed']} failed"
+    figure += f", {shown.request_counts['failed']} failed"
     report(f"Worker and API killed after {done:,} lines", figure, "every line once")
 
 
 def memory(bench: Bench) -> None:
-    bench.get("/v1/files")
+    bench.client.send(Call("GET", "/v1/files"))
     api, size = bench.api.family()[-1], bench.arguments.megabytes * 10**6
-    lines = min(50_000, size // 4000)
-    padding = "x" * (size // lines - len(bench.line(lines, "")))
-    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as pool:
-        file.writelines(bench.line(number, padding) for number in range(lines))
-        file.flush()
-        size, sizes = file.tell(), [api.memory_info().rss]
-        validated = pool.submit(
-            lambda: bench.until(bench.start_batch(file), lambda shown: shown["in_progress_at"])
-        )
+    lines, sizes = min(50_000, size // 4000), [api.memory_info().rss]
+
+    def validate() -> Batch:
+        batch = bench.start_batch(["x" * (size // lines - LINE_BYTES)] * lines)
+        return bench.until(batch, lambda shown: shown.raw["in_progress_at"])
+
+    with ThreadPoolExecutor(1) as pool:
+        validated = pool.submit(validate)
         while not validated.done():
             sizes.append(api.memory_info().rss)
             time.sleep(0.005)
-    total = validated.result()["request_counts"]["total"]
+    total = validated.result().request_counts["total"]
     what = f"API memory added by uploading and validating {size / 1e6:.0f} MB in {total:,} lines"
     report(what, f"{(max(sizes) - sizes[0]) / 1e6:.1f} MB", "under 100 MB")
 

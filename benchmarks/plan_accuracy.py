@@ -1,20 +1,18 @@
 """`tokenspool plan` against a real CPU worker that runs the plan's command and fills its pool."""
 
 import argparse
-import contextlib
-import io
 import json
 import random
 import re
 import shlex
+import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx
 import psutil
 
-from benchmarks.rig import Rig, wait_for
-from tokenspool.commands.server.plan import command as plan
+from benchmarks.rig import TOKENSPOOL, Rig, clean_environment
+from tokenspool import Client
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
 from tokenspool.workers.engine.memory.budget import in_units
 
@@ -38,25 +36,17 @@ def measure(rig: Rig, model: str, context: int) -> Memory:
 
 def fill_pool(url: str, jobs: int, context: int) -> None:
     """Run jobs that each take their whole context."""
-    with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
-        wait_for(lambda: http.get("/ready").is_success, what="/ready")
+    with Client(url) as api:
         rng = random.Random(0)
         prompts = [rng.choices(range(3, 300), k=context - 2) for _ in range(jobs)]
-        bodies = [{"prompt": prompt, "max_tokens": 2, "temperature": 1} for prompt in prompts]
-        for job in [http.post("/v1/jobs", json=body).raise_for_status().json() for body in bodies]:
-            while not job["finished_at"]:
-                job = http.get(f"/v1/jobs/{job['id']}?wait=30").raise_for_status().json()
-            if job["status"] != "completed":
-                raise RuntimeError(f"a job did not complete: {job['error']}")
+        for job in [api.submit(prompt, max_tokens=2, temperature=1) for prompt in prompts]:
+            api.wait(job.id)
 
 
 def _recommended(model: str, context: int) -> Any:
-    parser = argparse.ArgumentParser()
-    plan.add_arguments(parser)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        plan.run(parser.parse_args([model, "--for", "cpu", "--context", str(context), "--json"]))
-    answer = json.loads(printed.getvalue())
-    if not answer["recommended"]:
+    command = [*TOKENSPOOL, "plan", model, "--for", "cpu", "--context", str(context), "--json"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, env=clean_environment()).stdout
+    if not (answer := json.loads(printed))["recommended"]:
         raise SystemExit(answer["advice"])
     return answer["recommended"]
 

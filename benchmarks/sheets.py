@@ -5,7 +5,6 @@ The server is a stand-in that answers every row at once, and its time is left ou
 
 import argparse
 import json
-import re
 import tempfile
 import threading
 import time
@@ -15,8 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.plan_accuracy import high_water_mark
 from benchmarks.rig import TOKENSPOOL, Process
-from benchmarks.serving.stage import report
+from benchmarks.serving.stage import cpu_seconds, report
 
 ANSWER = {
     "text": "The customer cannot print, and asks for a technician.",
@@ -109,12 +109,11 @@ def run_rows(kind: str, rows: int, padding: int = 0) -> Cost:
 
 def _cost_until_exit(command: Process) -> Cost:
     """Read the peak from /proc, since getrusage's includes that of the process that forked it."""
-    process, kilobytes = psutil.Process(command.popen.pid), 0
+    process, peak = psutil.Process(command.popen.pid), 0
     while process.status() != psutil.STATUS_ZOMBIE:
-        if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-            kilobytes = int(peak[1])
+        peak = high_water_mark(process.pid) or peak
         time.sleep(0.05)
-    return Cost(sum(process.cpu_times()[:2]), kilobytes * 1024 / 1e6)
+    return Cost(cpu_seconds(process), peak / 1e6)
 
 
 def main() -> None:

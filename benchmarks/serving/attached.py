@@ -21,8 +21,8 @@ def attached_rate(rig: Rig, scale: float) -> None:
         sys.executable, "-m", "benchmarks.serving.free_engine", str(port), f"{STEPS_PER_SECOND}"
     )
     engine = ("--engine", "vllm", "--engine-url", f"http://127.0.0.1:{port}", "--name", "attached")
-    worker = rig.worker(*engine, "--model", str(save_description(rig.folder / "free")))
-    wait_for(lambda: worker.id in str(stage.call("GET", "/v1/workers")))
+    model = str(save_description(rig.folder / "free"))
+    worker = stage.worker(*engine, "--model", model, program=None)
     body = {"model": "attached", "prompt": "word", "max_tokens": 900_000}
     jobs = [stage.call("POST", "/v1/jobs", body)["id"] for _ in range(STREAMS)]
 

@@ -7,6 +7,7 @@ from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.rig import Rig
 from benchmarks.serving.node import Node
 from benchmarks.serving.stage import report
+from tokenspool.client.calls import Call
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.start import connect
 
@@ -29,8 +30,9 @@ def conversion(rig: Rig, scale: float) -> None:
     node = Node(rig, code, 1)
     client: Any = node.redis.client
 
-    def submit() -> str:
-        return node.client.submit("word " * 100, max_tokens=20).id
+    def submit() -> Any:
+        body = {"prompt": "word " * 100, "max_tokens": 20}
+        return node.client.send(Call("POST", "/v1/jobs", {"json": body}))["id"]
 
     finished = node.client.wait(submit()).id
     *_, api, worker = rig.processes

@@ -62,8 +62,7 @@ def rates(users: dict[str, User], seconds: float) -> Counter[str]:
 def fair_share(rig: Rig, scale: float, model: str | None = None) -> None:
     stage, seconds = Stage(rig, "--max-queued", str(MAX_QUEUED)), SECONDS * scale
     options = ["--concurrency", str(SLOTS), *(("--model", model) if model else ())]
-    worker = rig.worker(*options, program=None if model else FREE_WORKER)
-    wait_for(lambda: worker.id in str(stage.call("GET", "/v1/workers")), seconds=600)
+    stage.worker(*options, program=None if model else FREE_WORKER)
     users = {name: User(stage, name, model or MODEL.name.id) for name in ("hog", "other")}
     hog, other = users.values()
 

@@ -12,9 +12,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import psutil
+
 from benchmarks.rig import Rig
 from benchmarks.serving.free_worker import MODEL, OFFER
-from benchmarks.serving.stage import Stage, report
+from benchmarks.serving.stage import Stage, cpu_seconds, report
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.leases import Leases, Room
 from tokenspool.tasks.jobs.presence import Presence
@@ -123,9 +125,7 @@ def fleet(rig: Rig, scale: float) -> None:
     client.config_set("slowlog-log-slower-than", 1000)
     client.config_set("slowlog-max-len", 100_000)
 
-    def cpu_seconds() -> float:
-        used = client.info("cpu")
-        return float(used["used_cpu_sys"] + used["used_cpu_user"])
+    redis = psutil.Process(stage.redis.popen.pid)
 
     def longest_call() -> str:
         entries = client.slowlog_get(100_000)
@@ -135,10 +135,10 @@ def fleet(rig: Rig, scale: float) -> None:
 
     what = f"{workers} workers, {workers * SLOTS:,} jobs running and as many waiting"
     for claims in (0, claims_per_second):
-        before = cpu_seconds()
+        before = cpu_seconds(redis)
         if (late := simulated.run(_after(seconds), claims)) > 0.05 * seconds:
             raise RuntimeError(f"the workers fell {late:.1f} s behind, so the load was too light")
-        share = (cpu_seconds() - before) / seconds
+        share = (cpu_seconds(redis) - before) / seconds
         report(f"Redis with {what}, {claims:.0f} claims/s", f"{share:.1%} of a core", "10%")
     report("Its longest call", longest_call(), "20 ms")
 

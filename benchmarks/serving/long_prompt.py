@@ -1,12 +1,9 @@
 """How long short prompts wait behind a long one, on a real model."""
 
-import http.client
-import json
 import random
 import time
-from contextlib import closing
 
-from benchmarks.rig import Rig, wait_for
+from benchmarks.rig import Rig
 from benchmarks.serving.stage import Stage, report
 
 MODEL, NAME = "HuggingFaceTB/SmolLM2-135M-Instruct", "real"
@@ -17,17 +14,14 @@ PAUSE_SECONDS = 1.5
 def long_prompt(rig: Rig, scale: float) -> None:
     """Send a short prompt now and then, for as long as the long one is computed."""
     stage, dice = Stage(rig), random.Random(0)
-    worker = rig.worker("--model", MODEL, "--name", NAME, "--device", "cpu")
-    wait_for(lambda: worker.id in str(stage.call("GET", "/v1/workers")))
+    stage.worker("--model", MODEL, "--name", NAME, "--device", "cpu", program=None)
 
     def body(tokens: int) -> dict[str, object]:
         return {"model": NAME, "prompt": dice.choices(range(100, 9000), k=tokens), "max_tokens": 1}
 
     def first_token() -> float:
         began = time.monotonic()
-        with closing(http.client.HTTPConnection("127.0.0.1", stage.port)) as connection:
-            connection.request("POST", "/v1/completions", json.dumps(body(SHORT_TOKENS)))
-            assert connection.getresponse().status == 200
+        assert stage.call("POST", "/v1/completions", body(SHORT_TOKENS))["choices"]
         return time.monotonic() - began
 
     first_token()

@@ -89,7 +89,7 @@ def outage(rig: Rig, scale: float) -> None:
 
 def preemption(rig: Rig, scale: float) -> None:
     stage, waits = Stage(rig), []
-    stage.worker(slots=8)
+    stage.worker("--concurrency", "8")
     for _ in range(8):
         stage.call("POST", "/v1/jobs", {"prompt": "word", "seed": PACED, "priority": "low"})
     for _ in tries(4 * scale):

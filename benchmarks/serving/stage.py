@@ -4,8 +4,8 @@ import http.client
 import json
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import psutil
@@ -29,20 +29,17 @@ class Stage:
         self.redis_client = connect(rig.redis_url)
         Registry(self.redis_client).publish(MODEL, OFFER)
         self._connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        wait_for(self._answers)
-
-    def _answers(self) -> bool:
-        with suppress(OSError), closing(self._connection):
-            return bool(self.call("GET", "/health"))
-        return False
+        self.api.says("Listening")
+        self.call("GET", "/health")
 
     @property
     def api_process(self) -> psutil.Process:
         return self.api.family()[-1]
 
-    def worker(self, slots: int = 16) -> Worker:
-        worker = self.rig.worker("--concurrency", str(slots), program=FREE_WORKER)
-        wait_for(lambda: worker.id in str(self.call("GET", "/v1/workers")))
+    def worker(self, *options: str, program: Sequence[str] | None = FREE_WORKER) -> Worker:
+        """Start a worker, a real one if `program` is None, and wait until it takes jobs."""
+        worker = self.rig.worker(*options, program=program)
+        wait_for(lambda: worker.id in str(self.call("GET", "/v1/workers")), seconds=600)
         time.sleep(0.5)  # Its consumer starts beside its heartbeat.
         return worker
 

@@ -14,8 +14,10 @@ from typing import Any
 
 from benchmarks.rig import Rig, wait_for
 from benchmarks.serving.chat_worker import MODEL
-from benchmarks.serving.extremes import URL, Request, extremes, upload
+from benchmarks.serving.extremes import URL, Request, extremes
 from benchmarks.serving.stage import report
+from tokenspool import Client
+from tokenspool.client.calls import Call
 from tokenspool.web.http.request.body import MAX_BODY_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -27,9 +29,13 @@ MAX_KEPT_BYTES = 2**16
 Case = tuple[str, Callable[[], object]]
 
 
-class Client:
+class Sender:
     def __init__(self, url: str):
         self._address = url.removeprefix("http://")
+        self._api = Client(url, patience=0)
+
+    def get(self, path: str) -> Any:
+        return self._api.send(Call("GET", path))
 
     def send(self, request: Request) -> bytes:
         """Return the start of the answer. A job that it made is then read, sought and erased."""
@@ -52,11 +58,6 @@ class Client:
                 self.send(Request(method, f"/v1/jobs{path}"))
         return start
 
-    def get(self, path: str) -> Any:
-        with closing(HTTPConnection(self._address)) as connection:
-            connection.request("GET", path)
-            return json.load(connection.getresponse())
-
     def post(self, path: str, **body: Any) -> bytes:
         answer = self.send(Request("POST", path, json.dumps(body).encode()))
         if answer.startswith(b'{"error"'):
@@ -64,12 +65,9 @@ class Client:
         return answer
 
     def run_batch(self, endpoint: str, **body: Any) -> None:
-        line = json.dumps({"custom_id": "a", "body": body}).encode()
-        file_id = json.loads(self.send(upload(line)))["id"]
-        made = json.loads(self.post("/v1/batches", input_file_id=file_id, endpoint=endpoint))
-        path = f"/v1/batches/{made['id']}"
-        wait_for(lambda: self.get(path)["completed_at"], 300, "the batch")
-        self.send(Request("GET", f"/v1/files/{self.get(path)['output_file_id']}/content"))
+        batch = self._api.submit_batch([body], endpoint=endpoint)
+        output = self._api.wait_batch(batch.id, 300).output_file_id
+        self.send(Request("GET", f"/v1/files/{output}/content"))
 
 
 def stalls(rig: Rig, scale: float) -> None:
@@ -81,7 +79,7 @@ def stalls(rig: Rig, scale: float) -> None:
     rig.worker("--task", "embed", program=(sys.executable, "-m", "tests.scripted_worker"))
     rig.program = (sys.executable, "-m", "benchmarks.serving.watched_api")
     api = rig.api()
-    client = Client(api.url)
+    client = Sender(api.url)
     wait_for(lambda: len(client.get("/v1/workers")["data"]) == 2)
     document, status = client.get("/openapi.json"), Path(f"/proc/{api.family()[-1].pid}/status")
     client.post(CHAT, messages=[USER], max_tokens=1)
@@ -109,7 +107,7 @@ def stalls(rig: Rig, scale: float) -> None:
         )
 
 
-def _known_cases(client: Client) -> Iterator[Case]:
+def _known_cases(client: Sender) -> Iterator[Case]:
     """Yield the requests that are beyond a limit, and those whose work is a product of parts."""
     for name, head, item, tail in (
         ("8 million ids", b'{"prompt":[', b"1,", b"1]}"),
@@ -139,7 +137,7 @@ def _known_cases(client: Client) -> Iterator[Case]:
     yield "a response's stream with 20 logprobs", partial(post, "/v1/responses", **asked)
 
 
-def _drawn_cases(client: Client, document: dict[str, Any], scale: float) -> Iterator[Case]:
+def _drawn_cases(client: Sender, document: dict[str, Any], scale: float) -> Iterator[Case]:
     every = extremes(document, MODEL.name.id)
     random.Random(0).shuffle(every)
     kinds = list({each.kind: each for each in every if each.part != URL}.values())
