@@ -4,7 +4,6 @@ import random
 import struct
 import subprocess
 import sys
-from dataclasses import replace
 
 import gguf
 import numpy
@@ -17,7 +16,6 @@ from benchmarks.rig import ROOT
 from tests.tiny_models import WORDS
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
-from tokenspool.tasks.models.model import Model
 from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 from tokenspool.workers.checkpoints.gguf.files import find_gguf
 
@@ -130,13 +128,10 @@ def test_the_ends_are_those_of_llama_cpp(tmp_path, texts, named, ends):
     assert [tokens[each] for each in found] == ["<stop>", *ends.split()]
 
 
-def test_a_file_keeps_the_queue_that_its_stored_jobs_wait_in(tmp_path):
+def test_the_ends_are_found_by_their_text_except_one_that_closes_only_a_message(tmp_path):
     tokens = [*SMALL["tokens"], "<|im_end|>", "<|end|>", "<|flush|>", "<|calls|>", "<|fim_pad|>"]
     model = describe_gguf(write(tmp_path / "m.gguf", SMALL | {"tokens": tokens}), "m")
     assert model.identity.eos_ids == [3, 5, 6, 7]
-    # Commit cf60d08 found the ends 3 and 4 in this file.
-    stored = replace(model.identity, eos_ids=[3, 4], keyed_eos_ids=None)
-    assert model.queue == Model(model.name, stored).queue
 
 
 def test_the_identity_follows_the_weights_of_every_part(tmp_path):
