@@ -142,7 +142,13 @@ class Feed:
         for entry, request in lines:
             self._flight[entry.line] = entry
             entries.append(entry)
-            outcomes.append(self._processor.prepare(entry, request))
+            try:
+                outcomes.append(self._processor.prepare(entry, request))
+            except RetryLaterError:
+                # Lines are recorded in order, so the whole group is prepared again.
+                for each in entries:
+                    each.jobs.clear()
+                raise
             made, size = made + len(entry.jobs), size + entry.end - entry.start
             if made >= wanted or size > MAX_GROUP_BYTES:
                 break
