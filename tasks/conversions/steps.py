@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tokenspool.tasks.jobs.job import OPEN
 from tokenspool.tasks.redis.client import Command, RedisClient, key
 
 JOBS_PER_SLICE = 500
@@ -15,7 +16,9 @@ Step = Callable[[RedisClient, str], Iterator[Slice]]
 
 def job_ids(redis: RedisClient, status: str, after: str) -> Iterator[list[str]]:
     """Yield the ids of the jobs of one status, in order, a slice at a time."""
-    page = ("+", "LIMIT", 0, JOBS_PER_SLICE)
+    # An open job's prompt is parsed, and a slice must end long before the lock does.
+    size = min(JOBS_PER_SLICE, LARGE_JOBS_PER_READ) if status in OPEN else JOBS_PER_SLICE
+    page = ("+", "LIMIT", 0, size)
     while ids := redis.call("ZRANGEBYLEX", key("index", "*", status), f"({after}", *page):
         yield ids
         after = ids[-1]

@@ -23,6 +23,7 @@ local function add()
       call('HSET', name, 'vector:' .. number, ARGV[base + number - after])
     end
     call('HSET', name, 'vectors', after + size, 'cleared_in', job.attempts)
+    if job.cleared_in ~= job.attempts then call('HSET', name, 'turn_at', NOW) end
     if stored == 0 then count('prompt_tokens', job.model, tonumber(job.prompt_tokens)) end
   end
 

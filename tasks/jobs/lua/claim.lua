@@ -17,7 +17,7 @@ local has_uncleared, may_preempt = take() == '1', take() == '1'
 local RUNNING = key('running', worker)
 local started, made_way, bytes = {}, {}, 0
 
-local FIELDS = {'status', 'model', 'owner', 'priority', 'created', 'started', 'deadline',
+local FIELDS = {'status', 'queue', 'model', 'owner', 'priority', 'created', 'started', 'deadline',
   'attempts', 'history', 'crashes', 'tokens', 'spec'}
 
 -- List the jobs that wait under an offer that is new, some at a time. Answers whether that is done.
@@ -38,15 +38,14 @@ local function is_indexed()
   return is_done
 end
 
-local function start(job, is_lent)
+local function start(job)
   local ATTEMPTS_LISTED = 100
   local own, attempt, history = lease .. #started, job.attempts + 1, job.history
   if attempt > ATTEMPTS_LISTED then history = history:match('\n(.*)') end
   remove_waiting(job)
   move(job, 'running', 'lease', own, 'worker', worker, 'attempts', string.format('%d', attempt),
     'started', job.started or NOW, 'attempt_at', NOW, 'tokens_before', job.tokens,
-    'turn_at', '', 'lent_at', is_lent and NOW or '',
-    'history', history .. worker .. ' ' .. NOW .. ' ' .. job.tokens)
+    'turn_at', '', 'history', history .. worker .. ' ' .. NOW .. ' ' .. job.tokens)
   if not job.started then observe('queue_wait', job.model, now - job.created, 1) end
   call('HSET', RUNNING, own, job.id .. ' ' .. lane_of(job))
   tally(queue, lane_of(job), 'lane_slots', 1)
@@ -59,18 +58,33 @@ end
 local function startable(id)
   local job = fetch(id, FIELDS)
   if job and is_overdue(job) then return time_out(fetch(id)) end
-  if job then job.queue = queue end
   return job and job.status == 'queued' and job or nil
 end
 
--- A suspect goes first, but only once every other job aboard is cleared. Answers whether one waits.
+local function make_wait(job)
+  made_way[#made_way + 1] = job.lease
+  requeue(job, 'preempted')
+end
+
+-- Send some of this worker's jobs back to the queue. Answers whether none is left.
+local function has_emptied()
+  local held = call('HGETALL', RUNNING)
+  for i = 1, math.min(#held, 2 * MAX_JOBS_PER_CALL), 2 do
+    local job = running_job(worker, held[i], held[i + 1])
+    if job then make_wait(job) end
+  end
+  return #held <= 2 * MAX_JOBS_PER_CALL
+end
+
+-- A suspect goes first, but only once every other job aboard is cleared. For the attempt that can
+-- fail it, they all leave. Answers whether one waits.
 local function serve_suspect()
   for _, id in ipairs(call('ZRANGE', key('suspected', queue), 0, MAX_SUSPECTS_SEEN - 1)) do
     local place = fetch(id, PLACE)
     if not place then call('ZREM', key('suspected', queue), id) end
     if place and meets(offer, place) and (low_room > 0 or tonumber(place.priority) < LOW) then
       local job = not has_uncleared and startable(id)
-      if job then start(job) end
+      if job and (job.crashes + 1 < MAX_CRASHES or has_emptied()) then start(job) end
       return true
     end
   end
@@ -78,8 +92,13 @@ end
 
 local lanes, named, most_urgent = nil, nil, LOW
 
+local function is_lent(lane)
+  return math.abs(now - (tonumber(call('GET', key('lent', queue, lane.name))) or 0)) < LENT_MS
+end
+
 local function is_kept_out(lane)
   if lane.priority == most_urgent then return false end
+  if lane.slots == 0 and is_lent(lane) then return true end
   if lane.since > now + 1 then call('ZADD', key('lanes', queue), NOW, lane.name) end
   if now - lane.since < PATIENCE_MS[lane.priority] then return false end
   for priority = 0, LOW do
@@ -117,7 +136,10 @@ local function serve(lane, id)
     call('ZREM', key('lane', queue, offer.text, lane.name), id)
     return false
   end
-  start(job, lane.is_kept_out)
+  start(job)
+  if lane.is_kept_out and not is_lent(lane) then
+    call('SET', key('lent', queue, lane.name), NOW, 'PX', LENT_MS)
+  end
   lane.slots, lane.is_kept_out = lane.slots + 1, false
   if lane.priority == LOW then low_room = low_room - 1 end
   return true
@@ -143,13 +165,17 @@ local function running_in(lane)
   return memo.running[lane.name] or {}
 end
 
--- A turn begins with the attempt's first token, and lasts a second. Against a lane that was waiting
--- already, it lasts ten times what it took to take the job up again, so that little work is wasted.
+-- Whether a lane has had no slot since it began to wait. `write_tallies` marks those that have.
+local function is_newcomer(lane)
+  return lane.since and lane.since % 1 == 0
+end
+
+-- A turn begins with the attempt's first token, and lasts a second. Against a lane that is no
+-- newcomer, it lasts ten times what it took to take the job up again, so that little work is wasted.
 local function has_had_turn(job, asker)
   local MIN_TURN_MS, MAX_TURN_MS, TURN_PER_DELAY = 1000, 300000, 10
   if not tonumber(job.turn_at) then return false end
-  local is_newcomer = asker.since > job.attempt_at + 1
-  local delay = (is_newcomer or job.attempts == '1') and 0 or job.turn_at - job.attempt_at
+  local delay = (is_newcomer(asker) or job.attempts == '1') and 0 or job.turn_at - job.attempt_at
   return math.abs(now - job.turn_at) >= math.max(MIN_TURN_MS, math.min(MAX_TURN_MS, TURN_PER_DELAY * delay))
 end
 
@@ -159,11 +185,11 @@ local function owed_job(giver, asker)
   local lead = giver.priority - urgency_of(asker)
   local is_owed = lead > 0 or (lead == 0 and giver.slots > asker.slots + 1)
   if not is_owed and (lead < 0 or asker.slots > 0 or giver == asker) then return end
+  if giver.slots == 1 and is_lent(giver) then return end
   local ids = running_in(giver)
   for place = #ids, 1, -1 do
-    local times = hash(JOB .. ids[place], {'attempts', 'attempt_at', 'turn_at', 'lent_at'})
-    local is_lent = math.abs(now - (tonumber(times.lent_at) or 0)) < LENT_MS
-    if not is_lent and (is_owed or has_had_turn(times, asker)) then
+    local times = hash(JOB .. ids[place], {'attempts', 'attempt_at', 'turn_at'})
+    if is_owed or has_had_turn(times, asker) then
       return fetch(table.remove(ids, place))
     end
   end
@@ -182,8 +208,7 @@ local function make_way(asker)
   for _, giver in ipairs(givers) do
     local job = owed_job(giver, asker)
     if job then
-      made_way[#made_way + 1] = job.lease
-      requeue(job, 'preempted')
+      make_wait(job)
       giver.slots, giver.is_spent = giver.slots - 1, true
       if giver.priority == LOW then low_room = low_room + 1 end
       return true
@@ -206,14 +231,23 @@ local function take_back_slots()
     local lane, id = next_lane(true)
     local job = lane and fetch(id, PLACE)
     local can_start_here = #started < room + #made_way and (low_room > 0 or lane and lane.priority < LOW)
-    if not job or can_start_here or has_room_elsewhere(job) or not make_way(lane) then return false end
-    serve(lane, id)
+    if not job or can_start_here or has_room_elsewhere(job) then return false end
+    if make_way(lane) then
+      serve(lane, id)
+    elseif is_newcomer(lane) then
+      return false
+    else
+      for _, each in ipairs(lanes) do each.is_spent = each.is_spent or not is_newcomer(each) end
+    end
   end
   return true
 end
 
 local again, is_held_up = not is_indexed(), false
-if not again then is_held_up = room > 0 and serve_suspect() end
+if not again then
+  is_held_up = room > 0 and serve_suspect()
+  again = #made_way > 0 and #started == 0
+end
 if not (again or is_held_up) then
   lanes, named = read_lanes(queue)
   for _, lane in ipairs(lanes) do most_urgent = math.min(most_urgent, lane.priority) end

@@ -214,3 +214,18 @@ def test_another_key_s_priority_keeps_a_job_out_only_for_a_while(real_bench, pri
     world.run(11)
     assert world.held() == {"hog": 2}
     assert not {own, others} & world.first_token_at.keys()
+
+
+def test_a_slot_is_lent_for_its_time_however_short_the_jobs_are(real_bench):
+    world = Simulation(real_bench, 2)
+    world.keep_busy("hog", 4, ENDLESS, "high")
+    world.run(1)
+    world.submit("bob", 1, count=100)
+    assert 30 < world.run(25)["bob"] <= 10 / STEP + 1
+
+
+def test_a_new_key_does_not_wait_out_the_long_turns_of_two_others(real_bench):
+    world = Simulation(real_bench, 1, resume_steps=8)
+    world.keep_busy("ann", 1, ENDLESS), world.keep_busy("bob", 1, ENDLESS)
+    world.run(10)
+    assert world.wait_for_first_token(world.submit("cy", 1)) <= 1

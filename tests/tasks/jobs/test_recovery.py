@@ -106,6 +106,19 @@ def test_a_suspect_goes_first_but_starts_only_alone(bench):
         assert [each.job_id for each in bench.claim_all(slots=8).claims] == [job_id]
 
 
+def test_a_job_fails_only_for_a_crash_that_it_had_to_itself(bench):
+    suspect = bench.submit()
+    for _ in range(3):
+        crash(bench, [bench.claim()])
+    aside = bench.claim("w2")
+    others = [bench.submit() and bench.claim().lease for _ in range(30)]
+    bench.worker("w2").release([aside.lease], "released")
+    first, second = bench.claim_all(slots=1), bench.claim_all(slots=26)
+    assert (first.claims, first.has_more) == ([], True)
+    assert sorted(first.made_way + second.made_way) == sorted(others)
+    assert [each.job_id for each in second.claims] == [suspect]
+
+
 def test_a_suspect_that_was_aboard_another_crash_goes_behind_the_others(bench):
     _, second = bench.submit(), bench.submit()
     for _ in range(3):

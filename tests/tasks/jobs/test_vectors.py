@@ -4,6 +4,7 @@ import pytest
 
 from tests.store_bench import Bench, model_of
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.vectors import NewVectors
 from tokenspool.tasks.models.catalog import ModelLoadingError, WrongTaskError
 from tokenspool.tasks.models.model import Offer
@@ -93,3 +94,11 @@ def test_a_request_for_a_task_that_no_model_does_waits_only_while_one_loads(benc
         bench.registry.mark_loading(name, 60)
         with pytest.raises(ModelLoadingError):
             bench.registry.catalog().find_for("embed", None)
+
+
+def test_an_embedding_job_gives_another_key_its_turn(embedder):
+    claim = start(embedder)
+    assert add(embedder, claim, 0, 1)
+    other = embedder.submit(Admission("bob"), spec=JobSpec.of_inputs([[1]]))
+    embedder.redis.advance(1)
+    assert embedder.preempt() == ([claim.lease], [other])
