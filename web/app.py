@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from flask import Flask, Response, request
+from flask import Flask, Response, jsonify, request
 from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import NotFound
 
 from tokenspool.web.admin.monitoring import health
 from tokenspool.web.admin.monitoring import routes as monitoring
@@ -12,6 +13,7 @@ from tokenspool.web.batches import file_routes as files
 from tokenspool.web.batches import routes as batches
 from tokenspool.web.batches.tables import routes as tables
 from tokenspool.web.dialects.anthropic import routes as anthropic
+from tokenspool.web.dialects.anthropic.wire import show_error
 from tokenspool.web.dialects.jobs import routes as jobs
 from tokenspool.web.dialects.openai import routes as openai
 from tokenspool.web.dialects.openai import tokens
@@ -23,8 +25,8 @@ from tokenspool.web.http.openapi import routes as openapi
 from tokenspool.web.http.request import large_bodies
 from tokenspool.web.http.request.answers import json_response
 from tokenspool.web.http.request.deferred import Deferred
-from tokenspool.web.http.request.errors import answer_error
-from tokenspool.web.http.services import Services
+from tokenspool.web.http.request.errors import as_api_error, no_such_route
+from tokenspool.web.http.services import Services, services
 from tokenspool.web.page import routes as page
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
@@ -48,22 +50,21 @@ class OrderedJson(DefaultJSONProvider):
         return json_response(self._prepare_response_obj(values, fields))
 
 
-def create_app(services: Services) -> Flask:
+def create_app(shared: Services) -> Flask:
     app = App("tokenspool", static_folder=None)
     app.json = OrderedJson(app)
     app.url_map.strict_slashes = False
-    app.extensions["tokenspool"] = services
+    app.extensions["tokenspool"] = shared
     app.before_request(_limit_silence)
     app.before_request(gate.admit)
     app.after_request(origins.add_cors_headers)
     app.after_request(_forbid_sniffing)
-    app.register_error_handler(Exception, answer_error)
+    app.register_error_handler(Exception, _answer_error)
     app.register_blueprint(health.routes)
     app.register_blueprint(jobs.routes)
     app.register_blueprint(files.routes)
     app.register_blueprint(batches.routes)
     app.register_blueprint(tables.routes)
-    # Later hooks run first, and monitoring must see an error's code before Triton's drops it.
     app.register_blueprint(triton.routes)
     app.register_blueprint(monitoring.routes)
     app.register_blueprint(page.routes)
@@ -74,6 +75,21 @@ def create_app(services: Services) -> Flask:
     app.register_blueprint(embeddings.routes)
     app.register_blueprint(openapi.routes)
     return app
+
+
+def _answer_error(error: Exception) -> ResponseReturnValue:
+    """Count an error, and show it in the shape of its path's dialect, even if there is no route."""
+    is_unknown, path = isinstance(error, NotFound) and not request.url_rule, f"{request.path}/"
+    failure = no_such_route() if is_unknown else as_api_error(error)
+    # A probe that hears "not ready" was not refused anything.
+    if not path.endswith("/ready/"):
+        services().heartbeat.refused(failure.status, failure.code)
+    shown: object = {"error": failure.describe()}
+    if path.startswith("/v1/messages/"):
+        shown = show_error(failure)
+    elif path.startswith("/v2/"):
+        shown = {"error": triton.NO_ROUTE if is_unknown else failure.message}
+    return jsonify(shown), failure.status, failure.headers
 
 
 def _limit_silence() -> None:

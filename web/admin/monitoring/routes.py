@@ -1,8 +1,8 @@
-"""The /metrics and /v1/status routes, and the count of refusals."""
+"""The /metrics and /v1/status routes."""
 
 from typing import Annotated, Literal
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 from prometheus_client import generate_latest
 from typing_extensions import TypedDict
 
@@ -82,16 +82,6 @@ def status() -> DeploymentStatusJson:
         open_streams=sum(seen.readers),
         redis={"memory_bytes": seen.redis_memory, "memory_limit_bytes": seen.redis_memory_limit},
     )
-
-
-@routes.after_app_request
-def count_refusal(response: Response) -> Response:
-    # A probe that hears "not ready" was not refused anything.
-    if response.status_code >= 400 and not request.path.endswith("/ready"):
-        error = (response.get_json(silent=True) or {}).get("error")
-        code = error.get("code") if isinstance(error, dict) else None
-        services().heartbeat.refused(response.status_code, code or "other")
-    return response
 
 
 def _fresh_overview() -> Overview:

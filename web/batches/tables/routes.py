@@ -12,15 +12,14 @@ from werkzeug.wsgi import FileWrapper
 
 from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
 from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Files, Upload
-from tokenspool.tasks.errors import FileGoneError
-from tokenspool.web.batches.file_routes import find_file, no_such_file
+from tokenspool.web.batches.file_routes import find_file
 from tokenspool.web.batches.routes import create_batch, find_batch
 from tokenspool.web.batches.tables.conversion import converted
 from tokenspool.web.batches.wire import BatchJson
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import Download, takes
 from tokenspool.web.http.request.body import read_body, validate
-from tokenspool.web.http.request.errors import answer_error, invalid
+from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.request.fields import MAX_TOKENS, WHOLE, Strict
 from tokenspool.web.http.services import services
 
@@ -151,11 +150,6 @@ def results(batch_id: str) -> Download:
     }
     chunks = FileWrapper(content, CHUNK_BYTES)
     return Response(chunks, headers=headers, content_type="application/octet-stream")
-
-
-@routes.errorhandler(FileGoneError)
-def _gone(error: FileGoneError) -> tuple[Response, int, dict[str, str]]:
-    return answer_error(no_such_file("table", "file_id"))
 
 
 def _table(asked: TableRequest) -> File:

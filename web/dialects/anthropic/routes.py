@@ -1,15 +1,10 @@
 """The /v1/messages routes."""
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint
 from typing_extensions import TypedDict
 
 from tokenspool.web.dialects.anthropic.request import MessagesRequest, make_job
-from tokenspool.web.dialects.anthropic.wire import (
-    AnthropicMessageJson,
-    Reply,
-    show_error,
-    show_stream,
-)
+from tokenspool.web.dialects.anthropic.wire import AnthropicMessageJson, Reply, show_stream
 from tokenspool.web.dialects.openai.jobs import JobFactory
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body
@@ -18,8 +13,7 @@ from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call
 from tokenspool.web.submit.streams import Stream
 
-PATH = "/v1/messages"
-routes = Blueprint("anthropic", __name__, url_prefix=PATH)
+routes = Blueprint("anthropic", __name__, url_prefix="/v1/messages")
 
 
 class TokenCountJson(TypedDict):
@@ -49,13 +43,3 @@ def count_tokens() -> TokenCountJson:
     """Count the tokens of a chat's prompt."""
     asked = MessagesRequest.read(read_body())
     return {"input_tokens": len(asked.plan(services().models.choose(asked.model)).turn.prompt)}
-
-
-@routes.after_app_request
-def reshape_error(response: Response) -> Response:
-    """Rewrite an error under /v1/messages in Anthropic's shape, even if no route was found."""
-    is_ours = f"{request.path}/".startswith(f"{PATH}/")
-    if is_ours and response.status_code >= 400 and response.is_json:
-        shown = show_error(response.status_code, response.get_json()["error"])
-        response.set_data(jsonify(shown).get_data())
-    return response

@@ -215,15 +215,17 @@ def show_stream(reply: Reply, updates: Iterable[tuple[int, Update]]) -> Generato
             else:
                 yield _frames(reply.end(update))
     except ApiError as error:
-        yield _frames([dict(show_error(error.status, error.describe()))])
+        yield _frames([dict(show_error(error))])
 
 
-def show_error(status: int, error: ErrorJson) -> AnthropicRefusalJson:
+def show_error(error: ApiError) -> AnthropicRefusalJson:
     """Put one of our errors in Anthropic's shape, with the words that its clients look for."""
-    own = {"type": ERROR_TYPES.get(status, error["type"]), "details": {"error_code": error["code"]}}
-    if error["code"] == "context_length_exceeded":
-        own["message"] = f"prompt is too long: {error['message']}"
-    return {"type": "error", "error": cast(ErrorJson, {**error, **own})}
+    shown = error.describe()
+    shown["type"] = ERROR_TYPES.get(error.status, shown["type"])
+    if error.code == "context_length_exceeded":
+        shown["message"] = f"prompt is too long: {error.message}"
+    details = {"error_code": error.code}
+    return {"type": "error", "error": cast(ErrorJson, {**shown, "details": details})}
 
 
 def _usage(prompt: int, cached: int, output: int) -> MessageUsageJson:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flask import Blueprint, Response, jsonify, request
+from flask import Blueprint
 from typing_extensions import TypedDict
 
 from tokenspool import __version__
@@ -48,16 +48,6 @@ def model_route(method: str, ending: str) -> Callable[[View], View]:
         return view
 
     return register
-
-
-@routes.after_app_request
-def flatten_error(response: Response) -> Response:
-    """Rewrite an error under /v2 as Triton's one text, even if no route was found."""
-    if response.status_code >= 400 and f"{request.path}/".startswith("/v2/") and response.is_json:
-        is_unknown = response.status_code == 404 and not request.url_rule
-        message = NO_ROUTE if is_unknown else response.get_json()["error"]["message"]
-        response.set_data(jsonify(wire.TritonRefusalJson(error=message)).get_data())
-    return response
 
 
 @routes.get("")

@@ -5,11 +5,17 @@ import logging
 import re
 from collections.abc import Iterable
 
-from flask import Response, current_app, jsonify, request
+from flask import current_app, request
 from typing_extensions import TypedDict
-from werkzeug.exceptions import HTTPException, NotFound
+from werkzeug.exceptions import HTTPException
 
-from tokenspool.tasks.errors import ModelGoneError, RedisAwayError, RedisFullError, StorageFullError
+from tokenspool.tasks.errors import (
+    FileGoneError,
+    ModelGoneError,
+    RedisAwayError,
+    RedisFullError,
+    StorageFullError,
+)
 from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
     ModelLoadingError,
@@ -96,6 +102,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, StorageFullError):
         # Not a 429, which clients retry: waiting a moment does not help.
         return ApiError(403, "storage_full", str(error))
+    if isinstance(error, FileGoneError):
+        return ApiError(404, "file_not_found", "The file has expired or been deleted.", "file_id")
     if isinstance(error, ModelLoadingError):
         return ApiError(503, "no_model", str(error))
     if isinstance(error, UnknownModelError):
@@ -120,7 +128,7 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
 
 
-def _no_such_route() -> ApiError:
+def no_such_route() -> ApiError:
     """Make a 404 that lists the routes, and notices a /v1 too few or too many."""
     rules = sorted(each.rule for each in current_app.url_map.iter_rules())
     paths = [
@@ -134,9 +142,3 @@ def _no_such_route() -> ApiError:
         " /openapi.json describes them, and those below them."
     )
     return ApiError(404, "not_found", message)
-
-
-def answer_error(error: Exception) -> tuple[Response, int, dict[str, str]]:
-    is_unknown = isinstance(error, NotFound) and not request.url_rule
-    failure = _no_such_route() if is_unknown else as_api_error(error)
-    return jsonify(error=failure.describe()), failure.status, failure.headers
