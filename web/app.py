@@ -93,8 +93,7 @@ def _answer_error(error: Exception) -> ResponseReturnValue:
 
 
 def _limit_silence() -> None:
-    if client := request.environ.get("gunicorn.socket"):
-        client.settimeout(MAX_SILENCE_SECONDS)
+    request.environ["gunicorn.socket"].settimeout(MAX_SILENCE_SECONDS)
 
 
 def _forbid_sniffing(response: Response) -> Response:

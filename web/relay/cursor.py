@@ -1,6 +1,6 @@
 """One reader's place in one job's log. It gives each event once, in order, or says why not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, cast
 
 from gevent.event import Event as Signal
@@ -31,6 +31,7 @@ class Lost(NamedTuple):
 
 
 Update = Status | list[Token] | End | Lost
+Updates = Generator[tuple[int, Update], None, None]  # each with the index of its job
 
 GONE = Lost("job_not_found", "The job does not exist: it was deleted, or has expired.")
 REWRITTEN = Lost(
@@ -42,7 +43,14 @@ REWRITTEN = Lost(
 
 class Cursor:
     def __init__(
-        self, store: Store, job_id: str, after: int, wake: Signal, sees: Callable[[str], bool]
+        self,
+        store: Store,
+        job_id: str,
+        after: int,
+        wake: Signal,
+        sees: Callable[[str], bool],
+        shortcut: Shortcut | None = None,
+        index: int = 0,
     ):
         self._store = store
         self.job_id = job_id
@@ -59,12 +67,8 @@ class Cursor:
         self.status = Status(None, None)
         self.is_quiet = False
         self.is_done = False
-        self._shortcut: Shortcut | None = None
-        self._index = 0
-        self._is_live = False  # It has given tokens, and has nothing else to give.
-
-    def use(self, shortcut: Shortcut, index: int) -> None:
         self._shortcut, self._index = shortcut, index
+        self._is_live = False  # It has given tokens, and has nothing else to give.
 
     def receive(self, events: Sequence[Event]) -> None:
         """Take the events of one entry."""

@@ -3,9 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import count
-from typing import Any
 
 import gevent
 from gevent.event import Event as Signal
@@ -15,7 +14,7 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.periodic import repeat
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.http.request.hangup import Hangup, HungUpError
-from tokenspool.web.relay.cursor import Cursor, Update
+from tokenspool.web.relay.cursor import Cursor, Updates
 from tokenspool.web.relay.ends import Ends, Waiter
 from tokenspool.web.relay.shortcut import Shortcut
 from tokenspool.web.relay.subscriptions import Subscriptions
@@ -59,28 +58,22 @@ class Relay:
         after: int = 0,
         *,
         hangup: Hangup,
-        sees: Callable[[str], bool] = lambda owner: True,
+        sees: Callable[[str], bool],
         resumable: bool = True,
         shortcut: Shortcut | None = None,
-    ) -> Generator[tuple[int, Update], None, None]:
+    ) -> Updates:
         """Yield each job's updates, with its index, until all have ended.
 
         A job's last update is an End or a Lost. After ten quiet seconds a Status is repeated.
         Tokens that take the `shortcut` are not given.
         It raises HungUpError when the client leaves, or, if `resumable`, when this process does.
         """
-        wake = Signal()
-        cursors = [Cursor(self._store, job_id, after, wake, sees) for job_id in job_ids]
-        for index, cursor in enumerate(cursors):
-            if shortcut:
-                cursor.use(shortcut, index)
-        spoke_at = time.monotonic()
-        alarm = Alarm(wake)
-        with (
-            self._reading(wake, hangup, resumable),
-            self._subscribed(cursors),
-            closing(alarm),
-        ):
+        wake, spoke_at = Signal(), time.monotonic()
+        cursors = [
+            Cursor(self._store, job_id, after, wake, sees, shortcut, index)
+            for index, job_id in enumerate(job_ids)
+        ]
+        with self._reading(wake, hangup, resumable), self._subscriptions.serving(cursors):
             while True:
                 wake.clear()
                 if hangup.happened or (resumable and self._is_closing):
@@ -95,12 +88,11 @@ class Relay:
                 if now >= spoke_at + KEEP_ALIVE:
                     yield next((i, c.status) for i, c in enumerate(cursors) if not c.is_done)
                     spoke_at = now
-                alarm.ring_within(spoke_at + KEEP_ALIVE - now)
                 if shortcut:
-                    shortcut.wait(wake)
+                    shortcut.wait(wake, spoke_at + KEEP_ALIVE - now)
                     spoke_at = max(spoke_at, shortcut.sent_at)
                 else:
-                    wake.wait()
+                    wake.wait(spoke_at + KEEP_ALIVE - now)
 
     def await_ends(
         self,
@@ -146,16 +138,6 @@ class Relay:
             self.readers_of[hangup.owner] -= 1
             self._resumable.discard(wake)
 
-    @contextmanager
-    def _subscribed(self, cursors: list[Cursor]) -> Iterator[None]:
-        for cursor in cursors:
-            self._subscriptions.add(cursor)
-        try:
-            yield
-        finally:
-            for cursor in cursors:
-                self._subscriptions.remove(cursor)
-
     def _poll_interval(self) -> float:
         """Poll less often for thousands of waiting readers, so that tokens still come as soon."""
         return max(POLL_EVERY, self._jobs_polled / MAX_POLLED_JOBS_PER_SECOND)
@@ -184,28 +166,3 @@ class Relay:
         found = zip(awaited, self._store.progress(awaited), strict=True)
         self.ends.receive([job_id for job_id, now in found if not now or now.status not in OPEN])
         self._jobs_polled = len(polled) + len(self.ends.waiters) // POLLS_PER_QUIET_CHECK
-
-
-class Alarm:
-    """Wakes a reader by a deadline, without the cost of a new timer for each token.
-
-    The deadline must never move closer. It may ring early, and is then set again.
-    """
-
-    def __init__(self, wake: Signal):
-        self._wake = wake
-        self._timer: Any = None
-
-    def ring_within(self, seconds: float) -> None:
-        if self._timer is None:
-            self._timer = gevent.get_hub().loop.timer(seconds)
-            self._timer.start(self._ring)
-
-    def close(self) -> None:
-        if self._timer is not None:
-            self._timer.close()
-            self._timer = None
-
-    def _ring(self) -> None:
-        self.close()
-        self._wake.set()

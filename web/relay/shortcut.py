@@ -26,11 +26,11 @@ class Shortcut:
         self.is_open = False
         self.sent_at = 0.0
 
-    def wait(self, wake: Signal) -> None:
-        """Sleep until `wake`, open meanwhile. Then finish what the client was too slow for."""
+    def wait(self, wake: Signal, seconds: float | None = None) -> None:
+        """Sleep as `wake.wait` does, open meanwhile. Then send what the client was too slow for."""
         self._wake, self.is_open = wake, True
         try:
-            wake.wait()
+            wake.wait(seconds)
         finally:
             self.is_open = False
         if self._error:

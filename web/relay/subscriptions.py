@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gevent
@@ -31,17 +33,20 @@ class Subscriptions:
         self._is_down = False
         self.has_missed_ends = False
 
-    def add(self, cursor: Cursor) -> None:
-        if cursor.channel not in self.cursors:
-            self.cursors[cursor.channel] = set()
-            self._send("SUBSCRIBE", cursor.channel)
-        self.cursors[cursor.channel].add(cursor)
-
-    def remove(self, cursor: Cursor) -> None:
-        self.cursors[cursor.channel].remove(cursor)
-        if not self.cursors[cursor.channel]:
-            del self.cursors[cursor.channel]
-            self._send("UNSUBSCRIBE", cursor.channel)
+    @contextmanager
+    def serving(self, cursors: list[Cursor]) -> Iterator[None]:
+        for cursor in cursors:
+            if cursor.channel not in self.cursors:
+                self._send("SUBSCRIBE", cursor.channel)
+            self.cursors.setdefault(cursor.channel, set()).add(cursor)
+        try:
+            yield
+        finally:
+            for cursor in cursors:
+                self.cursors[cursor.channel].remove(cursor)
+                if not self.cursors[cursor.channel]:
+                    del self.cursors[cursor.channel]
+                    self._send("UNSUBSCRIBE", cursor.channel)
 
     def run(self) -> None:
         while True:

@@ -1,7 +1,7 @@
 """A call whose client waits for its jobs. When the client leaves, they are cancelled."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,12 @@ from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import ApiError, as_api_error
 from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.services import services
-from tokenspool.web.relay.cursor import GONE, Lost, Status, Update
+from tokenspool.web.relay.cursor import GONE, Lost, Status, Updates
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked, shortcut_for
 
 T = TypeVar("T")
-Updates = Generator[tuple[int, Update], None, None]
 Show = Callable[[list[Job]], T]
 
 RETRY_EVERY = 0.2
@@ -54,19 +53,12 @@ class Call:
         self._to_cancel = set() if request.headers.get("Idempotency-Key") else set(self.ids)
 
     def stream(
-        self,
-        show: Callable[[Updates], Generator[str, None, None]],
-        show_tokens: ShowTokens | None = None,
+        self, show: Callable[[Updates], Iterable[str]], show_tokens: ShowTokens | None = None
     ) -> Stream:
         """Stream the jobs. `show_tokens` spares `show` most tokens after each job's first."""
-        shortcut = shortcut_for(show_tokens) if show_tokens else None
-
-        def chunks() -> Generator[str, None, None]:
-            with closing(self._updates(shortcut)) as updates:
-                yield from show(updates)
-
-        response = chunked(chunks(), SSE, self.headers)
-        # Not in `chunks`, which never starts if the client has left before the headers.
+        updates = self._updates(shortcut_for(show_tokens) if show_tokens else None)
+        response = chunked(updates, show(updates), SSE, self.headers)
+        # Not in `_updates`, which never starts if the client has left before the headers.
         response.call_on_close(self._leave)
         return response
 

@@ -1,6 +1,6 @@
 """Chunked responses, in any dialect."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from flask import Response, request
@@ -9,6 +9,7 @@ from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.services import services
+from tokenspool.web.relay.cursor import Updates
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
 
 SSE = "text/event-stream; charset=utf-8"
@@ -33,22 +34,25 @@ def admit_reader() -> Hangup:
     if relay.readers >= limit + (SPARE_READERS if has_few else 0):
         message = f"This API process has {limit} open streams, its limit. Try again later."
         raise ApiError(429, "too_many_readers", message)
-    return Hangup(request.environ.get("gunicorn.socket"), owner)
+    return Hangup(request.environ["gunicorn.socket"], owner)
 
 
-def shortcut_for(show: ShowTokens) -> Shortcut | None:
+def shortcut_for(show: ShowTokens) -> Shortcut:
     """Make a shortcut to this request's client, for a stream that shows tokens as `show` does."""
-    client = request.environ.get("gunicorn.socket")
-    return client and Shortcut(client, request.environ["SERVER_PROTOCOL"] != "HTTP/1.0", show)
+    client = request.environ["gunicorn.socket"]
+    return Shortcut(client, request.environ["SERVER_PROTOCOL"] != "HTTP/1.0", show)
 
 
 def chunked(
-    chunks: Generator[str, None, None], content_type: str, headers: dict[str, str]
+    updates: Updates, chunks: Iterable[str], content_type: str, headers: dict[str, str]
 ) -> Stream:
-    """Make an unbuffered response of `chunks`, which runs after the request's context is gone."""
+    """Make an unbuffered response of `chunks`, which show `updates`.
+
+    Both are read after the request's context is gone.
+    """
 
     def encoded() -> Iterator[bytes]:
-        with closing(chunks):
+        with closing(updates):
             yield b""  # It sends the headers, which would otherwise wait for the first event.
             for chunk in chunks:
                 yield chunk.encode()

@@ -68,7 +68,7 @@ def test_a_failed_write_is_raised_in_the_readers_greenlet(line):
 
 def test_only_tokens_that_follow_on_from_those_given_take_it(line):
     reader = Reader()
-    reader.cursor.use(line.shortcut, 0)
+    reader.cursor._shortcut = line.shortcut
     reader.write(0, [1])
     reader.receive(1)
     assert reader.take() == [[1]]

@@ -1,7 +1,6 @@
 """The /v1/jobs routes."""
 
-from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any, Literal, cast
 
@@ -214,15 +213,9 @@ def _stream(
     headers: dict[str, str],
     reader: MessageReader | None,
 ) -> Stream:
-    relay, who = services().relay, caller()
     shortcut = None if reader else shortcut_for(lambda _, tokens: show_update(tokens, form))
-
-    def chunks() -> Generator[str, None, None]:
-        updates = relay.follow(
-            [job_id], 0 if reader else after, hangup=hangup, sees=who.sees, shortcut=shortcut
-        )
-        with closing(updates):
-            unseen = read_through(updates, reader, after) if reader else updates
-            yield from show_stream(unseen, form, reader)
-
-    return chunked(chunks(), CONTENT_TYPES[form], headers)
+    updates = services().relay.follow(
+        [job_id], 0 if reader else after, hangup=hangup, sees=caller().sees, shortcut=shortcut
+    )
+    unseen = read_through(updates, reader, after) if reader else updates
+    return chunked(updates, show_stream(unseen, form, reader), CONTENT_TYPES[form], headers)

@@ -19,27 +19,24 @@ class HungUpError(ConnectionResetError):
 
 
 class Hangup:
-    def __init__(self, client: socket.socket | None, owner: str = ""):
+    def __init__(self, client: socket.socket, owner: str):
         self._client = client
         self.owner = owner  # of the client's API key
         self.happened = False
 
     @contextmanager
     def watch(self, wake: Signal) -> Iterator[None]:
-        if not (client := self._client):
-            yield
-            return
 
         def look() -> None:
             # Data is a pipelined request. It would keep the watcher firing, so either way it stops.
             watcher.stop()
             try:
-                self.happened = not client.recv(1, socket.MSG_PEEK)
+                self.happened = not self._client.recv(1, socket.MSG_PEEK)
             except OSError:
                 self.happened = True
             wake.set()
 
-        watcher = gevent.get_hub().loop.io(client.fileno(), READABLE)
+        watcher = gevent.get_hub().loop.io(self._client.fileno(), READABLE)
         watcher.start(look)
         try:
             yield

@@ -1,7 +1,8 @@
 """The /v1/responses routes."""
 
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, cast
 
 from flask import Blueprint, request
@@ -38,7 +39,8 @@ from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import MAX_TOKENS
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.services import services
-from tokenspool.web.submit.foreground import Call, Updates, with_few_statuses
+from tokenspool.web.relay.cursor import Updates
+from tokenspool.web.submit.foreground import Call, with_few_statuses
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked
 
@@ -64,7 +66,7 @@ def create() -> Deferred[ResponseJson] | Answer | Stream:
         return _start(queue, job, body)
     call = Call(queue, [job], body)
     if body.get("stream"):
-        return call.stream(_events_of(call.ids[0], job.view))
+        return call.stream(partial(_events, call.ids[0], job.view))
     return call.answer(lambda ended: _restated(show_stored(ended[0], shared.store)), any_end=True)
 
 
@@ -136,12 +138,9 @@ def _restated(response: ResponseJson) -> ResponseJson:
     return open_responses.restate(response) if is_asked else response
 
 
-def _events_of(
-    job_id: str, view: View, after: int = -1
-) -> Callable[[Updates], Generator[str, None, None]]:
-    store, is_open_responses = services().store, open_responses.HEADER in request.headers
-    replay = Replay(job_id, view)
-    return lambda updates: show_stream(replay, updates, store, after, is_open_responses)
+def _events(job_id: str, view: View, updates: Updates, after: int = -1) -> Iterator[str]:
+    is_open_responses = open_responses.HEADER in request.headers
+    return show_stream(Replay(job_id, view), updates, services().store, after, is_open_responses)
 
 
 def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Answer | Stream:
@@ -157,10 +156,6 @@ def _start(queue: str, job: NewJob, body: dict[str, Any]) -> Answer | Stream:
 
 
 def _stream(job_id: str, view: View, after: int, hangup: Hangup) -> Stream:
-    relay, who, show = services().relay, caller(), _events_of(job_id, view, after)
-
-    def chunks() -> Generator[str, None, None]:
-        with closing(relay.follow([job_id], hangup=hangup, sees=who.sees)) as updates:
-            yield from show(with_few_statuses(updates))
-
-    return chunked(chunks(), SSE, {"X-Job-Id": job_id})
+    updates = services().relay.follow([job_id], hangup=hangup, sees=caller().sees)
+    chunks = _events(job_id, view, with_few_statuses(updates), after)
+    return chunked(updates, chunks, SSE, {"X-Job-Id": job_id})
