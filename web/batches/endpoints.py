@@ -1,13 +1,24 @@
 """The routes that a batch's lines may name: OpenAI's, and /v1/jobs."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.jobs.job import Job, NewJob
+from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.web.dialects.jobs.request import JobRequest, make_job
 from tokenspool.web.dialects.jobs.wire import show_message, show_outcome, show_stream
-from tokenspool.web.dialects.openai import endpoints as openai
+from tokenspool.web.dialects.openai.chat.request import prepare_chat
+from tokenspool.web.dialects.openai.chat.wire import ChatChoice
+from tokenspool.web.dialects.openai.choices import show_whole
+from tokenspool.web.dialects.openai.completions.request import prepare_completion
+from tokenspool.web.dialects.openai.completions.wire import TextChoice
+from tokenspool.web.dialects.openai.embeddings.request import prepare_embedding
+from tokenspool.web.dialects.openai.embeddings.wire import show_embeddings
+from tokenspool.web.dialects.openai.jobs import Prepare
+from tokenspool.web.dialects.openai.responses.request import prepare_response
+from tokenspool.web.dialects.openai.responses.stored import show_stored
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.answers import JsonArray
 from tokenspool.web.http.request.body import validate
@@ -16,6 +27,17 @@ from tokenspool.web.submit.retention import retention_of
 
 # The input file has these, and the results would be twice the size with them.
 PROMPTS = ("prompt", "messages", "tools")
+
+
+class Endpoint(NamedTuple):
+    """A route in two halves: `prepare` makes a body's queue and jobs, `answer` shows them ended.
+
+    Both raise ApiError: `answer` does for a chat or a completion whose job did not complete.
+    """
+
+    prepare: Prepare
+    answer: Callable[[list[Job], Services], Mapping[str, Any]]
+    task: Kind = "generate"
 
 
 def _prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
@@ -35,4 +57,18 @@ def _answer(jobs: list[Job], services: Services) -> dict[str, Any]:
     return shown
 
 
-ENDPOINTS = {**openai.ENDPOINTS, "/v1/jobs": openai.Endpoint(_prepare, _answer)}
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint(
+        prepare_chat, lambda jobs, services: show_whole(ChatChoice, jobs, services.store)
+    ),
+    "/v1/completions": Endpoint(
+        prepare_completion, lambda jobs, services: show_whole(TextChoice, jobs, services.store)
+    ),
+    "/v1/responses": Endpoint(
+        prepare_response, lambda jobs, services: show_stored(jobs[0], services.store)
+    ),
+    "/v1/embeddings": Endpoint(
+        prepare_embedding, lambda jobs, services: show_embeddings(jobs[0], services.store), "embed"
+    ),
+    "/v1/jobs": Endpoint(_prepare, _answer),
+}

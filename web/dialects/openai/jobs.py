@@ -1,6 +1,6 @@
 """The jobs that an OpenAI request makes, and the ids and times that are shown for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ from tokenspool.tasks.jobs.job import UNSTORED_SECONDS, NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.view import OpenAiView
 from tokenspool.web.dialects.openai.fields import OpenAiRequest
+from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import ServedModel
@@ -18,6 +19,8 @@ from tokenspool.web.submit.specs import NOT_ECHOED, resolved_fields
 MAX_REQUEST_CHARACTERS = 128 * 2**20
 # As Python's numbers, they take ten times the memory of their text.
 MAX_PROMPT_TOKENS = 5_000_000
+# From a body to its queue and jobs. It needs no HTTP request, so batches call it too.
+Prepare = Callable[[dict[str, Any], Services, Caller], tuple[str, list[NewJob]]]
 
 
 @dataclass(frozen=True)

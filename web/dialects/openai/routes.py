@@ -1,11 +1,15 @@
 """OpenAI's routes for models, chat completions and completions."""
 
-from typing import Any
+from typing import Any, Literal
 
 from flask import Blueprint
+from pydantic import ConfigDict, Field
+from typing_extensions import TypedDict
+from werkzeug.routing import PathConverter
 
-from tokenspool.web.dialects.openai import models
-from tokenspool.web.dialects.openai.chat.request import ChatRequest
+from tokenspool.tasks.models.catalog import ModelJson
+from tokenspool.tasks.models.registry import RemovedModelJson
+from tokenspool.web.dialects.openai.chat.request import ChatRequest, prepare_chat
 from tokenspool.web.dialects.openai.chat.wire import ChatChoice, ChatCompletionJson
 from tokenspool.web.dialects.openai.choices import (
     KEEP_ALIVE,
@@ -16,40 +20,94 @@ from tokenspool.web.dialects.openai.choices import (
     show_stream,
     show_whole,
 )
-from tokenspool.web.dialects.openai.completions.request import CompletionRequest
+from tokenspool.web.dialects.openai.completions.request import CompletionRequest, prepare_completion
 from tokenspool.web.dialects.openai.completions.wire import CompletionJson, TextChoice
-from tokenspool.web.dialects.openai.endpoints import ENDPOINTS
+from tokenspool.web.dialects.openai.jobs import Prepare
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
-from tokenspool.web.http.request.body import read_body
+from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.deferred import Deferred
+from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.request.fields import Strict, Text
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call
 from tokenspool.web.submit.streams import Stream
 
 routes = Blueprint("openai", __name__, url_prefix="/v1")
-models.add_routes(routes)
+routes.record_once(lambda state: state.app.url_map.converters.update(model=NameConverter))
+
+
+class NameConverter(PathConverter):
+    """A model that is served from a folder has a name that starts with a slash."""
+
+    regex = ".+?"
+    part_isolating = False
+
+
+class DefaultModelRequest(Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    model: Text | None = Field(None, description="Null undoes the choice.")
+
+
+class ModelsJson(TypedDict):
+    object: Literal["list"]
+    data: list[ModelJson]
 
 
 @routes.post("/chat/completions")
 @takes(ChatRequest, IDEMPOTENT)
 def chat() -> Deferred[ChatCompletionJson] | Stream:
     """Complete a chat."""
-    return _complete("/v1/chat/completions", ChatChoice)
+    return _complete(prepare_chat, ChatChoice)
 
 
 @routes.post("/completions")
 @takes(CompletionRequest, IDEMPOTENT)
 def completions() -> Deferred[CompletionJson] | Stream:
     """Complete prompts."""
-    return _complete("/v1/completions", TextChoice)
+    return _complete(prepare_completion, TextChoice)
+
+
+@routes.get("/models")
+def models() -> ModelsJson:
+    """List the models."""
+    return {"object": "list", "data": services().registry.catalog().describe_all()}
+
+
+@routes.get("/models/<model:name>")
+def model(name: str) -> ModelJson:
+    """Read a model."""
+    catalog = services().registry.catalog()
+    return catalog.describe(catalog.find(name))
+
+
+@routes.delete("/models/<model:name>")
+def delete_model(name: str) -> RemovedModelJson:
+    """Remove a model that has no worker, and fail its waiting jobs; for admins."""
+    _require_admin()
+    return services().registry.remove(name).describe()
+
+
+@routes.post("/default_model")
+@takes(DefaultModelRequest)
+def default_model() -> ModelsJson:
+    """Choose the model of the requests that name none; for admins."""
+    _require_admin()
+    services().registry.choose_default(validate(DefaultModelRequest, read_body()).model)
+    return models()
+
+
+def _require_admin() -> None:
+    if not caller().sees_all:
+        raise ApiError(403, "admin_required", "Only an admin key may change the models.")
 
 
 def _complete(
-    path: str, kind: type[Choice[Any, Name, Shown]]
+    prepare: Prepare, kind: type[Choice[Any, Name, Shown]]
 ) -> Deferred[Whole[Name, Shown]] | Stream:
     body, shared = read_body(), services()
-    queue, jobs = ENDPOINTS[path].prepare(body, shared, caller())
+    queue, jobs = prepare(body, shared, caller())
     call = Call(queue, jobs, body)
     if not body.get("stream"):
         return call.answer(lambda ended: show_whole(kind, ended, shared.store))

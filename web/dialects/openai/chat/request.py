@@ -31,7 +31,9 @@ class ChatRequest(ChatFields, OpenAiRequest):
     modalities: list[Literal["text"]] | None = None
 
 
-def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+def prepare_chat(
+    body: dict[str, Any], services: Services, caller: Caller
+) -> tuple[str, list[NewJob]]:
     asked = ChatRequest.read(body)
     if asked.top_logprobs and not asked.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")

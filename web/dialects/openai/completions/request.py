@@ -40,7 +40,9 @@ class CompletionRequest(OpenAiRequest):
         return [self.prompt] if is_one else list(self.prompt)
 
 
-def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+def prepare_completion(
+    body: dict[str, Any], services: Services, caller: Caller
+) -> tuple[str, list[NewJob]]:
     asked = CompletionRequest.read(body)
     if (asked.best_of or 1) not in (1, asked.n):
         raise unsupported("best_of", "Ask for n choices with logprobs.", "best_of other than n")

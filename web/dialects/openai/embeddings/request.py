@@ -65,7 +65,9 @@ class EmbeddingRequest(JobOptions):
         return [self.input] if is_one else list(self.input)
 
 
-def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+def prepare_embedding(
+    body: dict[str, Any], services: Services, caller: Caller
+) -> tuple[str, list[NewJob]]:
     for name, advice in REFUSED.items():
         if body.get(name) not in (None, "float32", "little", "native"):
             raise unsupported(name, advice)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from flask import Blueprint, request
 
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.web.dialects.openai.embeddings.request import EmbeddingRequest, prepare
+from tokenspool.web.dialects.openai.embeddings.request import EmbeddingRequest, prepare_embedding
 from tokenspool.web.dialects.openai.embeddings.wire import EmbeddingsJson, show_embeddings
 from tokenspool.web.http.access.callers import caller, find_job
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, Accepted, seconds, takes
@@ -27,7 +27,7 @@ ANSWERED_SECONDS = 300
 def create() -> Deferred[EmbeddingsJson] | Accepted[EmbeddingsJson]:
     """Embed texts; with background, only submit them."""
     body, shared = read_body(), services()
-    queue, [job] = prepare(body, shared, caller())
+    queue, [job] = prepare_embedding(body, shared, caller())
     if not body.get("background"):
         may_return = body.get("retention") or body.get("webhook_url")
         if not (may_return or request.headers.get("Idempotency-Key")):

@@ -124,7 +124,9 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
         )
 
 
-def prepare(body: dict[str, Any], services: Services, caller: Caller) -> tuple[str, list[NewJob]]:
+def prepare_response(
+    body: dict[str, Any], services: Services, caller: Caller
+) -> tuple[str, list[NewJob]]:
     asked = ResponseRequest.read(body)
     if asked.background and asked.store is False:
         raise invalid("store", "A background response must be stored, or it could not be read.")

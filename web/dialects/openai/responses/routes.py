@@ -13,7 +13,7 @@ from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.view import View
 from tokenspool.web.dialects.openai.responses import open_responses
 from tokenspool.web.dialects.openai.responses.conversation import Recall
-from tokenspool.web.dialects.openai.responses.request import ResponseRequest, prepare
+from tokenspool.web.dialects.openai.responses.request import ResponseRequest, prepare_response
 from tokenspool.web.dialects.openai.responses.stored import find_response, show_stored
 from tokenspool.web.dialects.openai.responses.wire import (
     Replay,
@@ -61,7 +61,7 @@ class InputTokensJson(TypedDict):
 def create() -> Deferred[ResponseJson] | Answer | Stream:
     """Create a response."""
     body, shared = read_body(), services()
-    queue, [job] = prepare(body, shared, caller())
+    queue, [job] = prepare_response(body, shared, caller())
     if body.get("background"):
         return _start(queue, job, body)
     call = Call(queue, [job], body)
