@@ -3,20 +3,33 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import Field
 
-from tokenspool.tasks.jobs.view import TurnView
-from tokenspool.web.chat.turn.plan import Turn, TurnRequest, plan_turn
+from tokenspool.web.chat.turn.plan import SANITIZE, Turn, plan_turn
 from tokenspool.web.chat.turn.tools import ToolSet
-from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.request.errors import ApiError, invalid, quoted
+from tokenspool.web.http.request.fields import Strict
 from tokenspool.web.http.services.models import ServedModel
 
 MAX_USUAL_ROOM = 4096
+# Arguments of the renderer, here or in transformers, which a client may expect to have an effect.
+RESERVED = {
+    *("self", "param", "kwargs", "messages", "conversation", "conversations", "tools"),
+    *("chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "tokenizer_kwargs", "padding", "truncation"),
+    *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
-class ConversationRequest(TurnRequest):
+class ConversationRequest(Strict):
+    """The fields that every dialect's chat request has."""
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the chat template, such as enable_thinking."
+    )
     truncation: Literal["disabled", "auto"] | None = Field(
         None, description="auto drops the oldest turns of a chat that is too long for the context."
     )
@@ -24,14 +37,15 @@ class ConversationRequest(TurnRequest):
     def tool_set(self) -> ToolSet:
         raise NotImplementedError
 
-
-class FittedChat(NamedTuple):
-    turn: Turn
-    dropped_turns: int
-
-    @property
-    def view(self) -> TurnView:
-        return {"reading": self.turn.reading, "dropped_turns": self.dropped_turns}
+    def template_variables(self, effort: str | None) -> dict[str, Any]:
+        given = self.chat_template_kwargs or {}
+        if name := next((name for name in given if name in RESERVED), None):
+            message = f"chat_template_kwargs: {quoted(name)} is not a template's variable."
+            raise invalid("chat_template_kwargs", message)
+        if not isinstance(given.get(SANITIZE, True), bool):
+            raise invalid("chat_template_kwargs", f"chat_template_kwargs: {SANITIZE} is a boolean.")
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return (thinking if effort else {}) | given
 
 
 def plan_chat(
@@ -43,14 +57,14 @@ def plan_chat(
     variables: dict[str, Any],
     max_tokens: int | None,
     params: tuple[str, str] = ("messages", "response_format"),
-) -> FittedChat:
+) -> Turn:
     """Plan the next turn. With truncation, drop as few turns as leave room for `max_tokens`.
 
     If no number of them does, all go that may, and the job's spec has the last word.
     """
     tools = asked.tool_set()
     if asked.truncation != "auto":
-        return FittedChat(plan_turn(model, messages, tools, schema, variables, params, owner), 0)
+        return plan_turn(model, messages, tools, schema, variables, params, owner)
     turns = droppable_turns(messages)
     limit = model.context_length - (max_tokens or usual_room(model))
 
@@ -69,7 +83,7 @@ def plan_chat(
             return False
 
     count = _fewest(len(turns), fits)
-    return FittedChat(without(count), count)
+    return without(count)._replace(dropped_turns=count)
 
 
 def usual_room(model: ServedModel) -> int:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tokenspool.tasks.pacing import paced
-from tokenspool.web.chat.plan import ConversationRequest, FittedChat, plan_chat
+from tokenspool.web.chat.plan import ConversationRequest, plan_chat
+from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet, past_call
 from tokenspool.web.http.request.fields import Message, Strict
 from tokenspool.web.http.services.models import ServedModel
@@ -77,7 +78,7 @@ class ChatFields(ConversationRequest):
         messages: Sequence[ChatMessage],
         schema: dict[str, Any] | None = None,
         max_tokens: int | None = None,
-    ) -> FittedChat:
+    ) -> Turn:
         variables = self.template_variables(self.reasoning_effort)
         if self.continue_final_message:
             variables |= {"continue_final_message": True, "add_generation_prompt": False}

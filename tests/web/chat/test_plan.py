@@ -33,19 +33,19 @@ def test_truncation_drops_the_fewest_turns_that_leave_room_for_the_answer():
     model = ServedModel("queue", scripted_model(), 10_000)
     messages = [ChatMessage(**each) for each in chat("s" + "ua" * 11 + "u")]
     prompts = [
-        ChatFields().plan(model, "", [messages[0], *messages[1 + 2 * dropped :]]).turn.prompt
+        ChatFields().plan(model, "", [messages[0], *messages[1 + 2 * dropped :]]).prompt
         for dropped in range(12)
     ]
     for dropped, prompt in enumerate(prompts):
         model.context_length = len(prompt) + 7
         plan = ChatFields(truncation="auto").plan(model, "", messages, max_tokens=7)
-        assert (plan.dropped_turns, plan.turn.prompt) == (dropped, prompt)
+        assert (plan.dropped_turns, plan.prompt) == (dropped, prompt)
         plan = ChatFields(truncation="auto").plan(model, "", messages, max_tokens=8)
         assert plan.dropped_turns == min(dropped + 1, 11)
-        assert ChatFields().plan(model, "", messages, max_tokens=8).turn.prompt == prompts[0]
+        assert ChatFields().plan(model, "", messages, max_tokens=8).prompt == prompts[0]
 
 
 def test_an_answer_of_open_length_gets_a_quarter_of_the_context():
     model = ServedModel("queue", scripted_model(), 400)
     messages = [ChatMessage(**each) for each in chat("ua" * 30 + "u")]
-    assert 250 < len(ChatFields(truncation="auto").plan(model, "", messages).turn.prompt) <= 300
+    assert 250 < len(ChatFields(truncation="auto").plan(model, "", messages).prompt) <= 300

@@ -5,10 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic import Field
-
 from tokenspool.tasks.jobs.markup import search
-from tokenspool.tasks.jobs.view import ParserSettings
+from tokenspool.tasks.jobs.view import ParserSettings, TurnView
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.turn.arguments import argument_types
 from tokenspool.web.chat.turn.capabilities import Capabilities, capabilities_of
@@ -16,53 +14,26 @@ from tokenspool.web.chat.turn.formats import GENERIC
 from tokenspool.web.chat.turn.grammar import TurnFormat, binds_calls, turn_grammar
 from tokenspool.web.chat.turn.history import Chat, shapes
 from tokenspool.web.chat.turn.response_template import ResponseTemplate
-from tokenspool.web.chat.turn.syntax import (
-    call_syntax,
-    markup_of,
-    mentions,
-    thinking_syntax,
-)
+from tokenspool.web.chat.turn.syntax import call_syntax, markup_of, mentions, thinking_syntax
 from tokenspool.web.chat.turn.tools import ToolSet, in_plainer_words
 from tokenspool.web.chat.turn.tools_in_text import with_tools_in_text
-from tokenspool.web.http.request.errors import ApiError, invalid, quoted
-from tokenspool.web.http.request.fields import Strict
+from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.services.models import ServedModel
 
 MAX_TAG_CHARACTERS = 256
 # transformers' name for keeping spelled control tokens as text. Here it is true by default.
 SANITIZE = "sanitize_control_tokens"
-# Arguments of the renderer, here or in transformers, which a client may expect to have an effect.
-RESERVED = {
-    *("self", "param", "kwargs", "messages", "conversation", "conversations", "tools"),
-    *("chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "tokenizer_kwargs", "padding", "truncation"),
-    *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
-
-
-class TurnRequest(Strict):
-    """The fields that every dialect's chat request has."""
-
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Variables for the chat template, such as enable_thinking."
-    )
-
-    def template_variables(self, effort: str | None) -> dict[str, Any]:
-        given = self.chat_template_kwargs or {}
-        if name := next((name for name in given if name in RESERVED), None):
-            message = f"chat_template_kwargs: {quoted(name)} is not a template's variable."
-            raise invalid("chat_template_kwargs", message)
-        if not isinstance(given.get(SANITIZE, True), bool):
-            raise invalid("chat_template_kwargs", f"chat_template_kwargs: {SANITIZE} is a boolean.")
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return (thinking if effort else {}) | given
 
 
 class Turn(NamedTuple):
     prompt: list[int]
     make_grammar: Callable[[], str | None]  # Only a job needs it, and a count of tokens does not.
     reading: ParserSettings
+    dropped_turns: int = 0
+
+    @property
+    def view(self) -> TurnView:
+        return {"reading": self.reading, "dropped_turns": self.dropped_turns}
 
     @property
     def grammar(self) -> str | None:

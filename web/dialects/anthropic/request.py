@@ -7,7 +7,8 @@ from pydantic import Field
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.pacing import paced
-from tokenspool.web.chat.plan import ConversationRequest, FittedChat, plan_chat, usual_room
+from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room
+from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, Name, ToolSet
 from tokenspool.web.dialects.anthropic.blocks import SEVERAL, InputMessage, TextBlock, text_of
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest
@@ -110,7 +111,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         is_single = only or choice.disable_parallel_tool_use or self.parallel_tool_calls is False
         return ToolSet.of(offered, MODES[choice.type], only, not is_single)
 
-    def plan(self, model: ServedModel) -> FittedChat:
+    def plan(self, model: ServedModel) -> Turn:
         config = self.output_config or OutputConfig.model_validate({})
         variables = self.template_variables(config.effort) | {"enable_thinking": self.thinks}
         variables |= self.chat_template_kwargs or {}
@@ -138,15 +139,15 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
 
 def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
     model = factory.model
-    plan = asked.plan(model)
+    turn = asked.plan(model)
     sampling = asked.model_copy(update={"stop": asked.stop_sequences})
     # Clients must send max_tokens, and send Claude's. So the context's end is a way to stop.
-    if len(plan.turn.prompt) + (asked.asked_tokens or 0) > model.context_length:
+    if len(turn.prompt) + (asked.asked_tokens or 0) > model.context_length:
         sampling.max_tokens = sampling.max_completion_tokens = None
-    spec = make_spec(model, plan.turn.prompt, sampling, "messages", **plan.turn.spec_fields)
+    spec = make_spec(model, turn.prompt, sampling, "messages", **turn.spec_fields)
     view: MessageView = {
         "kind": "message",
-        **plan.view,
+        **turn.view,
         "shows_thinking": asked.thinks,
         "model": model.name.id,
         "choice": 0,

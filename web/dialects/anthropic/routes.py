@@ -42,4 +42,4 @@ def create() -> Deferred[AnthropicMessageJson] | Stream:
 def count_tokens() -> TokenCountJson:
     """Count the tokens of a chat's prompt."""
     asked = MessagesRequest.read(read_body())
-    return {"input_tokens": len(asked.plan(services().models.choose(asked.model)).turn.prompt)}
+    return {"input_tokens": len(asked.plan(services().models.choose(asked.model)).prompt)}

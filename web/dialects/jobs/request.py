@@ -7,7 +7,6 @@ from pydantic import ConfigDict, Field, field_validator
 
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import Priority
-from tokenspool.tasks.jobs.view import View
 from tokenspool.web.chat.request import ChatFields, ChatMessage
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.http.request.errors import invalid
@@ -59,7 +58,7 @@ def make_job(
     if bool(asked.messages) == bool(asked.prompt):
         raise invalid("prompt", "Send one of prompt and messages.")
     param = "messages" if asked.messages else "prompt"
-    turn, view = (_from_chat if asked.messages else _from_prompt)(asked, model, owner)
+    turn = (_from_chat if asked.messages else _from_prompt)(asked, model, owner)
     logprobs = (
         (0 if asked.logprobs else None) if isinstance(asked.logprobs, bool) else asked.logprobs
     )
@@ -74,26 +73,24 @@ def make_job(
         metadata=asked.metadata or {},
         priority=asked.priority or "normal",
         timeout=asked.timeout,
-        view=view,
+        view=turn.view if asked.messages else {},
     )
 
 
-def _from_prompt(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn, View]:
+def _from_prompt(asked: JobRequest, model: ServedModel, owner: str) -> Turn:
     for name in ChatFields.model_fields:
         if getattr(asked, name) not in (None, "disabled"):
             raise invalid(name, f"{name} is for a chat. Send messages in place of prompt.")
     prompt = model.encode(asked.prompt) if isinstance(asked.prompt, str) else asked.prompt
-    return Turn(prompt or [], partial(format_grammar, asked.response_format, owner), {}), {}
+    return Turn(prompt or [], partial(format_grammar, asked.response_format, owner), {})
 
 
-def _from_chat(asked: JobRequest, model: ServedModel, owner: str) -> tuple[Turn, View]:
+def _from_chat(asked: JobRequest, model: ServedModel, owner: str) -> Turn:
     schema = asked_schema(asked.response_format)
     may_be_more = asked.tools or asked.reasoning_effort or asked.chat_template_kwargs
     if schema is None or may_be_more:
-        plan = asked.plan(model, owner, asked.messages or (), schema, asked.asked_tokens)
-    else:
-        # Its `text` is read as JSON, so no reasoning may come first.
-        plan = asked.plan(model, owner, asked.messages or (), None, asked.asked_tokens)
-        grammar = partial(format_grammar, asked.response_format, owner)
-        plan = plan._replace(turn=Turn(plan.turn.prompt, grammar, {}))
-    return plan.turn, plan.view
+        return asked.plan(model, owner, asked.messages or (), schema, asked.asked_tokens)
+    # Its `text` is read as JSON, so no reasoning may come first.
+    turn = asked.plan(model, owner, asked.messages or (), None, asked.asked_tokens)
+    grammar = partial(format_grammar, asked.response_format, owner)
+    return turn._replace(make_grammar=grammar, reading={})

@@ -62,7 +62,7 @@ def tokenize() -> TokenizedJson:
         raise unsupported("add_special_tokens", "In a chat, the template adds them.")
     model = services().models.choose_any(asked.model)
     if asked.messages:
-        tokens = asked.plan(model, caller().owner, asked.messages).turn.prompt
+        tokens = asked.plan(model, caller().owner, asked.messages).prompt
     else:
         adds = asked.add_special_tokens is not False
         tokens = model.encode(asked.prompt or "", add_special_tokens=adds)

@@ -39,15 +39,14 @@ def prepare_chat(
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     factory = JobFactory.of(asked, body, services)
     schema = asked_schema(asked.response_format)
-    plan = asked.plan(factory.model, caller.owner, asked.messages, schema, asked.asked_tokens)
-    turn = plan.turn
+    turn = asked.plan(factory.model, caller.owner, asked.messages, schema, asked.asked_tokens)
     logprobs = asked.top_logprobs or 0 if asked.logprobs else None
     spec = make_spec(
         factory.model, turn.prompt, asked, "messages", logprobs=logprobs, **turn.spec_fields
     )
     view: ChatView = {
         "kind": "chat",
-        **plan.view,
+        **turn.view,
         "logprobs": bool(asked.logprobs),
         "model": factory.model.name.id,
         "choice": 0,

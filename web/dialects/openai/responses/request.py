@@ -9,7 +9,8 @@ from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import ResponseView
-from tokenspool.web.chat.plan import ConversationRequest, FittedChat, plan_chat
+from tokenspool.web.chat.plan import ConversationRequest, plan_chat
+from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest, as_sent
 from tokenspool.web.dialects.openai.jobs import JobFactory
@@ -110,7 +111,7 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
             raise invalid("input", "input is needed, unless there is a previous_response_id.")
         return conversation
 
-    def plan(self, model: ServedModel, owner: str, items: Items) -> FittedChat:
+    def plan(self, model: ServedModel, owner: str, items: Items) -> Turn:
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return plan_chat(
             self,
@@ -132,9 +133,8 @@ def prepare_response(
         raise invalid("store", "A background response must be stored, or it could not be read.")
     factory = JobFactory.of(asked, body, services)
     conversation = asked.recall(services.store, caller)
-    plan = asked.plan(factory.model, caller.owner, conversation.items)
+    turn = asked.plan(factory.model, caller.owner, conversation.items)
     sampling = asked.model_copy(update={"max_tokens": asked.max_output_tokens or asked.max_tokens})
-    turn = plan.turn
     logprobs = asked.top_logprobs or (0 if LOGPROBS in (asked.include or ()) else None)
     try:
         spec = make_spec(
@@ -146,7 +146,7 @@ def prepare_response(
         raise
     view: ResponseView = {
         "kind": "response",
-        **plan.view,
+        **turn.view,
         "items": conversation.items,
         "shown": _shown(asked, spec),
         "model": factory.model.name.id,

@@ -76,8 +76,8 @@ def input_tokens() -> InputTokensJson:
     """Count the tokens of a response's prompt."""
     asked, shared = ResponseRequest.read(read_body()), services()
     model = shared.models.choose(asked.model)
-    plan = asked.plan(model, caller().owner, asked.recall(shared.store, caller()).items)
-    return {"object": "response.input_tokens", "input_tokens": len(plan.turn.prompt)}
+    turn = asked.plan(model, caller().owner, asked.recall(shared.store, caller()).items)
+    return {"object": "response.input_tokens", "input_tokens": len(turn.prompt)}
 
 
 @routes.get("/<response_id>")
