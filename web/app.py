@@ -21,13 +21,13 @@ from tokenspool.web.dialects.openai.embeddings import routes as embeddings
 from tokenspool.web.dialects.openai.responses import routes as responses
 from tokenspool.web.dialects.triton import routes as triton
 from tokenspool.web.http.access import gate, origins
-from tokenspool.web.http.openapi import routes as openapi
+from tokenspool.web.http.openapi import document as openapi
 from tokenspool.web.http.request import large_bodies
 from tokenspool.web.http.request.answers import json_response
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import as_api_error, no_such_route
 from tokenspool.web.http.services import Services, services
 from tokenspool.web.page import routes as page
+from tokenspool.web.submit.foreground import Deferred
 
 # A client that neither sends nor reads for this long is dropped. It can resume.
 MAX_SILENCE_SECONDS = 300

@@ -17,7 +17,6 @@ from gunicorn.glogging import Logger
 from gunicorn.workers.ggevent import GeventWorker
 
 from tokenspool.tasks.config.settings import ApiSettings
-from tokenspool.web.relay.stalls import space_collections
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +24,10 @@ log = logging.getLogger(__name__)
 SPARE_CONNECTIONS = 2000
 # gunicorn's parent looks at its child each second. After a longer gap, it was frozen itself.
 MAX_SECONDS_BETWEEN_LOOKS = 5
+# More than a few hundred open requests hold. With Python's 700, they are walked again and again.
+YOUNG = 20_000
+_, MIDDLE, DEFAULT_FULL = gc.get_threshold()
+READERS_PER_COLLECTION = 10
 
 
 class OurLogger(Logger):  # type: ignore[misc]
@@ -135,6 +138,15 @@ def allow_open_files(settings: ApiSettings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, possible), hard))
     if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < settings.max_readers:
         log.warning("Only %d files may be open, fewer than --max-readers; raise ulimit -n", limit)
+
+
+def space_collections(readers: int) -> None:
+    """Make full garbage collections rarer as the number of readers grows.
+
+    A full one walks every stream's objects, which takes 0.3 s for 5,000, and finds few to free. The
+    garbage that can gather meanwhile stays in proportion to the streams' own memory.
+    """
+    gc.set_threshold(YOUNG, MIDDLE, max(DEFAULT_FULL, readers // READERS_PER_COLLECTION))
 
 
 def _is_server_fault(record: logging.LogRecord) -> bool:

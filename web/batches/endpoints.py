@@ -23,7 +23,7 @@ from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.answers import JsonArray
 from tokenspool.web.http.request.body import validate
 from tokenspool.web.http.services import Services
-from tokenspool.web.submit.retention import retention_of
+from tokenspool.web.submit.intake import retention_of
 
 # The input file has these, and the results would be twice the size with them.
 PROMPTS = ("prompt", "messages", "tools")

@@ -168,7 +168,7 @@ class Feed:
             in_flight = sum(bool(each.jobs) for each in self._flight.values())
             if len(entries) > 1 or in_flight > 1 or self._results:
                 raise RetryLaterError from error
-            self._settle(self._processor.without_room(entries[0], error))
+            self._settle(self._processor.refused(entries[0], error))
         return made
 
     def _unsubmitted(self) -> Iterator[tuple[Entry, LineRequest]]:

@@ -8,13 +8,7 @@ from typing import NamedTuple, cast
 
 from tokenspool.tasks.batches.lease import BatchLease, Entry, LeaseLostError, Result
 from tokenspool.tasks.batches.store import Batch
-from tokenspool.tasks.errors import (
-    ModelGoneError,
-    OwnerFullError,
-    QueueFullError,
-    RedisFullError,
-    StorageFullError,
-)
+from tokenspool.tasks.errors import ModelGoneError, OwnerFullError, QueueFullError, RedisFullError
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
@@ -30,8 +24,7 @@ from tokenspool.web.http.request.parsing import check_values
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.turns import current_owner
 from tokenspool.web.submit.foreground import not_completed, without_request
-from tokenspool.web.submit.intake import ready_to_store
-from tokenspool.web.submit.loosened import loosened_header
+from tokenspool.web.submit.intake import loosened_header, ready_to_store
 
 DAY = 86400
 # From these sizes on, noting a line as a suspect costs nothing beside its work.
@@ -72,14 +65,14 @@ class LineProcessor:
     def prepare(self, entry: Entry, request: LineRequest) -> Prepared | Result:
         """Make a line's jobs. A request that is refused has its result at once."""
         if self._suspects.deaths(entry.line) >= MAX_DEATHS:
-            return self._refused(entry, KILLER)
+            return self.refused(entry, KILLER)
         is_heavy = entry.end - entry.start > HEAVY_BYTES
         try:
             return self._suspects.watch(entry.line, lambda: self._prepare(entry, request), is_heavy)
         except LeaseLostError:
             raise
         except Exception as error:
-            return self._refused(entry, error)
+            return self.refused(entry, error)
 
     def submit(self, lines: Sequence[Prepared]) -> None:
         """Store and dispatch the lines' jobs, or raise RetryLaterError if there is no room.
@@ -106,7 +99,7 @@ class LineProcessor:
         if deaths and directive in STOPPED:
             return self.stopped(entry, directive)
         if deaths >= MAX_DEATHS:
-            return self._refused(entry, KILLER)
+            return self.refused(entry, KILLER)
         is_heavy = tokens > HEAVY_TOKENS or entry.end - entry.start > HEAVY_BYTES
         return self._suspects.watch(
             entry.line, lambda: self._result(entry, jobs, directive), is_heavy
@@ -125,13 +118,10 @@ class LineProcessor:
             body = self._endpoint.answer(jobs, self._services)
             return wire.answered(self._batch.id, entry, body, jobs)
         except Exception as error:
-            return self._refused(entry, error)
+            return self.refused(entry, error)
 
     def is_suspect(self, result: Result) -> bool:
         return bool(self._suspects.deaths(result.entry.line))
-
-    def without_room(self, entry: Entry, error: StorageFullError) -> Result:
-        return self._refused(entry, error)
 
     def stopped(self, entry: Entry, directive: str) -> Result:
         return wire.refused(self._batch.id, entry, STOPPED[directive], was_run=False)
@@ -158,7 +148,7 @@ class LineProcessor:
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)
 
-    def _refused(self, entry: Entry, error: Exception) -> Result:
+    def refused(self, entry: Entry, error: Exception) -> Result:
         failure = as_api_error(error)
         if failure.status in (429, 503):
             raise RetryLaterError from error

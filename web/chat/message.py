@@ -8,7 +8,8 @@ from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.view import ParserSettings
-from tokenspool.web.chat.turn.parser import OutputParser, Piece
+from tokenspool.web.chat.turn.calls import Piece
+from tokenspool.web.chat.turn.parser import OutputParser
 
 # Clients know the reasoning under one of these names: DeepSeek's, or vLLM's and OpenRouter's.
 REASONING = ("reasoning_content", "reasoning")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import gevent
 from flask import Response, jsonify, request
@@ -14,7 +14,6 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.events import End
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.web.http.access.callers import caller
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import ApiError, as_api_error
 from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.services import services
@@ -34,6 +33,16 @@ MAX_READ_SECONDS = 60
 MAX_CANCEL_SECONDS = 3600
 # A header that is too long makes nginx answer 502.
 MAX_IDS_IN_HEADER = 32
+
+
+class Deferred(Response, Generic[T]):
+    """What a view returns in place of waiting, so that the request's body is freed meanwhile.
+
+    `make` must not hold on to that body either. Its response holds a `T`, as JSON.
+    """
+
+    def __init__(self, make: Callable[[], Response]):
+        self.make = make
 
 
 class Call:

@@ -10,19 +10,23 @@ from flask import Response, after_this_request, request
 
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.errors import KeyReusedError, OwnerFullError, QueueFullError, RedisAwayError
+from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.store import Submitted
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.pacing import encode_paced
+from tokenspool.units import show_seconds
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.webhooks.guard import with_webhook
 from tokenspool.web.submit.answer_limits import within_answer_limits
-from tokenspool.web.submit.loosened import loosened_header
 
 MAX_KEY_CHARACTERS = 1024
+LOOSENED_HEADER = "X-Schema-Loosened"
+# A header that is too long makes nginx answer 502.
+MAX_HEADER_CHARACTERS = 1000
 
 
 def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitted:
@@ -57,6 +61,18 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
     return submitted
 
 
+def retention_of(asked: float | None, settings: ApiSettings) -> float:
+    """Return the seconds that a request asks for, or the default. Raise a 400 beyond the bound."""
+    most = settings.max_retention or settings.retention
+    if asked and asked > most:
+        raise invalid(
+            "retention",
+            f"retention is {show_seconds(asked)}, and this server keeps a job for at most"
+            f" {show_seconds(most)}. Its operator can raise --max-retention.",
+        )
+    return asked or settings.retention
+
+
 def refuse_if_at_limit() -> None:
     """Refuse a key with no room for a job before costly work, unless its request is a retry."""
     store, who = services().store, caller()
@@ -73,6 +89,19 @@ def ready_to_store(
     for job in jobs:
         job.spec.cache_scope = owner
     return with_webhook(within_answer_limits(jobs), webhook_url, settings)
+
+
+def loosened_header(grammar: str | None) -> dict[str, str]:
+    """Return the header that names what a grammar leaves out, if it leaves anything out."""
+    places = GrammarNotes.of(grammar).loosened
+    shown: list[str] = []
+    room = MAX_HEADER_CHARACTERS
+    for place in places:
+        if (room := room - len(place) - 2) < 0:
+            shown.append(f"and {len(places) - len(shown)} more")
+            break
+        shown.append(place)
+    return {LOOSENED_HEADER: ", ".join(shown)} if shown else {}
 
 
 def idempotency(body: dict[str, Any]) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from tests.deployment import Deployment
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.web.http.request.errors import ApiError
-from tokenspool.web.submit.retention import retention_of
+from tokenspool.web.submit.intake import retention_of
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
 BODIES = {

@@ -8,7 +8,7 @@ from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.start import connect
 from tokenspool.web.submit import structured
-from tokenspool.web.submit.loosened import MAX_HEADER_CHARACTERS, loosened_header
+from tokenspool.web.submit.intake import MAX_HEADER_CHARACTERS, loosened_header
 from tokenspool.web.submit.structured import ResponseFormat, StrictSchema, asked_schema
 
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {}}

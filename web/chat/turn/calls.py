@@ -3,12 +3,13 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import regex
 
 from tokenspool.tasks.jobs.markup import search
 from tokenspool.tasks.jobs.view import ArgumentSyntax, ArgumentTypes
 from tokenspool.web.chat.turn.formats import dumps
-from tokenspool.web.chat.turn.pieces import Piece, match_start
 from tokenspool.web.chat.turn.values import decode_calls, typed
 
 CALL_HEAD = re.compile(
@@ -17,6 +18,24 @@ CALL_HEAD = re.compile(
 )
 FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
 CALL_KEYS = ("name", "type", "arguments", "parameters")
+
+
+class Piece(NamedTuple):
+    """A part of the output. A `call` is a function's name, and its `arguments` follow it."""
+
+    kind: Literal["reasoning", "text", "call", "arguments"]
+    text: str
+
+
+def match_start(pattern: str, text: str) -> regex.Match[str] | None:
+    """Match the pattern at the text's start. The match is `partial` if the text ends within it."""
+    return regex.match(pattern, text, regex.DOTALL, partial=True) if pattern else None
+
+
+def may_grow(match: regex.Match[str], is_last: bool) -> bool:
+    """Tell whether more text could change a match: it is partial, or may end within a name."""
+    is_at_end = match.end() == len(match.string)
+    return match.partial or (is_at_end and not is_last and "name" in match.re.groupindex)
 
 
 class CallReader(ABC):

@@ -15,12 +15,12 @@ from tokenspool.web.chat.turn.calls import (
     CallReader,
     JsonReader,
     ObjectReader,
+    Piece,
     TagsReader,
     WholeReader,
+    match_start,
+    may_grow,
 )
-from tokenspool.web.chat.turn.pieces import Piece, match_start, may_grow
-
-__all__ = ["OutputParser", "Piece"]
 
 
 class OutputParser:

@@ -8,9 +8,8 @@ from tokenspool.web.dialects.anthropic.wire import AnthropicMessageJson, Reply, 
 from tokenspool.web.dialects.openai.jobs import JobFactory
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.services import services
-from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.streams import Stream
 
 routes = Blueprint("anthropic", __name__, url_prefix="/v1/messages")

@@ -11,7 +11,8 @@ from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.redis.records import load_large
 from tokenspool.web.chat.message import call_id
-from tokenspool.web.chat.turn.parser import OutputParser, Piece
+from tokenspool.web.chat.turn.calls import Piece
+from tokenspool.web.chat.turn.parser import OutputParser
 from tokenspool.web.http.access.callers import no_such_job
 from tokenspool.web.http.request.errors import ApiError, ErrorJson, RefusalJson
 from tokenspool.web.http.request.wire import public_id, wire_json

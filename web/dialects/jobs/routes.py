@@ -46,8 +46,7 @@ from tokenspool.web.http.request.fields import MAX_TOKENS
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.request.wire import wire_json
 from tokenspool.web.http.services import services
-from tokenspool.web.submit.intake import accept
-from tokenspool.web.submit.retention import retention_of
+from tokenspool.web.submit.intake import accept, retention_of
 from tokenspool.web.submit.streams import Stream, admit_reader, chunked, shortcut_for
 from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
 

@@ -13,7 +13,7 @@ from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import ServedModel
-from tokenspool.web.submit.retention import retention_of
+from tokenspool.web.submit.intake import retention_of
 from tokenspool.web.submit.specs import NOT_ECHOED, resolved_fields
 
 MAX_REQUEST_CHARACTERS = 128 * 2**20

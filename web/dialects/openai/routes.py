@@ -26,11 +26,10 @@ from tokenspool.web.dialects.openai.jobs import Prepare
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body, validate
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.request.fields import Strict, Text
 from tokenspool.web.http.services import services
-from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.streams import Stream
 
 routes = Blueprint("openai", __name__, url_prefix="/v1")

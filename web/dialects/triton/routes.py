@@ -13,11 +13,10 @@ from tokenspool.web.dialects.triton.request import GenerateRequest, make_job, re
 from tokenspool.web.http.access.gate import public
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, View, takes
 from tokenspool.web.http.request.body import read_body
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import ApiError, as_api_error, quoted
 from tokenspool.web.http.services import services
 from tokenspool.web.http.services.readiness import ready_models
-from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.streams import Stream
 
 # Fields that may be large, and that a call does not need while it waits.

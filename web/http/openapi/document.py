@@ -6,17 +6,17 @@ from http import HTTPStatus
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from flask import Flask
+from flask import Blueprint, Flask, current_app
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from tokenspool import __version__
 from tokenspool.web.dialects.anthropic.wire import AnthropicRefusalJson
 from tokenspool.web.dialects.triton.wire import TritonRefusalJson
-from tokenspool.web.http.access.gate import is_public
+from tokenspool.web.http.access.gate import is_public, public
 from tokenspool.web.http.openapi.declarations import inputs_of
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import RefusalJson
+from tokenspool.web.submit.foreground import Deferred
 from tokenspool.web.submit.streams import Stream
 
 JSON = "application/json"
@@ -28,6 +28,16 @@ OWN_REFUSALS = {"/v2": TritonRefusalJson, "/v1/messages": AnthropicRefusalJson}
 # An empty value is as good as an absent one.
 IN_QUERY = {"in": "query", "allowEmptyValue": True}
 TEXT = {"type": "string"}
+routes = Blueprint("openapi", __name__)
+
+
+@routes.get("/openapi.json")
+@public
+def document() -> dict[str, Any]:
+    """This document."""
+    if "openapi" not in current_app.extensions:
+        current_app.extensions["openapi"] = describe(current_app)
+    return dict(current_app.extensions["openapi"])
 
 
 def describe(app: Flask) -> dict[str, Any]:

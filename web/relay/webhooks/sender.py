@@ -1,7 +1,11 @@
 """Delivering the events that are due. Any number of API processes share the work."""
 
+import base64
+import hashlib
+import hmac
 import logging
 import random
+import time
 from contextlib import suppress
 from functools import partial
 from http.client import HTTPException
@@ -15,7 +19,8 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.periodic import repeat
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.webhooks.deliveries import MAX_CONCURRENT_TRIES, Deliveries, Delivery, Outcome
-from tokenspool.web.relay.webhooks.event import signed_event
+from tokenspool.tasks.webhooks.webhook import signing_key
+from tokenspool.web.http.request.wire import response_id, wire_json
 from tokenspool.web.relay.webhooks.guard import permits
 from tokenspool.web.relay.webhooks.post import ForbiddenTargetError, post
 
@@ -77,6 +82,37 @@ class WebhookSender:
             return "delivered", None
         note = " Redirects are not followed." if 300 <= status < 400 else ""
         return "failed" if status == GONE else "pending", f"The receiver answered {status}.{note}"
+
+
+def signed_event(delivery: Delivery, secret: str) -> tuple[dict[str, str], bytes]:
+    """Build a delivery's headers and body.
+
+    Every try has the same id and body, and a fresh signature.
+    """
+    event_id = f"evt_{hashlib.sha256(delivery.id.encode()).hexdigest()[:32]}"
+    kind, subject, status = delivery.webhook.kind, delivery.id, delivery.status
+    if kind == "response":
+        subject = response_id(subject)
+        status = "incomplete" if delivery.finish_reason == "length" else status
+    body = wire_json(
+        {
+            "id": event_id,
+            "object": "event",
+            "type": f"{kind}.{status}",
+            "created_at": delivery.created_at,
+            "data": {"id": subject, "metadata": delivery.metadata},
+        }
+    )
+    sent_at = str(int(time.time()))
+    digest = hmac.digest(signing_key(secret), f"{event_id}.{sent_at}.{body}".encode(), "sha256")
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": "tokenspool",
+        "webhook-id": event_id,
+        "webhook-timestamp": sent_at,
+        "webhook-signature": f"v1,{base64.b64encode(digest).decode()}",
+    }
+    return headers, body.encode()
 
 
 def pause_after(attempt: int) -> float:

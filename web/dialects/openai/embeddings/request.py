@@ -16,7 +16,7 @@ from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import WHOLE, JobOptions, TokenIds
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import ServedModel
-from tokenspool.web.submit.retention import retention_of
+from tokenspool.web.submit.intake import retention_of
 
 MAX_INPUTS = 2048
 Several = Field(min_length=1, max_length=MAX_INPUTS)

@@ -10,9 +10,8 @@ from tokenspool.web.dialects.openai.embeddings.wire import EmbeddingsJson, show_
 from tokenspool.web.http.access.callers import caller, find_job
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, Accepted, seconds, takes
 from tokenspool.web.http.request.body import read_body
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.services import services
-from tokenspool.web.submit.foreground import Call
+from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
 

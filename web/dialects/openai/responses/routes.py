@@ -34,13 +34,12 @@ from tokenspool.web.http.openapi.declarations import (
 )
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body
-from tokenspool.web.http.request.deferred import Deferred
 from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import MAX_TOKENS
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.cursor import Updates
-from tokenspool.web.submit.foreground import Call, with_few_statuses
+from tokenspool.web.submit.foreground import Call, Deferred, with_few_statuses
 from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked
 

@@ -15,7 +15,8 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import View, as_response
 from tokenspool.tasks.redis.records import dump_large, load_large
 from tokenspool.web.chat.message import call_id
-from tokenspool.web.chat.turn.parser import OutputParser, Piece
+from tokenspool.web.chat.turn.calls import Piece
+from tokenspool.web.chat.turn.parser import OutputParser
 from tokenspool.web.dialects.openai.choices import DONE, KEEP_ALIVE
 from tokenspool.web.dialects.openai.jobs import created
 from tokenspool.web.dialects.openai.logprobs import LogprobJson, listed
