@@ -24,6 +24,8 @@ from tokenspool.client.retries import Failure, Retries
 
 
 class AsyncClient(BaseClient[httpx2.AsyncClient]):
+    _connect = httpx2.AsyncClient
+
     async def submit(
         self,
         prompt: str | Sequence[int] | None = None,
@@ -133,7 +135,7 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
     async def batch_results(self, batch_id: str) -> AsyncIterator[BatchResult]:
         for call in batches.result_calls(await self.get_batch(batch_id)):
             with tempfile.TemporaryFile() as file:
-                await self._download(call, file)
+                await self._fetch(call, file)
                 for result in batches.read_results(file):
                     yield result
 
@@ -147,35 +149,25 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
         await self.close()
 
     async def _send(self, call: Call) -> Any:
+        return calls.body_of(await self._fetch(call))
+
+    async def _fetch(self, call: Call, file: IO[bytes] | None = None) -> httpx2.Response:
         retries = Retries(self._policy, call.deadline)
         while True:
             try:
-                response = await self._http.request(call.method, call.path, **call.options)
+                async with self._http.stream(call.method, call.path, **call.options) as response:
+                    if file and response.is_success:
+                        file.seek(0)
+                        file.truncate()
+                        async for data in response.aiter_bytes():
+                            file.write(data)
+                        file.seek(0)
+                    else:
+                        await response.aread()
             except httpx2.TransportError as error:
                 await asyncio.sleep(retries.delay_after(error))
                 continue
             if response.is_success:
                 retries.succeeded()
-                return calls.body_of(response)
+                return response
             await asyncio.sleep(retries.delay_after(response))
-
-    async def _download(self, call: Call, file: IO[bytes]) -> None:
-        retries = Retries(self._policy, call.deadline)
-        while True:
-            file.seek(0)
-            file.truncate()
-            try:
-                async with self._http.stream(call.method, call.path, **call.options) as response:
-                    if response.is_success:
-                        async for data in response.aiter_bytes():
-                            file.write(data)
-                        file.seek(0)
-                        return retries.succeeded()
-                    await response.aread()
-                    failure: Failure = response
-            except httpx2.TransportError as error:
-                failure = error
-            await asyncio.sleep(retries.delay_after(failure))
-
-    def _connect(self, options: dict[str, Any]) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(**options)

@@ -24,6 +24,8 @@ from tokenspool.client.retries import Failure, Retries
 
 
 class Client(BaseClient[httpx2.Client]):
+    _connect = httpx2.Client
+
     def submit(
         self,
         prompt: str | Sequence[int] | None = None,
@@ -141,18 +143,26 @@ class Client(BaseClient[httpx2.Client]):
         """Yield the results so far: the answers as they were completed, then the errors."""
         for call in batches.result_calls(self.get_batch(batch_id)):
             with tempfile.TemporaryFile() as file:
-                self.download(call, file)
+                self.fetch(call, file)
                 yield from batches.read_results(file)
 
     def send(self, call: Call) -> Any:
         """Send a request that is safe to repeat, with retries, and return its JSON response."""
         return calls.body_of(self.fetch(call))
 
-    def fetch(self, call: Call) -> httpx2.Response:
+    def fetch(self, call: Call, file: IO[bytes] | None = None) -> httpx2.Response:
+        """Return the response. With a `file`, its body goes there, and may have any size."""
         retries = Retries(self._policy, call.deadline)
         while True:
             try:
-                response = self._http.request(call.method, call.path, **call.options)
+                with self._http.stream(call.method, call.path, **call.options) as response:
+                    if file and response.is_success:
+                        file.seek(0)
+                        file.truncate()
+                        file.writelines(response.iter_bytes())
+                        file.seek(0)
+                    else:
+                        response.read()
             except httpx2.TransportError as error:
                 time.sleep(retries.delay_after(error))
                 continue
@@ -160,24 +170,6 @@ class Client(BaseClient[httpx2.Client]):
                 retries.succeeded()
                 return response
             time.sleep(retries.delay_after(response))
-
-    def download(self, call: Call, file: IO[bytes]) -> None:
-        """Fetch a response of any size into a file, with retries, and rewind the file."""
-        retries = Retries(self._policy, call.deadline)
-        while True:
-            file.seek(0)
-            file.truncate()
-            try:
-                with self._http.stream(call.method, call.path, **call.options) as response:
-                    if response.is_success:
-                        file.writelines(response.iter_bytes())
-                        file.seek(0)
-                        return retries.succeeded()
-                    response.read()
-                    failure: Failure = response
-            except httpx2.TransportError as error:
-                failure = error
-            time.sleep(retries.delay_after(failure))
 
     def close(self) -> None:
         self._http.close()
@@ -187,6 +179,3 @@ class Client(BaseClient[httpx2.Client]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _connect(self, options: dict[str, Any]) -> httpx2.Client:
-        return httpx2.Client(**options)

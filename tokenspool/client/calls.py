@@ -37,7 +37,7 @@ class Call:
 
 
 class BaseClient(Generic[Connection]):
-    _http: Connection
+    _connect: type[Connection]
 
     def __init__(
         self,
@@ -64,17 +64,15 @@ class BaseClient(Generic[Connection]):
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._stall = stall
         self._policy = RetryPolicy(self.url, patience, min(patience, first_patience))
-        defaults = {
+        options: dict[str, Any] = {
             "timeout": httpx2.Timeout(stall, connect=CONNECT_TIMEOUT),
             # Each open stream holds a connection, and must not keep a cancel waiting for one.
             "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             # A proxy in the environment cannot reach this machine's loopback.
             "trust_env": base.host not in ("127.0.0.1", "localhost", "::1"),
+            **http_options,
         }
-        self._http = self._connect(defaults | http_options | {"base_url": base, "headers": headers})
-
-    def _connect(self, options: dict[str, Any]) -> Connection:
-        raise NotImplementedError
+        self._http: Connection = self._connect(base_url=base, headers=headers, **options)
 
     def _long_polls(self, job_id: str, timeout: float | None) -> Iterator[Call]:
         """Yield one long poll after another, and raise when `timeout` has passed."""

@@ -130,7 +130,7 @@ class RemoteBatch:
         for file_id in files:
             try:
                 with tempfile.TemporaryFile() as content:
-                    self._client.download(Call("GET", f"/v1/files/{file_id}/content"), content)
+                    self._client.fetch(Call("GET", f"/v1/files/{file_id}/content"), content)
                     self._journal.add_results(self.record, content)
             except ApiError as error:
                 if error.code != "file_not_found":
