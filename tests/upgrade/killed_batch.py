@@ -6,7 +6,7 @@ import signal
 import sqlite3
 import sys
 
-from tokenspool.commands.client.batch.store import journal
+from tokenspool.commands.client.batch import journal
 
 FATAL, connect = sys.argv.pop(1), sqlite3.connect
 

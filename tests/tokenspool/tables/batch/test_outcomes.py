@@ -1,6 +1,6 @@
 import pytest
 
-from tokenspool.commands.client.batch.results.summary import Summary
+from tokenspool.commands.client.batch.results import Summary
 from tokenspool.tables.batch.answers import answer_of
 from tokenspool.tables.batch.outcomes import Columns, Entry, outcome
 

@@ -11,15 +11,13 @@ from typing import Any
 
 from tokenspool.cli import INTERRUPTED
 from tokenspool.client.errors import TokenspoolError, UnreachableError
-from tokenspool.commands.client.batch.ask.input import Input, print_prompts
-from tokenspool.commands.client.batch.results.file import replacing
-from tokenspool.commands.client.batch.results.summary import STATUSES, Summary
-from tokenspool.commands.client.batch.run import sample
-from tokenspool.commands.client.batch.run.remote import RemoteBatch
-from tokenspool.commands.client.batch.run.runner import Runner
-from tokenspool.commands.client.batch.store import older_formats
-from tokenspool.commands.client.batch.store.journal import Journal
-from tokenspool.commands.client.batch.store.plan import Ledger
+from tokenspool.commands.client.batch import older_formats, sample
+from tokenspool.commands.client.batch.input import Input, print_prompts
+from tokenspool.commands.client.batch.journal import Journal
+from tokenspool.commands.client.batch.ledger import Ledger
+from tokenspool.commands.client.batch.remote import RemoteBatch
+from tokenspool.commands.client.batch.results import STATUSES, Summary, replacing
+from tokenspool.commands.client.batch.runner import Runner
 from tokenspool.commands.client.connection import connect
 from tokenspool.commands.client.console import tell, write_json
 from tokenspool.commands.client.decoding import snapshot

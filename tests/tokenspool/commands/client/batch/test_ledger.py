@@ -8,11 +8,10 @@ import pytest
 
 from tests.sheets import workbook
 from tokenspool.cli import parser_for
-from tokenspool.commands.client.batch.ask.input import Input
-from tokenspool.commands.client.batch.run import remote
-from tokenspool.commands.client.batch.store import older_formats
-from tokenspool.commands.client.batch.store.journal import Journal
-from tokenspool.commands.client.batch.store.plan import Ledger
+from tokenspool.commands.client.batch import older_formats, remote
+from tokenspool.commands.client.batch.input import Input
+from tokenspool.commands.client.batch.journal import Journal
+from tokenspool.commands.client.batch.ledger import Ledger
 from tokenspool.errors import StartError
 
 

@@ -13,8 +13,8 @@ from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call, create_call, job_path
 from tokenspool.client.data import OPEN_BATCH_STATUSES
 from tokenspool.client.errors import ApiError, WaitTimeoutError
-from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
-from tokenspool.commands.client.batch.store.plan import Unsent
+from tokenspool.commands.client.batch.journal import BatchRecord, Journal, Key
+from tokenspool.commands.client.batch.ledger import Unsent
 from tokenspool.commands.client.console import tell
 from tokenspool.errors import StartError, reword_advice
 from tokenspool.tables.batch.requests import MAX_BYTES_PER_BATCH, MAX_REQUESTS_PER_BATCH, batch_line

@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
-from tokenspool.commands.client.batch.results.file import replacing
-from tokenspool.commands.client.batch.store.journal import Journal
+from tokenspool.commands.client.batch.journal import Journal
+from tokenspool.commands.client.batch.results import replacing
 
 
 @pytest.fixture

@@ -8,17 +8,17 @@ from itertools import islice
 from typing import Any
 
 from tokenspool.client.blocking import Client
-from tokenspool.commands.client.batch.ask.selection import Selection
-from tokenspool.commands.client.batch.run.progress import Progress
-from tokenspool.commands.client.batch.run.remote import (
+from tokenspool.commands.client.batch.command import Selection
+from tokenspool.commands.client.batch.journal import Journal
+from tokenspool.commands.client.batch.ledger import Ledger
+from tokenspool.commands.client.batch.progress import Progress
+from tokenspool.commands.client.batch.remote import (
     POLL_INTERVAL,
     Part,
     RemoteBatch,
     split_batches,
     try_options,
 )
-from tokenspool.commands.client.batch.store.journal import Journal
-from tokenspool.commands.client.batch.store.plan import Ledger
 from tokenspool.commands.client.console import tell
 from tokenspool.errors import StartError
 from tokenspool.tables.batch.outcomes import outcome

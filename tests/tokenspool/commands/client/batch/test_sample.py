@@ -1,4 +1,4 @@
-from tokenspool.commands.client.batch.run.sample import seconds_per_row, tell_estimate
+from tokenspool.commands.client.batch.sample import seconds_per_row, tell_estimate
 from tokenspool.tables.batch.outcomes import Entry
 
 

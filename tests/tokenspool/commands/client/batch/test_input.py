@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tokenspool.cli import parser_for
-from tokenspool.commands.client.batch.ask.input import Input
+from tokenspool.commands.client.batch.input import Input
 from tokenspool.errors import StartError
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tokenspool.commands.client.batch.store.journal import BatchRecord, Journal, Key
+from tokenspool.commands.client.batch.journal import BatchRecord, Journal, Key
 from tokenspool.tables.batch.outcomes import Entry
 from tokenspool.tables.batch.requests import NO_LIMIT, RowRequest
 from tokenspool.tables.rows import Row

@@ -14,8 +14,8 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from tokenspool.commands.client.batch.ask.input import Input
-from tokenspool.commands.client.batch.store.journal import Journal
+from tokenspool.commands.client.batch.input import Input
+from tokenspool.commands.client.batch.journal import Journal
 from tokenspool.tables.batch.requests import TOKEN_LIMIT_FIELDS, prompt_fields
 from tokenspool.tables.rows import Places, Row, as_text
 

@@ -1,1 +1,0 @@
-"""What the user gets: the file and the summary."""

@@ -1,1 +1,0 @@
-"""Getting results from the server."""
