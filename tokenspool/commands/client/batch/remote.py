@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
-from tokenspool.client.batches import get_call, steer_call, upload_call
+from tokenspool.client.batches import steer_call, upload_call
 from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call, create_call, job_path
-from tokenspool.client.data import OPEN_BATCH_STATUSES
+from tokenspool.client.data import Batch
 from tokenspool.client.errors import ApiError, WaitTimeoutError
 from tokenspool.commands.client.batch.journal import BatchRecord, Journal, Key
 from tokenspool.commands.client.batch.ledger import Unsent
@@ -74,10 +74,9 @@ class RemoteBatch:
         self._journal = journal
         self.record = record
         self.is_collected = False  # for good
+        call = create_call("/v1/batches", record.body, record.token)
         try:
-            self.state: dict[str, Any] = client.send(
-                create_call("/v1/batches", record.body, record.token)
-            )
+            self.state = Batch.load(client.send(call))
         except ApiError as error:
             # The server looked for it and made none, so its rows are still to do.
             if error.code in ("file_not_found", "invalid_request") or error.param == "webhook_url":
@@ -107,16 +106,13 @@ class RemoteBatch:
 
     @property
     def is_open(self) -> bool:
-        return self.state["status"] in OPEN_BATCH_STATUSES
-
-    def count(self, name: str) -> int:
-        return int(self.state["request_counts"][name])
+        return not self.state.has_ended
 
     def refresh(self) -> None:
-        self.state = self._client.send(get_call(self.state["id"]))
+        self.state = self._client.get_batch(self.state.id)
 
     def post_action(self, verb: str) -> None:
-        self.state = self._client.send(steer_call(self.state["id"], verb))
+        self.state = Batch.load(self._client.send(steer_call(self.state.id, verb)))
 
     def cancel(self) -> None:
         self.post_action("cancel")
@@ -126,7 +122,7 @@ class RemoteBatch:
 
     def collect(self) -> None:
         """Save the results so far in the journal. Once the batch has ended, delete its files."""
-        files = list(filter(None, map(self.state.get, ("output_file_id", "error_file_id"))))
+        files = list(filter(None, (self.state.output_file_id, self.state.error_file_id)))
         for file_id in files:
             try:
                 with tempfile.TemporaryFile() as content:
@@ -140,8 +136,8 @@ class RemoteBatch:
             return
         self._journal.forget_batch(self.record)
         self.is_collected = True
-        for file_id in (*files, self.state["input_file_id"]):
+        for file_id in (*files, self.record.body["input_file_id"]):
             with suppress(ApiError):
                 self._client.send(Call("DELETE", f"/v1/files/{file_id}"))
-        if errors := self.state["errors"]:
+        if errors := self.state.errors:
             raise StartError(f"the server refused the batch: {errors['data'][0]['message']}")

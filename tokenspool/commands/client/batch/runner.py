@@ -1,17 +1,19 @@
 """Getting a result for every request that lacks one, whatever earlier runs left behind."""
 
 import argparse
+import io
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import islice
 from typing import Any
+
+from tqdm import tqdm
 
 from tokenspool.client.blocking import Client
 from tokenspool.commands.client.batch.command import Selection
 from tokenspool.commands.client.batch.journal import Journal
 from tokenspool.commands.client.batch.ledger import Ledger
-from tokenspool.commands.client.batch.progress import Progress
 from tokenspool.commands.client.batch.remote import (
     POLL_INTERVAL,
     Part,
@@ -26,6 +28,7 @@ from tokenspool.units import show_count
 
 # The server allows a key 100.
 MAX_OPEN_BATCHES = 80
+SECONDS_PER_LOG_LINE = 10
 
 
 class Runner:
@@ -81,7 +84,7 @@ class Runner:
                 try_options(self._client, trial)
             tell("The input or the options changed, so the last run's batch is cancelled.")
         for batch in self.batches:
-            if batch in stale or batch.state["status"] == "cancelling":
+            if batch in stale or batch.state.status == "cancelling":
                 batch.cancel()
             if not batch.is_open:
                 batch.collect()
@@ -92,7 +95,7 @@ class Runner:
         if ranges or statuses:
             self._forget(Selection(ranges, statuses))
         for batch in self.batches:
-            if batch.state["paused_at"]:
+            if batch.state.paused_at:
                 batch.post_action("resume")
 
     def _forget(self, rows: Selection) -> None:
@@ -125,20 +128,39 @@ class Runner:
 
     def _watch(self, parts: Iterator[Part], done: int) -> None:
         """Show the progress, save each batch as it ends, and send the parts that had to wait."""
-        with closing(Progress(self._plan.size, done + self._count("completed", "failed"))) as bar:
+        with _progress_bar(self._plan.size, done + self._count("completed", "failed")) as bar:
             while watched := [batch for batch in self.batches if not batch.is_collected]:
                 time.sleep(POLL_INTERVAL)
                 for batch in watched:
                     batch.refresh()
                     if not batch.is_open:
                         batch.collect()
-                ended, failed = self._count("completed", "failed"), self._count("failed")
-                bar.show(done + ended, failed, any(batch.state["paused_at"] for batch in watched))
+                failed = self._count("failed")
+                notes = [f"{failed} failed"] if failed else []
+                notes += ["paused"] if any(batch.state.paused_at for batch in watched) else []
+                bar.set_postfix_str(", ".join(notes), refresh=False)
+                bar.update(done + self._count("completed", "failed") - bar.n)
                 self._send(parts)
 
     def _count(self, *names: str) -> int:
-        return sum(batch.count(name) for batch in self.batches for name in names)
+        return sum(batch.state.request_counts[name] for batch in self.batches for name in names)
+
+
+class LogLines(io.TextIOBase):
+    """Takes a progress bar where stderr is a log, and writes each drawing of it as a line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            tell(text.strip())
+        return len(text)
+
+
+def _progress_bar(total: int, done: int) -> "tqdm[Any]":
+    in_log = {"file": LogLines(), "mininterval": SECONDS_PER_LOG_LINE, "ascii": True}
+    how: dict[str, Any] = {"dynamic_ncols": True} if sys.stderr.isatty() else in_log
+    # Rows end in bursts, so the rate is the whole run's.
+    return tqdm(total=total, initial=done, unit="row", smoothing=0, miniters=0, **how)
 
 
 def _announce(batch: RemoteBatch) -> None:
-    tell(f"{batch.state['id']} has {show_count(batch.record.size, 'row')}.")
+    tell(f"{batch.state.id} has {show_count(batch.record.size, 'row')}.")

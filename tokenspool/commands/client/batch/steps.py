@@ -128,7 +128,7 @@ class Run:
             tell(str(reason))
         if counts["failed"]:
             tell("Add --retry-failed to redo the rows that failed.")
-        if any(batch.state["paused_at"] for batch in self._batches):
+        if any(batch.state.paused_at for batch in self._batches):
             tell("The batch is paused. Run the command again without --pause to resume it.")
         elif any(batch.is_open for batch in self._batches):
             tell("The batch goes on. Run the command again for its results, or add --cancel.")
@@ -147,7 +147,7 @@ class Run:
                     "completed_at_limit": summary.completed_at_limit,
                     "reasons": [reason._asdict() for reason in summary.reasons()],
                     "estimated_seconds": estimate,
-                    "batches": [batch.state["id"] for batch in self._batches],
+                    "batches": [batch.state.id for batch in self._batches],
                 }
             )
 
