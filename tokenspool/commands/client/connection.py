@@ -30,13 +30,13 @@ def add_connection(parser: argparse.ArgumentParser, as_json: str, *examples: str
     parser.epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
 
 
-def connect(arguments: argparse.Namespace) -> "Client":
+def connect(arguments: argparse.Namespace, **options: float) -> "Client":
     # Imported here, so that --help does not wait for it.
     from tokenspool.client.blocking import Client
 
-    url, key, patience = arguments.url, arguments.api_key, arguments.patience
+    options = {"patience": arguments.patience, "first_patience": FIRST_PATIENCE} | options
     try:
-        return Client(url, key, patience=patience, first_patience=FIRST_PATIENCE)
+        return Client(arguments.url, arguments.api_key, **options)
     except ValueError as error:
         raise StartError(str(error)) from error
 

@@ -1,15 +1,13 @@
 """`tokenspool submit`."""
 
 import argparse
-import math
 import sys
-import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any
+import uuid
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from tokenspool.client.data import Job
+from tokenspool.client.errors import TokenspoolError
 from tokenspool.commands.client import chat, request
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import write, write_json
@@ -19,6 +17,9 @@ from tokenspool.commands.client.stream import EXIT_CODES_HELP, follow
 from tokenspool.errors import StartError
 from tokenspool.options import duration
 from tokenspool.tables.batch.requests import prompt_fields
+
+if TYPE_CHECKING:
+    from tokenspool.client.blocking import Client
 
 # How long a Ctrl-C waits for the id of a job that may have been stored already.
 MAX_SECONDS_AFTER_INTERRUPT = 2
@@ -67,9 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     fields |= {name: getattr(arguments, name) for name in ("priority", "retention", "webhook_url")}
     fields["metadata"] = dict(arguments.metadata or ())
     with connect(arguments) as client:
-        job, is_interrupted = _submit_through_interrupt(
-            lambda: client.submit(idempotency_key=arguments.idempotency_key, **fields)
-        )
+        job, is_interrupted = _submit(client, arguments, fields)
         if not arguments.detach:
             return follow(client, job.id, 0, arguments, is_interrupted, arguments.parsed)
     if arguments.json:
@@ -102,33 +101,18 @@ def _prompt(arguments: argparse.Namespace) -> str:
     return prompt
 
 
-def _submit_through_interrupt(submit: Callable[[], Job]) -> tuple[Job, bool]:
+def _submit(
+    client: "Client", arguments: argparse.Namespace, fields: dict[str, Any]
+) -> tuple[Job, bool]:
     """Return the submitted job, and whether Ctrl-C was pressed meanwhile.
 
-    Breaking off a submit would leave a job whose id nobody knows, so it runs in a thread, and
-    the first Ctrl-C gives it a moment to finish.
+    A submit that is broken off may leave a job whose id nobody knows. A repeat finds that job.
     """
-    answer: Future[Job] = Future()
-
-    def send() -> None:
-        try:
-            answer.set_result(submit())
-        except Exception as error:
-            answer.set_exception(error)
-
+    key = arguments.idempotency_key or uuid.uuid4().hex
     try:
-        threading.Thread(target=send, daemon=True).start()
-        _wait_for(answer, math.inf)
+        return client.submit(idempotency_key=key, **fields), False
     except KeyboardInterrupt:
-        if not _wait_for(answer, MAX_SECONDS_AFTER_INTERRUPT):
-            raise
-        return answer.result(), True
-    return answer.result(), False
-
-
-def _wait_for(answer: Future[Job], seconds: float) -> bool:
-    """Wait in short steps, because on Windows Ctrl-C does not end a wait for a lock."""
-    deadline = time.monotonic() + seconds
-    while not answer.done() and time.monotonic() < deadline:
-        wait([answer], timeout=0.1)
-    return answer.done()
+        hurried = connect(arguments, patience=0, stall=MAX_SECONDS_AFTER_INTERRUPT)
+        with suppress(TokenspoolError), hurried:
+            return hurried.submit(idempotency_key=key, **fields), True
+        raise

@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import re
 import signal
 import socket
 import sys
@@ -66,11 +67,13 @@ def test_ctrl_c_during_a_submit_waits_a_moment_for_the_jobs_id(is_answered):
         server.settimeout(60)
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         with started(url, "submit", "a") as process, server.accept()[0] as request:
-            request.recv(65536)
+            [key] = re.findall(rb"Idempotency-Key: \w+", request.recv(65536))
             process.send_signal(signal.SIGINT)
-            if is_answered:
-                request.sendall(b'HTTP/1.1 202 OK\r\nContent-Length: 15\r\n\r\n{"id": "job_1"}')
-            done = finished(process)
+            with server.accept()[0] as repeat:
+                assert key in repeat.recv(65536)
+                if is_answered:
+                    repeat.sendall(b'HTTP/1.1 202 OK\r\nContent-Length: 15\r\n\r\n{"id": "job_1"}')
+                done = finished(process)
     assert (done.returncode, "tokenspool cancel job_1" in done.stderr) == (130, is_answered)
 
 

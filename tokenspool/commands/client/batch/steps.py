@@ -99,9 +99,8 @@ class Run:
                 self._slots = sample.count_slots(client)
 
     def _get_results_so_far(self) -> None:
-        patience = {"patience": PATIENCE_AFTER_INTERRUPT}
-        hurried = argparse.Namespace(**vars(self._arguments) | patience)
-        with suppress(TokenspoolError, KeyboardInterrupt), connect(hurried) as client:
+        hurried = connect(self._arguments, patience=PATIENCE_AFTER_INTERRUPT)
+        with suppress(TokenspoolError, KeyboardInterrupt), hurried as client:
             self._batches = RemoteBatch.earlier(client, self._journal)
             for batch in self._batches:
                 batch.collect()
