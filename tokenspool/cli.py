@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tokenspool import __version__
+from tokenspool.commands.client.exits import reports_errors
 from tokenspool.distribution import has_server, require_server
-from tokenspool.errors import StartError
+from tokenspool.errors import CANNOT_START, INTERRUPTED, StartError
 from tokenspool.options import variable
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> int`. tokenspool-client has only
@@ -35,8 +36,6 @@ COMMANDS = {
     "keys": ("server.keys", "create, list and revoke API keys"),
     "health": ("server.health", "check this host's worker, or an API"),
 }
-CANNOT_START = 2
-INTERRUPTED = 130
 # Names an open file in which a supervisor wants the reason for a CANNOT_START.
 REASON_FD_VARIABLE = "TOKENSPOOL_REASON_FD"
 SWITCH_VALUES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -57,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = parser.parse_args(_join_engine_args(rest))
         parsed.given_options = {each.partition("=")[0] for each in rest}
         _fill_from_environment(parser, parsed, os.environ)
-        return int(_module_of(name).run(parsed))
+        return reports_errors(_module_of(name).run)(parsed)
     except StartError as error:
         _report(" ".join(str(error).splitlines()))
         return CANNOT_START

@@ -3,6 +3,9 @@
 import re
 
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+# Exit codes that any command may have.
+CANNOT_START = 2
+INTERRUPTED = 130
 
 
 class StartError(Exception):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from gevent.event import Event as Signal
 
-from tokenspool.commands.client.timings import describe_timings
+from tokenspool.commands.client.status import describe_timings
 from tokenspool.tasks.jobs.timings import Timings
 from tokenspool.web.dialects.jobs.wire import show_update
 from tokenspool.web.relay.cursor import Cursor

@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
 

@@ -12,7 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_connection(parser, "print each erased id as a line of JSON", 'tokenspool delete "$id"')
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
 

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar
 
-from tokenspool.cli import CANNOT_START
 from tokenspool.client.errors import ApiError, UnreachableError
 from tokenspool.commands.client.console import tell
-from tokenspool.errors import reword_advice
+from tokenspool.errors import CANNOT_START, reword_advice
 
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 3}
 UNREACHABLE = 4

@@ -5,7 +5,6 @@ import argparse
 from tokenspool.client.data import Job
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import local_time, tell, write, write_json
-from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.client.request import pair
 from tokenspool.errors import escape_controls
 from tokenspool.options import whole
@@ -32,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     metadata, listed = dict(arguments.metadata or ()), 0
     with connect(arguments) as client:

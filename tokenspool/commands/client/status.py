@@ -5,9 +5,15 @@ import argparse
 from tokenspool.client.data import Job
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import local_time, write, write_json
-from tokenspool.commands.client.exits import EXIT_CODES, reports_errors
-from tokenspool.commands.client.timings import describe_prompt, describe_timings
+from tokenspool.commands.client.exits import EXIT_CODES
 from tokenspool.errors import escape_controls
+
+PHRASES = {
+    "queue_seconds": "queued {:.2f} s",
+    "prompt_seconds": "prompt {:.2f} s",
+    "paused_seconds": "paused {:.2f} s",
+    "tokens_per_second": "{:.1f} tokens/s",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,18 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{parser.epilog}\n\nexit codes: 1 failed, 3 cancelled, else 0"
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
         job = client.get(arguments.id)
-    show(job, arguments.json)
+    if arguments.json:
+        write_json(job.raw)
+    else:
+        _show(job)
     return EXIT_CODES.get(job.status, 0)
 
 
-def show(job: Job, as_json: bool) -> None:
-    if as_json:
-        write_json(job.raw)
-        return
+def _show(job: Job) -> None:
     webhook = job.webhook or {}
     facts = {
         "id": job.id,
@@ -57,3 +62,13 @@ def show(job: Job, as_json: bool) -> None:
     write(
         "".join(f"{name:<9} {escape_controls(str(fact))}\n" for name, fact in facts.items() if fact)
     )
+
+
+def describe_timings(job: Job) -> str:
+    timings = job.timings | {"paused_seconds": job.timings["paused_seconds"] or None}
+    known = [name for name in PHRASES if timings[name] is not None]
+    return ", ".join(PHRASES[name].format(timings[name]) for name in known)
+
+
+def describe_prompt(processed: int, total: int) -> str:
+    return f"{processed:,} of {total:,} tokens computed ({100 * processed // total}%)"

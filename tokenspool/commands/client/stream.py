@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tokenspool.cli import INTERRUPTED
 from tokenspool.client.data import End, Event, Job
 from tokenspool.client.errors import ApiError, JobFailedError, UnreachableError
 from tokenspool.commands.client.connection import add_connection, command_line, connect
 from tokenspool.commands.client.console import tell, write, write_json
-from tokenspool.commands.client.exits import EXIT_CODES, reports_errors
-from tokenspool.commands.client.timings import describe_prompt, describe_timings
+from tokenspool.commands.client.exits import EXIT_CODES
+from tokenspool.commands.client.status import describe_prompt, describe_timings
+from tokenspool.errors import INTERRUPTED
 from tokenspool.options import whole
 from tokenspool.units import show_count
 
@@ -42,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{parser.epilog}\n\n{EXIT_CODES_HELP}"
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
         return follow(client, arguments.id, arguments.after, arguments)

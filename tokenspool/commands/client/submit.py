@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from tokenspool.client.data import Job
 from tokenspool.client.errors import TokenspoolError
-from tokenspool.commands.client import chat, request
+from tokenspool.commands.client import request
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import write, write_json
 from tokenspool.commands.client.decoding import read_text
-from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.client.stream import EXIT_CODES_HELP, follow
 from tokenspool.errors import StartError
 from tokenspool.options import duration
@@ -58,14 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--idempotency-key", metavar="KEY", help="running it again with this key gives the same job"
     )
-    chat.add_fields(parser)
+    request.add_chat_fields(parser)
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
-    fields = _input_fields(arguments)
-    fields |= request.given_fields(arguments) | chat.given_fields(arguments)
-    fields |= {name: getattr(arguments, name) for name in ("priority", "retention", "webhook_url")}
+    fields = _input_fields(arguments) | request.given_fields(arguments)
+    others = (*request.CHAT_FIELDS, "priority", "retention", "webhook_url")
+    fields |= {name: getattr(arguments, name) for name in others}
     fields["metadata"] = dict(arguments.metadata or ())
     with connect(arguments) as client:
         job, is_interrupted = _submit(client, arguments, fields)

@@ -8,7 +8,6 @@ from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import local_time, tell, write, write_json, write_table
-from tokenspool.commands.client.exits import reports_errors
 from tokenspool.commands.server.store_access import add_store_options, open_store
 from tokenspool.errors import StartError
 from tokenspool.tasks.models.catalog import ModelChoiceError, ModelJson
@@ -81,7 +80,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 action.default = argparse.SUPPRESS  # Else it undoes one given before the verb.
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     act = {"remove": _remove, "default": _default}.get(arguments.verb, _list)
     names_redis = arguments.given_options & {"--redis-url", "--data-dir"}

@@ -3,10 +3,10 @@
 import argparse
 from dataclasses import replace
 
-from tokenspool.cli import CANNOT_START
 from tokenspool.commands.server.store_access import not_running
 from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.commands.server.up.storage import running_redis
+from tokenspool.errors import CANNOT_START
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings

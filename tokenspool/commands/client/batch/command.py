@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tokenspool.commands.client import request
 from tokenspool.commands.client.connection import add_connection
-from tokenspool.commands.client.exits import reports_errors
 from tokenspool.options import whole
 from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
 
@@ -115,7 +114,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request.add_fields(parser)
 
 
-@reports_errors
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for it.
     from tokenspool.commands.client.batch.steps import run_batch

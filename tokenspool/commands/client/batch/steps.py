@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from tokenspool.cli import INTERRUPTED
 from tokenspool.client.errors import TokenspoolError, UnreachableError
 from tokenspool.commands.client.batch import older_formats, sample
 from tokenspool.commands.client.batch.input import Input, print_prompts
@@ -22,7 +21,7 @@ from tokenspool.commands.client.connection import connect
 from tokenspool.commands.client.console import tell, write_json
 from tokenspool.commands.client.decoding import snapshot
 from tokenspool.commands.client.exits import EXIT_CODES
-from tokenspool.errors import StartError
+from tokenspool.errors import INTERRUPTED, StartError
 from tokenspool.tables.batch.outcomes import Columns, outcome
 from tokenspool.tables.writer import SUFFIXES, write_table
 

@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenspool.cli import CANNOT_START
 from tokenspool.commands.server.up.config import read_config
 from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
 from tokenspool.commands.server.up.settings import UpSettings
-from tokenspool.errors import StartError
+from tokenspool.errors import CANNOT_START, StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import IO, Self
 
-from tokenspool.cli import CANNOT_START, REASON_FD_VARIABLE
+from tokenspool.cli import REASON_FD_VARIABLE
 from tokenspool.commands.server.up.child import Child, stop
 from tokenspool.commands.server.up.engine import Engine, stop_engines
-from tokenspool.errors import StartError
+from tokenspool.errors import CANNOT_START, StartError
 from tokenspool.options import ENVIRONMENT_PREFIX, to_environment
 from tokenspool.tasks.config.settings import ProcessSettings, ServingSettings, WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
