@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from tokenspool import __version__
 from tokenspool.commands.client.exits import reports_errors
 from tokenspool.distribution import has_server, require_server
-from tokenspool.errors import CANNOT_START, INTERRUPTED, StartError
+from tokenspool.errors import CANNOT_START, INTERRUPTED, ChildStartError, StartError
 from tokenspool.options import variable
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> int`. tokenspool-client has only
@@ -57,6 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed.given_options = {each.partition("=")[0] for each in rest}
         _fill_from_environment(parser, parsed, os.environ)
         return reports_errors(_module_of(name).run)(parsed)
+    except ChildStartError:
+        return CANNOT_START
     except StartError as error:
         _report(" ".join(str(error).splitlines()))
         return CANNOT_START

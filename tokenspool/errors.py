@@ -12,6 +12,10 @@ class StartError(Exception):
     """A command cannot go on. The message is the one line that its user sees."""
 
 
+class ChildStartError(StartError):
+    """The API or a worker refused to start. The message is its reason, which it has printed."""
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, or its type's name if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,7 +1,7 @@
 """`tokenspool models`."""
 
 import argparse
-from typing import Protocol, cast
+from typing import cast
 from urllib.parse import quote
 
 from tokenspool.client.blocking import Client
@@ -19,16 +19,6 @@ EXAMPLES = """examples:
   tokenspool models remove old-model --url https://llm.example.com --api-key ADMIN_KEY
 
 Without --url or --redis-url, the models are those of `tokenspool up` in --data-dir."""
-
-
-class Admin(Protocol):
-    """The same three calls, on a Redis or through an API. Each answers as its route does."""
-
-    def list_models(self) -> list[ModelJson]: ...
-
-    def remove(self, name: str) -> RemovedModelJson: ...
-
-    def choose_default(self, name: str | None) -> None: ...
 
 
 class RedisAdmin:
@@ -58,6 +48,10 @@ class ApiAdmin:
 
     def choose_default(self, name: str | None) -> None:
         self._send(Call("POST", "/v1/default_model", {"json": {"model": name}}))
+
+
+# The same three calls, on a Redis or through an API. Each answers as its route does.
+Admin = RedisAdmin | ApiAdmin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

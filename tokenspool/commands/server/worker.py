@@ -6,7 +6,6 @@ from dataclasses import replace
 from tokenspool.commands.server.store_access import not_running
 from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.commands.server.up.storage import running_redis
-from tokenspool.errors import CANNOT_START
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
@@ -45,19 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _supervise(settings: WorkerSettings) -> int:
     """Run the engine, and an attached worker for each name, as children."""
     from tokenspool.commands.server.up.devices import place_engine
-    from tokenspool.commands.server.up.workers import (
-        ChildStartError,
-        WorkerSupervisor,
-        catch_stop_signals,
-    )
+    from tokenspool.commands.server.up.workers import WorkerSupervisor, catch_stop_signals
 
     if settings.starts_engine:
         settings = replace(settings, device=place_engine(settings.device)[0])
     should_stop = catch_stop_signals()
     with WorkerSupervisor([settings]) as supervisor:
-        try:
-            supervisor.wait_until_ready(should_stop)
-        except ChildStartError:
-            return CANNOT_START  # The child has printed the reason.
+        supervisor.wait_until_ready(should_stop)
         supervisor.run_until(should_stop)
     return 0

@@ -1,10 +1,15 @@
 """`tokenspool sweep`: its options."""
 
 import argparse
+import re
 
-from tokenspool.commands.server.sweep.grid import CPU_GRID, GPU_GRID, parse_grid
+from tokenspool.commands.server.sweep.results import Arrangement
 from tokenspool.options import number, whole
-from tokenspool.tasks.config.settings import DEFAULT_MODEL
+from tokenspool.tasks.config.settings import DEFAULT_MODEL, MAX_SLOTS
+
+MAX_WORKERS = 64
+CPU_GRID = "4x2,2x4,1x8,1x16"
+GPU_GRID = "4x2,2x4,1x8,1x32,2x64,1x128,1x256"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,3 +57,15 @@ def run(arguments: argparse.Namespace) -> int:
     from tokenspool.commands.server.sweep.trials import run_sweep
 
     return run_sweep(arguments)
+
+
+def parse_grid(text: str) -> list[Arrangement]:
+    """Parse `4x2,1x8` into arrangements, without repeats."""
+    grid = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,4})\s*[xX*\u00d7]\s*(\d{1,4})\s*", part)
+        if not (found and 1 <= int(found[1]) <= MAX_WORKERS and 1 <= int(found[2]) <= MAX_SLOTS):
+            message = f"{part!r} is not WORKERSxSLOTS, from 1x1 to {MAX_WORKERS}x{MAX_SLOTS}"
+            raise argparse.ArgumentTypeError(message)
+        grid.append(Arrangement(int(found[1]), int(found[2])))
+    return list(dict.fromkeys(grid))

@@ -43,27 +43,15 @@ class Deployment:
 @contextlib.contextmanager
 def deploy(workers: Sequence[WorkerSettings]) -> Iterator[Deployment]:
     """Run these workers with an API and a Redis. Raise StartError if they cannot start."""
-    with (
-        _quiet_supervisor(),
-        tempfile.TemporaryDirectory(prefix="tokenspool-sweep-") as folder,
-        Supervisor(
-            ApiSettings(port=0), workers, Path(folder), output=subprocess.DEVNULL
-        ) as running,
-    ):
-        running.wait_until_ready()
-        yield Deployment(running)
-
-
-@contextlib.contextmanager
-def _quiet_supervisor() -> Iterator[None]:
-    """Its warnings would break up the progress bar, and the report says what failed."""
-    log = logging.getLogger(up.__name__)
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
+    with contextlib.ExitStack() as stack:
+        # The supervisor's warnings would break up the progress bar. The report says what failed.
+        log = logging.getLogger(up.__name__)
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenspool-sweep-")))
+        supervisor = Supervisor(ApiSettings(port=0), workers, folder, output=subprocess.DEVNULL)
+        stack.enter_context(supervisor).wait_until_ready()
+        yield Deployment(supervisor)
 
 
 def _memory_of(worker: dict[str, Any]) -> int:

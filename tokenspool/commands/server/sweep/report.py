@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from tokenspool.commands.server.sweep.plots import draw_plots
-from tokenspool.commands.server.sweep.results import Budget, Trial, recommend
+from tokenspool.commands.server.sweep.results import Budget, Trial
 
 COLUMNS = ("workers x slots", "tokens/s", "first token p50/p95", "gap p50/p95", "peak memory")
 STYLE = (
@@ -28,7 +28,11 @@ class Report:
 
     @property
     def best(self) -> Trial | None:
-        return recommend(self.trials, self.budget)
+        """The trial with the highest throughput within the budget."""
+        rates = {
+            t: m.tokens_per_s for t in self.trials if (m := t.measured) and self.budget.allows(m)
+        }
+        return max(rates, key=rates.__getitem__, default=None)
 
     @property
     def command(self) -> str | None:

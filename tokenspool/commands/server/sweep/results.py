@@ -1,4 +1,4 @@
-"""What a sweep finds, and which arrangement it recommends."""
+"""What a sweep tries, and what it finds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,9 +49,3 @@ class Budget:
     def __str__(self) -> str:
         first = f"{self.first_token_ms:,.0f} ms to the first token"
         return f"{first} and {self.gap_ms:,.0f} ms between tokens"
-
-
-def recommend(trials: list[Trial], budget: Budget) -> Trial | None:
-    """Return the trial with the highest throughput within the budget."""
-    allowed = [each for each in trials if each.measured and budget.allows(each.measured)]
-    return max(allowed, key=lambda t: t.measured.tokens_per_s if t.measured else 0, default=None)

@@ -10,8 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 from tokenspool.cli import Parser
+from tokenspool.commands.server.sweep.command import CPU_GRID, GPU_GRID, parse_grid
 from tokenspool.commands.server.sweep.deployment import TrialError, deploy
-from tokenspool.commands.server.sweep.grid import CPU_GRID, GPU_GRID, parse_grid
 from tokenspool.commands.server.sweep.load import measure
 from tokenspool.commands.server.sweep.prompts import job_bodies
 from tokenspool.commands.server.sweep.report import Report, cells

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tokenspool.commands.server.up.config import read_config
 from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
 from tokenspool.commands.server.up.settings import UpSettings
-from tokenspool.errors import CANNOT_START, StartError
+from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for it.
     from tokenspool.commands.server.up.engine import check_engine
     from tokenspool.commands.server.up.supervisor import Supervisor
-    from tokenspool.commands.server.up.workers import ChildStartError, catch_stop_signals
+    from tokenspool.commands.server.up.workers import catch_stop_signals
 
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
@@ -60,11 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         # On a Redis that others share, the default may be that of another `up`'s config.
         if default or not api.redis_url:
             supervisor.registry.configure_default(default)
-        try:
-            is_ready = supervisor.wait_until_ready(should_stop)
-        except ChildStartError:
-            return CANNOT_START  # The child has printed the reason.
-        if is_ready:
+        if supervisor.wait_until_ready(should_stop):
             embedders = _embedders(supervisor.registry)
             print(_welcome(supervisor.url, names, embedders, supervisor.needs_key), flush=True)
             supervisor.run_until(should_stop)

@@ -14,7 +14,7 @@ from typing import IO, Self
 from tokenspool.cli import REASON_FD_VARIABLE
 from tokenspool.commands.server.up.child import Child, stop
 from tokenspool.commands.server.up.engine import Engine, stop_engines
-from tokenspool.errors import CANNOT_START, StartError
+from tokenspool.errors import CANNOT_START, ChildStartError, StartError
 from tokenspool.options import ENVIRONMENT_PREFIX, to_environment
 from tokenspool.tasks.config.settings import ProcessSettings, ServingSettings, WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
@@ -26,10 +26,6 @@ from tokenspool.workers.checkpoints.adapters import one_for_each_name
 POLL_INTERVAL = 0.1
 MAX_FAILURES_BEFORE_READY = 4
 STOP_TIMEOUT = 10
-
-
-class ChildStartError(StartError):
-    """The API or a worker refused to start. The message is its reason, which it has printed."""
 
 
 class WorkerSupervisor:

@@ -5,7 +5,7 @@ import pytest
 
 from tokenspool.commands.server import up
 from tokenspool.commands.server.sweep.deployment import TrialError, deploy
-from tokenspool.commands.server.up.workers import ChildStartError
+from tokenspool.errors import ChildStartError
 from tokenspool.tasks.config.settings import WorkerSettings
 
 
