@@ -22,7 +22,7 @@ from tokenspool.web.dialects.openai.responses import routes as responses
 from tokenspool.web.dialects.triton import routes as triton
 from tokenspool.web.http.access import gate, origins
 from tokenspool.web.http.openapi import document as openapi
-from tokenspool.web.http.request import large_bodies
+from tokenspool.web.http.request import large_bodies, query
 from tokenspool.web.http.request.answers import json_response
 from tokenspool.web.http.request.errors import as_api_error, no_such_route
 from tokenspool.web.http.services import Services, services
@@ -35,6 +35,8 @@ MAX_SILENCE_SECONDS = 300
 
 class App(Flask):
     def dispatch_request(self) -> ResponseReturnValue:
+        if request.query_string and request.endpoint and request.view_args is not None:
+            request.view_args |= query.arguments_for(self.view_functions[request.endpoint])
         try:
             answer = super().dispatch_request()
         finally:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
+from pydantic import Field
 
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.listing import listed
@@ -13,14 +14,13 @@ from tokenspool.web.batches.upload import receive_file
 from tokenspool.web.batches.wire import FileJson, show_file, show_page
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import (
-    ORDER,
+    After,
     DeletedJson,
     Download,
+    Order,
     PageJson,
-    paging,
     takes,
 )
-from tokenspool.web.http.request import query
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
 from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.services import services
@@ -29,6 +29,7 @@ routes = Blueprint("files", __name__, url_prefix="/v1/files")
 
 ID = re.compile(r"(file-|batch_)[0-9a-f]{40}")
 MAX_PAGE_SIZE = 10_000
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
 FORM = {
     "type": "object",
     "required": ["file", "purpose"],
@@ -48,13 +49,12 @@ def upload() -> FileJson:
 
 
 @routes.get("")
-@takes(order=ORDER, purpose=str, **paging(MAX_PAGE_SIZE))
-def list_files() -> PageJson[FileJson]:
+def list_files(
+    *, order: Order = "desc", purpose: str = "", limit: Limit = MAX_PAGE_SIZE, after: After = ""
+) -> PageJson[FileJson]:
     """List files."""
-    limit = query.integer("limit", MAX_PAGE_SIZE, 1, MAX_PAGE_SIZE)
-    order, purpose = query.choice("order", "desc", "asc"), request.args.get("purpose")
-    files = map(Files(services().redis).get, own_ids("file", order == "desc"))
-    wanted = (file for file in files if file and purpose in (None, "", file.purpose))
+    files = map(Files(services().redis).get, own_ids("file", after, order == "desc"))
+    wanted = (file for file in files if file and purpose in ("", file.purpose))
     return show_page(map(show_file, wanted), limit)
 
 
@@ -92,11 +92,11 @@ def delete(file_id: str) -> DeletedJson:
     return {"id": file_id, "object": "file", "deleted": True}
 
 
-def own_ids(kind: Literal["file", "batch"], newest_first: bool = True) -> Iterator[str]:
-    who, after = caller(), request.args.get("after") or None
+def own_ids(kind: Literal["file", "batch"], after: str, newest_first: bool = True) -> Iterator[str]:
+    owner = None if caller().sees_all else caller().owner
     if after and not (ID.fullmatch(after) and after.startswith(kind)):
         raise invalid("after", f"after must be a {kind}'s id, not {quoted(after)}.")
-    return listed(services().redis, kind, None if who.sees_all else who.owner, after, newest_first)
+    return listed(services().redis, kind, owner, after or None, newest_first)
 
 
 def no_such_file(file_id: str, param: str | None = None) -> ApiError:

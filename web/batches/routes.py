@@ -21,15 +21,10 @@ from tokenspool.units import parse_seconds
 from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.file_routes import ID, no_such_file, own_ids
 from tokenspool.web.batches.lines import with_version
+from tokenspool.web.batches.upload import Lifetime
 from tokenspool.web.batches.wire import BatchJson, show_batch, show_page
 from tokenspool.web.http.access.callers import caller
-from tokenspool.web.http.openapi.declarations import (
-    IDEMPOTENT,
-    DeletedJson,
-    PageJson,
-    paging,
-    takes,
-)
+from tokenspool.web.http.openapi.declarations import IDEMPOTENT, After, DeletedJson, PageJson, takes
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
@@ -42,11 +37,12 @@ routes = Blueprint("batches", __name__, url_prefix="/v1/batches")
 
 MAX_OPEN_BATCHES = 100
 MAX_PAGE_SIZE = 100
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
 
 
 class ExpiresAfter(Strict):
     anchor: Literal["created_at"] = "created_at"
-    seconds: Annotated[int, Field(ge=1, le=YEAR), WHOLE]
+    seconds: Annotated[Lifetime, WHOLE]
 
 
 class BatchRequest(Strict):
@@ -74,7 +70,7 @@ def create_batch(
     kept = asked.output_expires_after
     batch = NewBatch(
         input_file=asked.input_file_id if ID.fullmatch(asked.input_file_id) else "",
-        endpoint=query.one_of("endpoint", with_version(asked.endpoint), list(ENDPOINTS)),
+        endpoint=query.parse("endpoint", with_version(asked.endpoint), Literal[*ENDPOINTS]),
         window=asked.completion_window,
         window_seconds=_seconds(asked.completion_window),
         retention=kept.seconds if kept else settings.batch_retention,
@@ -107,11 +103,9 @@ def create_batch(
 
 
 @routes.get("")
-@takes(**paging(MAX_PAGE_SIZE))
-def list_batches() -> PageJson[BatchJson]:
+def list_batches(*, limit: Limit = 20, after: After = "") -> PageJson[BatchJson]:
     """List batches."""
-    limit = query.integer("limit", 20, 1, MAX_PAGE_SIZE)
-    batches = filter(None, map(Batches(services().redis).get, own_ids("batch")))
+    batches = filter(None, map(Batches(services().redis).get, own_ids("batch", after)))
     return show_page(map(show_batch, batches), limit)
 
 

@@ -2,9 +2,10 @@
 
 import io
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from flask import request
+from pydantic import Field
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 
@@ -22,6 +23,7 @@ MAX_FILE_BYTES = 200 * 2**20
 MAX_FORM_BYTES = 2**19
 MAX_FORM_PARTS = 16
 MAX_NAME_CHARACTERS = 255
+Lifetime = Annotated[int, Field(ge=1, le=YEAR)]
 HOW = "Send a multipart form with one `file` and `purpose`: curl -F purpose=batch -F file=@FILE."
 
 
@@ -78,10 +80,10 @@ def _receive(upload: Upload) -> None:
         raise invalid("file", HOW)
     if not upload.size:
         raise invalid("file", "The file is empty.")
-    purpose = query.one_of("purpose", form.get("purpose", ""), ["batch", "table"])
+    purpose = query.parse("purpose", form.get("purpose", ""), Literal["batch", "table"])
     name, seconds = "expires_after[seconds]", services().settings.batch_retention
     if name in form:
-        seconds = query.parse_integer(name, form[name], 1, YEAR)
+        seconds = query.parse(name, form[name], Lifetime)
     filename = (files["file"].filename or "upload")[-MAX_NAME_CHARACTERS:]
     upload.finish(filename, purpose, seconds)
 

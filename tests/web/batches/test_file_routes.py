@@ -39,7 +39,7 @@ def test_an_upload_that_is_refused_says_why_and_leaves_nothing(http, shared_depl
     with big.open("rb") as file:
         answers = {
             "over 209,715,200 bytes": upload(http, file),
-            "purpose must be": upload(http, data, purpose="fine-tune"),
+            "purpose: Input should be": upload(http, data, purpose="fine-tune"),
             "empty": upload(http, b""),
             "several files": http.post("/v1/files", files=[("file", data), ("file", data)]),
             "multipart": http.post("/v1/files", json={"file": "x"}),

@@ -9,7 +9,7 @@ from flask import Blueprint, request
 from pydantic import Field
 
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.jobs.job import JOB_ID, OPEN, STATUSES, Job
+from tokenspool.tasks.jobs.job import JOB_ID, OPEN, STATUSES, Job, Status
 from tokenspool.tasks.jobs.store import LogPage
 from tokenspool.tasks.jobs.view import View, is_turn
 from tokenspool.web.chat.message import MessageReader
@@ -30,13 +30,10 @@ from tokenspool.web.http.access.callers import caller, find_job, no_such_job
 from tokenspool.web.http.openapi.declarations import (
     IDEMPOTENT,
     Accepted,
+    After,
     NoContent,
     PageJson,
-    integer,
-    paging,
-    seconds,
     takes,
-    text,
 )
 from tokenspool.web.http.request import query
 from tokenspool.web.http.request.answers import JsonArray
@@ -48,7 +45,7 @@ from tokenspool.web.http.request.wire import wire_json
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.intake import accept, retention_of
 from tokenspool.web.submit.streams import Stream, admit_reader, chunked, shortcut_for
-from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
+from tokenspool.web.submit.waiting import Wait, await_job
 
 routes = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 
@@ -58,20 +55,21 @@ MAX_PAGE_BYTES = 16 * 2**20
 REFILL_SECONDS = 2.0
 
 JobStream = Annotated[Stream, *CONTENT_TYPES.values()]
-FORMAT: dict[str, Any] = {
-    "format": Literal[*CONTENT_TYPES],
-    "deltas": Annotated[bool, Field(description="Each event also has its part of the message.")],
-}
-TOKEN = text("In place of a key, as in the job's own URLs.")
+Format = Literal["sse", "ndjson", "text"]
+Deltas = Annotated[bool, Field(description="Each event also has its part of the message.")]
+EventId = Annotated[int, Field(ge=0, le=MAX_TOKENS, description="The last event read.")]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
+Statuses = Annotated[str, Field(description="One, or several joined by commas.")]
+Words = Annotated[str, Field(description="An id, or words of its request, text or metadata.")]
+UrlToken = Annotated[str, Field(description="In place of a key, as in the job's own URLs.")]
 
 
 @routes.post("")
-@takes(JobRequest, IDEMPOTENT, **FORMAT)
-def submit() -> Accepted[JobJson] | JobStream:
+@takes(JobRequest, IDEMPOTENT)
+def submit(*, format: Format = "sse", deltas: Deltas = False) -> Accepted[JobJson] | JobStream:
     """Submit a job; with stream, also follow it."""
     body = read_body()
     asked = validate(JobRequest, body)
-    form, has_deltas = _stream_format(), query.flag("deltas")
     model = services().models.choose(asked.model)
     retention = retention_of(asked.retention, services().settings)
     job = make_job(asked, body, model, retention, caller().owner)
@@ -79,8 +77,8 @@ def submit() -> Accepted[JobJson] | JobStream:
     [job_id] = accept(model.queue, [job], body).ids
     headers = {"Location": f"/v1/jobs/{job_id}", "X-Job-Id": job_id}
     if hangup:
-        reader = _reader_of(job_id, job.view) if has_deltas else None
-        return _stream(job_id, 0, form, hangup, headers, reader)
+        reader = _reader_of(job_id, job.view) if deltas else None
+        return _stream(job_id, 0, format, hangup, headers, reader)
     try:
         return _show(find_job(job_id)), 202, headers
     except RedisAwayError:
@@ -89,27 +87,21 @@ def submit() -> Accepted[JobJson] | JobStream:
 
 
 @routes.get("/<job_id>")
-@takes(wait=seconds(MAX_WAIT_SECONDS))
-def get(job_id: str) -> JobJson:
+def get(job_id: str, *, wait: Wait = 0) -> JobJson:
     """Read a job, or wait so many seconds for its end."""
-    return _show(await_job(job_id))
+    return _show(await_job(job_id, wait))
 
 
 @routes.get("/<job_id>/stream")
-@takes(
-    headers=("Last-Event-ID",),
-    after=integer(0, MAX_TOKENS, "The last event read."),
-    token=TOKEN,
-    **FORMAT,
-)
-def stream(job_id: str) -> JobStream | NoContent:
+@takes(headers=("Last-Event-ID",), token=UrlToken)
+def stream(
+    job_id: str, *, after: EventId = 0, format: Format = "sse", deltas: Deltas = False
+) -> JobStream | NoContent:
     """Follow a job's events; 204 when the reader has them all."""
-    form, hangup = _stream_format(), admit_reader()
+    name, hangup = "after", admit_reader()
     # A browser reconnects to its first URL, so the header knows better.
-    name = "Last-Event-ID" if request.headers.get("Last-Event-ID") else "after"
-    after = query.parse_integer(
-        name, request.headers.get(name) or request.args.get(name) or "0", 0, MAX_TOKENS
-    )
+    if header := request.headers.get("Last-Event-ID"):
+        name, after = "Last-Event-ID", query.parse("Last-Event-ID", header, EventId)
     page = None
     # Any error status stops an EventSource for good, so an outage is waited out in the stream.
     with suppress(RedisAwayError):
@@ -119,12 +111,12 @@ def stream(job_id: str) -> JobStream | NoContent:
         raise invalid(name, f"{name} is {after}, and the job's last event is {last}.", "beyond_log")
     if page and after == page.progress.last_event_id and page.progress.status not in OPEN:
         return "", 204
-    reader = _reader_of(job_id, find_job(job_id).view) if query.flag("deltas") else None
-    return _stream(job_id, after, form, hangup, {"X-Job-Id": job_id}, reader)
+    reader = _reader_of(job_id, find_job(job_id).view) if deltas else None
+    return _stream(job_id, after, format, hangup, {"X-Job-Id": job_id}, reader)
 
 
 @routes.post("/<job_id>/cancel")
-@takes(token=TOKEN)
+@takes(token=UrlToken)
 def cancel(job_id: str) -> JobJson | JobStateJson:
     """Cancel a job."""
     services().store.cancel(find_job(job_id).id)
@@ -144,19 +136,14 @@ def delete(job_id: str) -> NoContent:
 
 
 @routes.get("")
-@takes(
-    status=text("One, or several joined by commas."),
-    search=text("An id, or words of its request, text or metadata."),
-    **paging(MAX_PAGE_SIZE),
-)
-def list_jobs() -> PageJson[JobJson]:
+@takes(status=Statuses)
+def list_jobs(*, search: Words = "", limit: Limit = 20, after: After = "") -> PageJson[JobJson]:
     """List jobs, newest first; metadata.KEY=VALUE also filters."""
     query.refuse_others(("status", "limit", "after", "search"), prefix="metadata.")
-    limit, after = query.integer("limit", 20, 1, MAX_PAGE_SIZE), request.args.get("after") or None
     if after and not JOB_ID.fullmatch(after):
         raise invalid("after", f"after must be a job's id, not {quoted(after)}.")
     named = [name for each in request.args.getlist("status") for name in each.split(",") if name]
-    wanted = {query.one_of("status", name, STATUSES) for name in named} or STATUSES
+    wanted = {query.parse("status", name, Status) for name in named} or STATUSES
     filters = {k.partition(".")[2]: v for k, v in request.args.items() if k.startswith("metadata.")}
 
     def matches(metadata: dict[str, Any]) -> bool:
@@ -165,9 +152,9 @@ def list_jobs() -> PageJson[JobJson]:
 
     store, who = services().store, caller()
     statuses = [status for status in STATUSES if status in wanted]
-    ids = store.newest(None if who.sees_all else who.owner, statuses, after, matches)
-    search = Search(store, request.args.get("search", ""))
-    found = (job for job in map(store.get, search.among(ids)) if job and who.sees(job.owner))
+    ids = store.newest(None if who.sees_all else who.owner, statuses, after or None, matches)
+    finder = Search(store, search)
+    found = (job for job in map(store.get, finder.among(ids)) if job and who.sees(job.owner))
     jobs = (job for job in found if job.status in wanted and matches(job.metadata))
     page: JsonArray[JobJson] = JsonArray()
     for job in islice(jobs, limit):
@@ -175,16 +162,12 @@ def list_jobs() -> PageJson[JobJson]:
         page.append(show_job(job))
         if page.spool.size > MAX_PAGE_BYTES:
             break
-    next_after = after if any(jobs) else search.stopped_at
+    next_after = after if any(jobs) else finder.stopped_at
     return {"data": page, "has_more": bool(next_after), "next_after": next_after}
 
 
 def _show(job: Job) -> JobJson:
     return {**show_job(job), **show_message(job, services().store)}
-
-
-def _stream_format() -> str:
-    return query.one_of("format", request.args.get("format") or "sse", list(CONTENT_TYPES))
 
 
 def _reader_of(job_id: str, view: View) -> MessageReader:

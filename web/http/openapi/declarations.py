@@ -1,6 +1,8 @@
 """How a route describes itself for the OpenAPI document.
 
-Its docstring is its summary, `takes` names its inputs, and its return type lists its answers.
+Its docstring is its summary, its keyword-only parameters are its query, `takes` names its other
+inputs, and its return type lists its answers.
+
 JSON has a TypedDict, whose name without `Json` is its schema's. A body of another kind is a
 response that is annotated with its content types. A tuple adds a status, as it does in Flask.
 """
@@ -32,7 +34,8 @@ NoContent = tuple[Literal[""], Literal[204]]
 Download = Annotated[Response, "application/octet-stream"]
 
 IDEMPOTENT = ("Idempotency-Key",)
-ORDER = Literal["asc", "desc"]
+Order = Literal["asc", "desc"]
+After = Annotated[str, Field(description="The last id of the page before.")]
 
 
 class PageJson(TypedDict, Generic[T]):
@@ -64,7 +67,10 @@ def takes(
     headers: tuple[str, ...] = (),
     **query: Any,
 ) -> Callable[[View], View]:
-    """Declare a route's inputs. `body` is the type that validates it, or a form's JSON Schema."""
+    """Declare a route's inputs. `body` is the type that validates it, or a form's JSON Schema.
+
+    `query` is for the parameters that are not passed to the view.
+    """
 
     def declare(view: View) -> View:
         _INPUTS[view] = Inputs(body, headers, query)
@@ -75,22 +81,6 @@ def takes(
 
 def inputs_of(view: Callable[..., Any]) -> Inputs:
     return _INPUTS.get(view, Inputs(None, (), {}))
-
-
-def text(description: str) -> Any:
-    return Annotated[str, Field(description=description)]
-
-
-def integer(least: int, most: int, description: str | None = None) -> Any:
-    return Annotated[int, Field(ge=least, le=most, description=description)]
-
-
-def seconds(most: float) -> Any:
-    return Annotated[float, Field(ge=0, le=most)]
-
-
-def paging(most: int) -> dict[str, Any]:
-    return {"limit": integer(1, most), "after": text("The last id of the page before.")}
 
 
 def fields_of(record: type, name: str) -> GetPydanticSchema:

@@ -16,6 +16,7 @@ from tokenspool.web.dialects.triton.wire import TritonRefusalJson
 from tokenspool.web.http.access.gate import is_public, public
 from tokenspool.web.http.openapi.declarations import inputs_of
 from tokenspool.web.http.request.errors import RefusalJson
+from tokenspool.web.http.request.query import parameters_of
 from tokenspool.web.submit.foreground import Deferred
 from tokenspool.web.submit.streams import Stream
 
@@ -103,6 +104,7 @@ def _operation(view: Callable[..., Any], path: str, schemas: Schemas) -> dict[st
         return {"content": found} if found else {}
 
     body, headers, query = inputs_of(view)
+    query = parameters_of(view) | query
     parameters = [
         *(
             {"name": name, "in": "path", "required": True, "schema": TEXT}

@@ -30,7 +30,7 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_seconds(value: Any) -> Any:
+def as_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if math.isnan(seconds := parse_seconds(value)):
@@ -56,7 +56,7 @@ def within_bytes(limit: int) -> AfterValidator:
 
 # It goes after a field's bounds, so that they still show in the schema.
 WHOLE = BeforeValidator(_as_integer)
-WITH_UNITS = BeforeValidator(_as_seconds, json_schema_input_type=float | str)
+WITH_UNITS = BeforeValidator(as_seconds, json_schema_input_type=float | str)
 
 Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[

@@ -1,51 +1,36 @@
-"""Reading a query's parameters."""
+"""Reading a query. Its parameters are the keyword-only ones of the route's view."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any, get_type_hints
 
 from flask import request
+from pydantic import TypeAdapter, ValidationError
 
-from tokenspool.units import parse_seconds
 from tokenspool.web.http.request.errors import did_you_mean, invalid, quoted
 
-
-def seconds(name: str, most: float) -> float:
-    """Read a time, in seconds or with units. It is 0 if it is left out."""
-    text = request.args.get(name) or "0"
-    if not 0 <= (value := parse_seconds(text)) <= most:
-        raise invalid(name, f"{name} must be from 0 to {most} seconds, not {quoted(text)}.")
-    return value
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-def parse_integer(name: str, text: str, least: int, most: int) -> int:
+@cache
+def parameters_of(view: Callable[..., Any]) -> dict[str, Any]:
+    types = get_type_hints(view, include_extras=True)
+    return {name: types[name] for name in view.__kwdefaults__ or ()}
+
+
+def arguments_for(view: Callable[..., Any]) -> dict[str, Any]:
+    """Read a view's parameters from the query. An empty one is as good as an absent one."""
+    given, types = request.args, parameters_of(view)
+    return {name: parse(name, given[name], types[name]) for name in types if given.get(name)}
+
+
+def parse(name: str, text: str, kind: Any) -> Any:
+    """Read a text as a value of this type, or raise a 400."""
     try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not least <= value <= most:
-        raise invalid(name, f"{name} must be a number from {least} to {most}, not {quoted(text)}.")
-    if not value.is_integer():
-        raise invalid(name, f"{name} must be a whole number, not {quoted(text)}.")
-    return int(value)
-
-
-def integer(name: str, default: int, least: int, most: int) -> int:
-    return parse_integer(name, request.args.get(name) or str(default), least, most)
-
-
-def one_of(name: str, text: str, choices: Sequence[str]) -> str:
-    if text not in choices:
-        raise invalid(name, f"{name} must be one of {', '.join(choices)}, not {quoted(text)}.")
-    return text
-
-
-def choice(name: str, *choices: str) -> str:
-    """Read one of the choices. It is the first if it is left out."""
-    return one_of(name, request.args.get(name) or choices[0], choices)
-
-
-def flag(name: str) -> bool:
-    return one_of(name, (request.args.get(name) or "false").lower(), ("true", "false")) == "true"
+        return _adapter(kind).validate_python(text)
+    except ValidationError as failure:
+        message = failure.errors()[0]["msg"].removeprefix("Value error, ")
+        raise invalid(name, f"{name}: {message}, not {quoted(text)}.") from None
 
 
 def refuse_others(known: Collection[str], prefix: str) -> None:

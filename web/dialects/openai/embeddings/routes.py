@@ -8,12 +8,12 @@ from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.web.dialects.openai.embeddings.request import EmbeddingRequest, prepare_embedding
 from tokenspool.web.dialects.openai.embeddings.wire import EmbeddingsJson, show_embeddings
 from tokenspool.web.http.access.callers import caller, find_job
-from tokenspool.web.http.openapi.declarations import IDEMPOTENT, Accepted, seconds, takes
+from tokenspool.web.http.openapi.declarations import IDEMPOTENT, Accepted, takes
 from tokenspool.web.http.request.body import read_body
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.intake import accept
-from tokenspool.web.submit.waiting import MAX_WAIT_SECONDS, await_job
+from tokenspool.web.submit.waiting import Wait, await_job
 
 routes = Blueprint("embeddings", __name__, url_prefix="/v1/embeddings")
 
@@ -42,7 +42,6 @@ def create() -> Deferred[EmbeddingsJson] | Accepted[EmbeddingsJson]:
 
 
 @routes.get("/<embedding_id>")
-@takes(wait=seconds(MAX_WAIT_SECONDS))
-def retrieve(embedding_id: str) -> EmbeddingsJson:
+def retrieve(embedding_id: str, *, wait: Wait = 0) -> EmbeddingsJson:
     """Read an embedding job and its vectors, or wait so many seconds for its end."""
-    return show_embeddings(await_job(embedding_id), services().store)
+    return show_embeddings(await_job(embedding_id, wait), services().store)

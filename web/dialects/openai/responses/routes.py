@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 from flask import Blueprint, request
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenspool.tasks.errors import RedisAwayError
@@ -24,15 +25,13 @@ from tokenspool.web.dialects.openai.responses.wire import (
 from tokenspool.web.http.access.callers import caller, find_job
 from tokenspool.web.http.openapi.declarations import (
     IDEMPOTENT,
-    ORDER,
+    After,
     DeletedJson,
     Headers,
+    Order,
     PageJson,
-    integer,
-    paging,
     takes,
 )
-from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body
 from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import MAX_TOKENS
@@ -46,6 +45,10 @@ from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked
 routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
 
 MAX_PAGE_SIZE = 100
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
+SequenceNumber = Annotated[
+    int, Field(ge=-1, le=MAX_TOKENS, description="The last sequence_number read.")
+]
 
 Answer = tuple[ResponseJson, Headers]
 
@@ -80,14 +83,13 @@ def input_tokens() -> InputTokensJson:
 
 
 @routes.get("/<response_id>")
-@takes(stream=bool, starting_after=integer(-1, MAX_TOKENS, "The last sequence_number read."))
-def retrieve(response_id: str) -> Answer | Stream:
+def retrieve(
+    response_id: str, *, stream: bool = False, starting_after: SequenceNumber = -1
+) -> Answer | Stream:
     """Read a response, or resume its stream."""
-    stream = query.flag("stream")
-    after = query.integer("starting_after", -1, -1, MAX_TOKENS)
     job = _find(response_id)
     if stream:
-        return _stream(job.id, job.view, after, admit_reader())
+        return _stream(job.id, job.view, starting_after, admit_reader())
     return _show(job)
 
 
@@ -106,13 +108,13 @@ def delete(response_id: str) -> DeletedJson:
 
 
 @routes.get("/<response_id>/input_items")
-@takes(order=ORDER, **paging(MAX_PAGE_SIZE))
-def input_items(response_id: str) -> PageJson[ResponseItemJson]:
+def input_items(
+    response_id: str, *, order: Order = "desc", limit: Limit = 20, after: After = ""
+) -> PageJson[ResponseItemJson]:
     """List a response's conversation."""
-    order = query.choice("order", "desc", "asc")
-    limit, job = query.integer("limit", 20, 1, MAX_PAGE_SIZE), _find(response_id)
+    job = _find(response_id)
     items = Recall(services().store, caller()).input_items(job)[:: 1 if order == "asc" else -1]
-    if after := request.args.get("after"):
+    if after:
         ids = [item["id"] for item in items]
         if after not in ids:
             raise invalid("after", f"after: the response has no input item {quoted(after)}.")
