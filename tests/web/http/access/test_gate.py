@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -180,7 +181,9 @@ def test_revoking_a_key_ends_it_and_its_tokens(locked, user):
     alice = user()
     job = alice.run("a", max_tokens=1)
     locked.keys.revoke(alice.key)
-    wait_for(lambda: alice.get("/v1/jobs").status_code == 401)
+    # The revocation closes the key's connections, even under a request.
+    with suppress(httpx.TransportError):
+        wait_for(lambda: alice.get("/v1/jobs").status_code == 401)
     assert code_of(alice.get("/v1/jobs")) == (401, "invalid_api_key")
     assert code_of(locked.anonymous.get(job["stream_url"])) == (401, "invalid_token")
     assert locked.admin.job(job["id"])["status"] == "completed"
