@@ -89,7 +89,7 @@ def test_no_line_is_lost_when_one_in_the_middle_of_a_group_must_wait_for_its_mod
     models = ["scripted"] * 9 + ["second"] + ["scripted"] * 2
     batch_id = create(http, lines_of({"model": m, "prompt": "x", "max_tokens": 1} for m in models))
     # Groups of 1, 2 and 4 lines are through. The model comes before the feeder's next survey.
-    wait_for(lambda: redis.call("HGET", f"{PREFIX}batch:{batch_id}", "line") == "7")
+    wait_for(lambda: int(redis.call("HGET", f"{PREFIX}batch:{batch_id}", "line") or 0) >= 7)
     registry.publish(scripted_model("second"), Offer(8192))
     deployment.scripted_worker("--name", "second")
     assert each_once(http, ended(http, batch_id), 12)[1] == []
