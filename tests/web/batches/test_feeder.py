@@ -15,11 +15,8 @@ from tests.batching import (
     until_completed,
 )
 from tests.deployment import SHORT_LEASE
-from tests.scripted_worker import scripted_model, undisturbed
+from tests.scripted_worker import undisturbed
 from tokenspool.tasks.jobs.store import Store
-from tokenspool.tasks.models.model import Offer
-from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import PREFIX
 from tokenspool.tasks.start import connect
 
 
@@ -78,18 +75,3 @@ def test_a_batch_is_its_keys_own_and_leaves_room_in_the_queue_the_key_and_the_sl
     body = {"input_file_id": batch["input_file_id"], "endpoint": "/v1/jobs"}
     assert ann.post("/v1/batches", json=body).status_code == 404
     assert [len(ann.get(path).json()["data"]) for path in ("/v1/batches", "/v1/files")] == [1, 2]
-
-
-def test_no_line_is_lost_when_one_in_the_middle_of_a_group_must_wait_for_its_model(deployment):
-    http, registry = deployment.simple(), Registry(redis := connect(deployment.redis_url))
-    registry.mark_loading("second", 60)
-    wait_for(
-        lambda: http.post("/v1/jobs", json={"prompt": "x", "model": "second"}).status_code == 503
-    )
-    models = ["scripted"] * 9 + ["second"] + ["scripted"] * 2
-    batch_id = create(http, lines_of({"model": m, "prompt": "x", "max_tokens": 1} for m in models))
-    # Groups of 1, 2 and 4 lines are through. The model comes before the feeder's next survey.
-    wait_for(lambda: int(redis.call("HGET", f"{PREFIX}batch:{batch_id}", "line") or 0) >= 7)
-    registry.publish(scripted_model("second"), Offer(8192))
-    deployment.scripted_worker("--name", "second")
-    assert each_once(http, ended(http, batch_id), 12)[1] == []

@@ -82,16 +82,19 @@ def test_jobs_outlive_kill_9_of_everything(deployment, tiny_model):
     up = start_up(deployment, "--model", tiny_model, "--devices", "cpu:1", "--threads", 1)
     with client_of(up) as http:
         finished = http.run("once", **LONG)
-        running, queued = http.submit("once", **LONG), http.submit("once", **LONG)
-        http.until_tokens(running, 3)
+        # The model is so fast that the kill may come only during a later one.
+        ids = [http.submit("once", **LONG) for _ in range(5)]
+        http.until_tokens(ids[0], 3)
         up.kill()
     up.start()
     with client_of(up) as http:
         assert http.job(finished["id"]) == finished
-        jobs = [http.result(running), http.result(queued)]
-        assert [(job["text"], job["attempts"]) for job in jobs] == [
-            (finished["text"], n) for n in (2, 1)
-        ]
+        jobs = list(map(http.result, ids))
+        assert {job["text"] for job in jobs} == {finished["text"]}
+        assert (sorted(job["attempts"] for job in jobs[:-1]), jobs[-1]["attempts"]) == (
+            [1, 1, 1, 2],
+            1,
+        )
 
 
 @pytest.mark.slow
