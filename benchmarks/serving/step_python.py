@@ -24,7 +24,8 @@ from tokenspool.web.submit.schemas.probe import as_lark
 from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
-from tokenspool.workers.engine.kernels.interface import KvShape, SamplingParams
+from tokenspool.workers.engine.kernels.interface import KvShape
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.sampling import edits
 from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
@@ -89,7 +90,7 @@ class Device:
 
     def sample_async(self, logits: OnDevice, params: Sequence[SamplingParams]) -> Tensor:
         started = time.thread_time()
-        tokens = [self._words[each.seed % len(self._words)] for each in params]
+        tokens = [self._words[hash((each.seed, each.index)) % len(self._words)] for each in params]
         self.seconds += time.thread_time() - started
         return torch.from_numpy(np.array(tokens))
 

@@ -12,7 +12,7 @@ from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.drafts.costs import StepCosts
 from tokenspool.workers.engine.drafts.draft import Calibration, Draft
 from tokenspool.workers.engine.generation import Generation
-from tokenspool.workers.engine.kernels.interface import NO_TOKEN
+from tokenspool.workers.engine.kernels.sampling import NO_TOKEN
 from tokenspool.workers.engine.memory.devices import is_out_of_memory
 from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.pages import PAGE_TOKENS
@@ -188,7 +188,7 @@ class ModelDrafter:
         if not ready:
             return []
         # With the job's own random numbers, like logits give the same token.
-        params = [each.generation.sampler.params(len(each.guesses)) for each in ready]
+        params = [each.generation.sampler.params_after(len(each.guesses)) for each in ready]
         tokens, confidences = model.kernels.sample(logits, params), logits.softmax(1).amax(1)
         rows = sum(len(chunk.tokens) for chunk in chunks.values())
         # After a draft that was all right, a job is two tokens ahead. More is catching up.

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenspool.workers.engine.batch import StepBatch
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
-
-MASK_64 = 2**64 - 1
-NO_TOKEN = -1
 
 
 class Activation(IntEnum):
@@ -21,6 +19,8 @@ class Activation(IntEnum):
     NONE = 0  # the layer is not gated
     SILU = 1
     GELU_TANH = 2
+    # gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g at most 7, and u from -7 to 7
+    CLAMPED_SILU = 3
 
 
 class Linear(Protocol):
@@ -80,6 +80,27 @@ class Tap(NamedTuple):
         hidden.copy_(self.given[: len(hidden)])
 
 
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """An MLP that sends each token through a few of its experts, and adds up what they give.
+
+    A token goes to the experts with the largest logits from the router, the lower number winning a
+    tie. Their weights are the softmax of all the logits, or of theirs alone if it `renormalizes`.
+    """
+
+    router: Linear
+    experts: Sequence[Mlp]
+    chosen: int
+    renormalizes: bool
+    shared: Mlp | None = None  # every token goes through it too,
+    shared_gate: Linear | None = None  # weighted by the sigmoid of this one output
+
+
 @dataclass(frozen=True)
 class DecoderLayer:
     """One layer of a fused model, as every set of kernels runs it.
@@ -90,10 +111,10 @@ class DecoderLayer:
 
     qkv: Linear
     output: Linear
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Mixture
     attention_norm: Tensor
     mlp_norm: Tensor
+    # These apply to each head, unless they are as wide as all the heads together.
     query_norm: Tensor | None
     key_norm: Tensor | None
     shape: KvShape
@@ -107,8 +128,22 @@ class DecoderLayer:
     tap: Tap | None = None  # after the layer
 
 
-# (hidden, batch, cos, sin) to hidden; cos and sin are [rows, the model's frequencies].
-DecoderLayers = Callable[[Tensor, StepBatch, Tensor, Tensor], Tensor]
+class Rope(NamedTuple):
+    frequencies: Tensor  # those of each kind of layer, end to end
+    scales: Tensor  # what multiplies each frequency's cosine and sine
+
+    def to(self, device: torch.device) -> "Rope":
+        return Rope(self.frequencies.to(device), self.scales.to(device))
+
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines, as [positions, frequencies]."""
+        angles = positions[:, None] * self.frequencies
+        return angles.cos() * self.scales, angles.sin() * self.scales
+
+
+# From a batch's hidden state before some layers to that after them, which may have further rows
+# and is good until the next call.
+DecoderLayers = Callable[[Tensor, StepBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -116,8 +151,7 @@ class DecoderEnds:
     """What comes before and after the layers."""
 
     embedding: Linear
-    frequencies: Tensor  # those of each kind of layer, end to end
-    rope_scales: Tensor  # what multiplies each frequency's cosine and sine
+    rope: Rope
     norm: Tensor
     head: Linear
     embedding_scale: float = 1.0
@@ -130,7 +164,7 @@ class RunsDecoderLayers(Protocol):
     """Kernels that run a device's layers, and leave the embedding and the head to torch."""
 
     def decoder_layers(
-        self, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
+        self, rope: Rope, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
     ) -> DecoderLayers: ...
 
 
@@ -163,13 +197,26 @@ class RunsQuantized(Protocol):
         """
 
 
-class SamplingParams(NamedTuple):
-    """How to sample one token. A temperature of 0 is greedy; `seed` is this token's own."""
+@runtime_checkable
+class RunsFp8(Protocol):
+    """Kernels that take weights in FP8, and round each row of inputs to it with its own scale."""
 
-    temperature: float
-    top_p: float
-    min_p: float
-    seed: int
+    def fp8_linear(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        activation: Activation = Activation.NONE,
+    ) -> Linear:
+        """Pack a linear layer from float8_e4m3fn codes and a float32 scale for each output."""
+
+
+@runtime_checkable
+class StacksExperts(Protocol):
+    """Kernels that need a mixture's experts side by side in memory."""
+
+    def stack(self, experts: Sequence[Mlp]) -> Sequence[Mlp]:
+        """Copy the experts into one block, and return what a Mixture holds in their place."""
 
 
 class Kernels(Protocol):
@@ -195,18 +242,6 @@ class SamplesAsync(Protocol):
 
     def sample_async(self, logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
         """Queue what `sample` does, and leave the tokens on the device without waiting."""
-
-
-def mix(seed: int, number: int) -> int:
-    """Return the output at `number` of a SplitMix64 generator seeded with `seed`."""
-    z = (seed + (number + 1) * 0x9E3779B97F4A7C15) & MASK_64
-    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & MASK_64
-    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & MASK_64
-    return z ^ z >> 31
-
-
-def uniform(seed: int, number: int) -> float:
-    return (mix(seed, number) >> 11) * 2.0**-53
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -9,20 +9,19 @@ from torch.nn import functional
 
 from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.kernels.interface import (
-    NO_TOKEN,
     Activation,
     DecoderLayer,
     DecoderLayers,
     KvLayer,
     KvShape,
-    SamplingParams,
+    Mixture,
+    Mlp,
+    Rope,
     rms_norm,
-    uniform,
 )
 from tokenspool.workers.engine.kernels.plain_attention import PlainKvLayer
+from tokenspool.workers.engine.kernels.sampling import SamplingParams, sample
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
-
-SAMPLE_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -84,18 +83,21 @@ class PlainKernels:
         return PlainKvLayer(shape, pages, self.dtype, self.device)
 
     def decoder_layers(
-        self, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
+        self, rope: Rope, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
     ) -> DecoderLayers:
+        rope = rope.to(self.device)
+
         def add(hidden: Tensor, change: Tensor, norm: Tensor | None, scale: float) -> Tensor:
             return hidden.add(change if norm is None else rms_norm(change, norm, eps), alpha=scale)
 
-        def run(hidden: Tensor, batch: StepBatch, cos: Tensor, sin: Tensor) -> Tensor:
+        def run(hidden: Tensor, batch: StepBatch) -> Tensor:
+            cos, sin = rope.at(batch.positions.to(self.device))
             for layer, kv in zip(layers, pool, strict=True):
                 qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, eps))
                 heads = [layer.attention.heads, layer.shape.kv_heads, layer.shape.kv_heads]
                 q, k, v = qkv.unflatten(1, (-1, layer.shape.key_size)).split(heads, dim=1)
                 if layer.query_norm is not None and layer.key_norm is not None:
-                    q, k = rms_norm(q, layer.query_norm, eps), rms_norm(k, layer.key_norm, eps)
+                    q, k = _head_norm(q, layer.query_norm, eps), _head_norm(k, layer.key_norm, eps)
                 angles = [each[:, None, layer.rope.start : layer.rope.stop] for each in (cos, sin)]
                 q, k = _rotate(q, *angles), _rotate(k, *angles)
                 mixed = kv.attend(
@@ -103,7 +105,7 @@ class PlainKernels:
                 )
                 change = layer.output(mixed.flatten(1))
                 hidden = add(hidden, change, layer.attention_output_norm, layer.residual_scale)
-                change = layer.down(layer.gate_up(rms_norm(hidden, layer.mlp_norm, eps)))
+                change = run_mlp(layer.mlp, rms_norm(hidden, layer.mlp_norm, eps))
                 hidden = add(hidden, change, layer.mlp_output_norm, layer.residual_scale)
                 if layer.tap:
                     layer.tap.exchange(hidden)
@@ -112,40 +114,38 @@ class PlainKernels:
         return run
 
     def sample(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[int]:
-        """Sample by rejection, so that top_p needs no sort.
+        return sample(logits, params)
 
-        A token is in the nucleus if the likelier ones weigh less than top_p. If it is not, neither
-        is any token as unlikely, so the next try is among the likelier ones alone. Each try picks
-        a block and then a token in it: few boundaries, so rounding rarely changes the pick.
-        """
-        largest, tokens = logits.max(dim=1)
-        finite = largest.isfinite()
-        if any(each.temperature for each in params):
-            options = torch.tensor([each[:3] for each in params], device=logits.device)
-            rows = (finite & (options[:, 0] > 0)).nonzero()[:, 0]
-            temperature, top_p, min_p = options[rows, :, None].unbind(1)
-            weights = ((logits[rows] - largest[rows, None]) / temperature).exp()
-            weights = functional.pad(weights, (0, -weights.shape[1] % SAMPLE_BLOCK))
-            nucleus = torch.where(top_p < 1, top_p * weights.sum(1, keepdim=True), torch.inf)
-            weights *= weights >= min_p
-            turn = 0
-            while seeds := [params[row].seed for row in rows.tolist()]:
-                blocks = weights.unflatten(1, (-1, SAMPLE_BLOCK))
-                block = _pick(blocks.sum(2), [uniform(seed, turn) for seed in seeds])
-                inside = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0]
-                token = block * SAMPLE_BLOCK + _pick(inside, [uniform(s, turn + 1) for s in seeds])
-                tokens[rows] = token[:, 0]
-                weights *= weights > weights.gather(1, token)
-                likelier = weights.sum(1, keepdim=True)
-                again = ((likelier > 0) & (likelier >= nucleus))[:, 0]
-                rows, weights, nucleus, turn = rows[again], weights[again], nucleus[again], turn + 2
-        return torch.where(finite, tokens, NO_TOKEN).tolist()
+
+def run_mlp(mlp: Mlp | Mixture, x: Tensor) -> Tensor:
+    if isinstance(mlp, Mlp):
+        return mlp.down(mlp.gate_up(x))
+    logits = mlp.router(x).float()
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : mlp.chosen]
+    weights = logits.softmax(1).gather(1, chosen)
+    if mlp.renormalizes:
+        weights /= weights.sum(1, keepdim=True)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        rows, places = (chosen == expert).nonzero().unbind(1)
+        out[rows] += weights[rows, places, None] * run_mlp(mlp.experts[expert], x[rows])
+    if mlp.shared:
+        weight = mlp.shared_gate(x).float().sigmoid() if mlp.shared_gate else 1.0
+        out += weight * run_mlp(mlp.shared, x)
+    return out.to(x.dtype)
+
+
+def _head_norm(heads: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms_norm(heads.reshape(len(heads), -1, len(weight)), weight, eps).view(heads.shape)
 
 
 def _activate(out: Tensor, activation: Activation) -> Tensor:
     if not activation:
         return out
     gate, up = out.chunk(2, dim=-1)
+    if activation == Activation.CLAMPED_SILU:
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
     if activation == Activation.GELU_TANH:
         return functional.gelu(gate, approximate="tanh") * up
     return functional.silu(gate) * up
@@ -155,10 +155,3 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
-
-
-def _pick(weights: Tensor, fractions: list[float]) -> Tensor:
-    """Find in each row the index at which the running sum passes that fraction of the whole."""
-    running = weights.double().cumsum(1)
-    targets = running.new_tensor(fractions)[:, None] * running[:, -1:]
-    return torch.searchsorted(running, targets, right=True)

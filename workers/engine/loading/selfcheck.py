@@ -13,14 +13,9 @@ import torch
 from torch import Tensor
 
 from tokenspool.workers.engine.batch import Chunk, StepBatch
-from tokenspool.workers.engine.kernels.interface import (
-    Kernels,
-    SamplesAsync,
-    SamplingParams,
-    Tap,
-    mix,
-)
+from tokenspool.workers.engine.kernels.interface import Kernels, SamplesAsync, Tap
 from tokenspool.workers.engine.kernels.plain import PlainKernels
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.loading.reference import Reference, changes, sizes
 from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.pages import pages_for
@@ -127,8 +122,8 @@ class SelfCheck:
 
         A few tokens have all the weight, so that rounding cannot tip a pick.
         """
-        ways = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.5, 0.5, 0.0), (1.0, 0.9, 0.3)]
-        params = [SamplingParams(*way, mix(0, row)) for row, way in enumerate(ways)]
+        ways = [(0.0, 1.0), (1.0, 1.0), (1.5, 0.5), (1.0, 0.9, 0.3), (9.0, 1.0, 0.0, 2)]
+        params = [SamplingParams(*way, index=row) for row, way in enumerate(ways)]
         logits = torch.full((len(params), self._reference.logits.shape[2]), -torch.inf)
         likely = logits[:, :: max(1, logits.shape[1] // 12)]
         likely.normal_(generator=torch.Generator().manual_seed(0))

@@ -8,9 +8,9 @@ import torch
 
 from tokenspool.errors import StartError
 from tokenspool.workers.engine.batch import Chunk, StepBatch
-from tokenspool.workers.engine.kernels.interface import SamplingParams
 from tokenspool.workers.engine.kernels.plain import PlainKernels
 from tokenspool.workers.engine.kernels.plain_attention import MAX_GATHER_TOKENS
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.loading.loader import LoadedModel
 from tokenspool.workers.engine.memory import budget, devices
 from tokenspool.workers.engine.memory.budget import KvCost, in_units
@@ -239,7 +239,7 @@ def _run(model: Model, chunks: list[Chunk]) -> None:
     logits = model.forward(StepBatch(chunks)).nan_to_num_(0, 0, 0)
     # Sampling works on a copy where a job also wants the model's own probabilities.
     adjusted = logits[: len(chunks)].clone()
-    model.kernels.sample(adjusted, [SamplingParams(1.0, 0.9, 0.0, 0)] * len(chunks))
+    model.kernels.sample(adjusted, [SamplingParams(1.0, 0.9)] * len(chunks))
     logprobs.score(logits, [0] * len(logits), [1] * len(logits))
 
 

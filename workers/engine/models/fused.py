@@ -19,6 +19,8 @@ from tokenspool.workers.engine.kernels.interface import (
     Kernels,
     KvShape,
     Linear,
+    Mlp,
+    Rope,
     RunsDecoderLayers,
     RunsQuantized,
     RunsWholeDecoder,
@@ -47,14 +49,13 @@ class FusedModel:
         decoder, config = source.model, source.config
         self._eps: float = config.rms_norm_eps
         family = cast(Family, family_of(config))
-        frequencies, rope_scales, ropes = _rope_tables(decoder.rotary_emb, config, family)
+        rope, ropes = _rope_tables(decoder.rotary_emb, config, family)
         head = embedding = _merge(kernels, source.lm_head)
         if source.lm_head.weight is not decoder.embed_tokens.weight:
             embedding = _merge(kernels, decoder.embed_tokens)
         self._ends = DecoderEnds(
             embedding=embedding,
-            frequencies=frequencies.to(kernels.device),
-            rope_scales=rope_scales.to(kernels.device),
+            rope=rope,
             norm=_vector(kernels, decoder.norm, family),
             head=head,
             embedding_scale=family.embedding_scale,
@@ -85,23 +86,22 @@ class FusedModel:
             if isinstance(kernels, RunsWholeDecoder):
                 self._whole = kernels.decoder(self._ends, layers, pool, self._eps)
             else:
-                stage = cast(RunsDecoderLayers, kernels).decoder_layers(layers, pool, self._eps)
+                build = cast(RunsDecoderLayers, kernels).decoder_layers
+                stage = build(self._ends.rope, layers, pool, self._eps)
                 self._stages.append((kernels.device, stage))
 
     def forward(self, batch: StepBatch) -> Tensor:
         if self._whole:
             return self._whole(batch)
         ends = self._ends
-        tokens, positions, logit_rows = batch.inputs(self.kernels.device)
-        angles = positions[:, None] * ends.frequencies
-        cos, sin = angles.cos() * ends.rope_scales, angles.sin() * ends.rope_scales
+        tokens, _, logit_rows = batch.inputs(self.kernels.device)
         hidden = ends.embedding.rows(tokens)
         if ends.embedding_scale != 1:
             hidden *= ends.embedding_scale
         if ends.tap:
             ends.tap.exchange(hidden)
         for device, run_layers in self._stages:
-            hidden = run_layers(hidden.to(device), batch, cos.to(device), sin.to(device))
+            hidden = run_layers(hidden.to(device), batch)
         last = hidden.to(self.kernels.device)[logit_rows]
         logits = ends.head(rms_norm(last, ends.norm, self._eps)).float()
         if ends.logit_scale != 1:
@@ -123,7 +123,7 @@ class FusedModel:
             self._ends, self._layers, self._stages, self._whole = ends, layers, [], None
 
 
-def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Tensor, Tensor, list[range]]:
+def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Rope, list[range]]:
     """Return every kind of layer's frequencies end to end, their scales, and each layer's part."""
     prefixes = [""] * config.num_hidden_layers
     if family.rope_by_layer_type:
@@ -140,7 +140,7 @@ def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Tensor, Tens
         range(0) if index in family.layers_without_rope else parts[prefix]
         for index, prefix in enumerate(prefixes)
     ]
-    return torch.tensor(frequencies).float(), torch.tensor(scales).float(), ropes
+    return Rope(torch.tensor(frequencies).float(), torch.tensor(scales).float()), ropes
 
 
 def _convert(
@@ -157,8 +157,10 @@ def _convert(
     return DecoderLayer(
         qkv=_merge(kernels, *(getattr(attention, name) for name in family.qkv)),
         output=_merge(kernels, attention.o_proj),
-        gate_up=_merge(kernels, *gate_up, activation=ACTIVATIONS[family.activation]),
-        down=_merge(kernels, mlp.down_proj),
+        mlp=Mlp(
+            _merge(kernels, *gate_up, activation=ACTIVATIONS[family.activation]),
+            _merge(kernels, mlp.down_proj),
+        ),
         attention_norm=_vector(kernels, layer.input_layernorm, family),
         mlp_norm=_vector(kernels, getattr(layer, family.mlp_norm), family),
         query_norm=optional_norm(attention, "q_norm"),

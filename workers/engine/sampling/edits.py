@@ -80,13 +80,6 @@ def apply_masks(logits: Tensor, masks: Mapping[int, Bits]) -> None:
         logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
 
 
-def keep_top(logits: Tensor, rows: list[int], k: int) -> None:
-    indices = upload(torch.tensor(rows), logits.device)
-    chosen = logits.index_select(0, indices)
-    least = chosen.topk(k, sorted=False).values.amin(1, keepdim=True)
-    logits.index_copy_(0, indices, chosen.masked_fill_(chosen < least, -torch.inf))
-
-
 def _joined(parts: "list[array[Any]]", size: int, dtype: torch.dtype, to: torch.device) -> Tensor:
     host, start = staging(size, dtype, to), 0
     view = memoryview(host.numpy().data)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenspool.errors import first_line
 from tokenspool.workers.engine.generation import Generation
-from tokenspool.workers.engine.kernels.interface import NO_TOKEN, SamplingParams
+from tokenspool.workers.engine.kernels.sampling import NO_TOKEN, SamplingParams
 from tokenspool.workers.engine.kernels.transfer import Download, upload
 from tokenspool.workers.engine.results import Failure, Logprobs, Output, Result
 from tokenspool.workers.engine.sampling import logprobs

@@ -1,13 +1,12 @@
 """One job's way of turning logits into a token. It is a function of the spec and the tokens."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.engine.kernels.interface import MASK_64, SamplingParams, mix
+from tokenspool.workers.engine.kernels.sampling import MASK_64, SamplingParams, mix
 from tokenspool.workers.engine.sampling.edits import (
     BIAS,
     FACTOR,
@@ -16,13 +15,12 @@ from tokenspool.workers.engine.sampling.edits import (
     RowEdits,
     apply_edits,
     apply_masks,
-    keep_top,
 )
 from tokenspool.workers.engine.sampling.grammar import Bits, Grammar
 
 # Below this, dividing by the temperature only risks overflow.
 MIN_TEMPERATURE = 1e-5
-GREEDY = SamplingParams(0.0, 1.0, 0.0, 0)
+GREEDY = SamplingParams()
 # A job's edits are uploaded at each step, unless its request alone brings more than this.
 MAX_UPLOADED_EDITS = 4096
 
@@ -37,15 +35,15 @@ class Sampler:
     def __init__(self, spec: JobSpec, eos_ids: Collection[int], grammar: Grammar | None = None):
         self._spec = spec
         self._grammar = grammar
-        self._seed = mix(spec.seed & MASK_64, 0)
-        self._greedy = spec.temperature < MIN_TEMPERATURE
-        self._generated = 0
+        self.params = SamplingParams()  # for the next token
+        if spec.temperature >= MIN_TEMPERATURE:
+            settings = (spec.temperature, spec.top_p, spec.min_p, spec.top_k)
+            self.params = SamplingParams(*settings, mix(spec.seed & MASK_64, 0))
         self._counts_tokens = bool(spec.presence_penalty or spec.frequency_penalty)
         self._counts: dict[int, int] = {}
         # A grammar's mask decides about EOS itself.
         bans_eos = spec.min_tokens and not spec.ignore_eos and not grammar
         self._banned = list(eos_ids) if bans_eos else []
-        self.top_k = 0 if self._greedy else spec.top_k
         self.mask: Bits | None = None
         self.edits = LogitEdits()
         self.row_edits: RowEdits | None = None
@@ -65,8 +63,8 @@ class Sampler:
     def record(self, token: int) -> None:
         """Count a generated token towards the penalties and `min_tokens`."""
         spec = self._spec
-        self._generated += 1
-        if self._generated == spec.min_tokens:
+        self.params.index += 1
+        if self.params.index == spec.min_tokens:
             for banned in self._banned:
                 self.edits.set(banned, OFFSET, 0.0)
         if self._counts_tokens:
@@ -87,20 +85,18 @@ class Sampler:
             raise IndexError(f"index {token} is outside the vocabulary of {size}")
         if self._grammar:
             self.mask = self._grammar.bits()
-        return self.params()
+        return self.params
 
-    def params(self, ahead: int = 0) -> SamplingParams:
-        """Return how the next token is drawn, or the one so many after it."""
-        if self._greedy:
-            return GREEDY
-        spec, seed = self._spec, mix(self._seed, self._generated + ahead)
-        return SamplingParams(spec.temperature, spec.top_p, spec.min_p, seed)
+    def params_after(self, tokens: int) -> SamplingParams:
+        """Return how the token is drawn that comes so many after the next."""
+        params = SamplingParams.from_buffer_copy(self.params)
+        params.index += tokens
+        return params
 
 
 def adjust(logits: Tensor, samplers: Mapping[int, Sampler]) -> None:
-    """Apply each row's mask, biases, penalties and top_k in place."""
-    size = logits.shape[1]
-    masks, edits, rows_by_k = {}, {}, defaultdict(list)
+    """Apply each row's mask, biases and penalties in place."""
+    masks, edits = {}, {}
     for row, each in samplers.items():
         if each.row_edits:
             each.row_edits.apply(logits[row])
@@ -108,11 +104,7 @@ def adjust(logits: Tensor, samplers: Mapping[int, Sampler]) -> None:
             masks[row] = each.mask
         if each.edits.tokens:
             edits[row] = each.edits
-        if 0 < each.top_k < size:
-            rows_by_k[each.top_k].append(row)
     if masks:
         apply_masks(logits, masks)
     if edits:
         apply_edits(logits, edits)
-    for k, rows in rows_by_k.items():
-        keep_top(logits, rows, k)

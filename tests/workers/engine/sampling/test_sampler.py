@@ -94,11 +94,7 @@ def test_a_jobs_samples_follow_transformers_distribution(kernels, options):
     spec = replace(BASE, **options)
     _, logits = adjusted(spec, device=kernels.device)
     # Adjusting logits is the slow part, and the same for each draw.
-    sampler = Sampler(replace(spec, top_k=0, repetition_penalty=1.0, logit_bias={}), ())
-    params = []
-    for _ in range(SAMPLES):
-        params.append(sampler.prepare(logits.shape[1]))
-        sampler.record(0)
+    params = list(map(Sampler(spec, ()).params_after, range(SAMPLES)))
     tokens = kernels.sample(logits.expand(SAMPLES, -1), params)
     assert_sampled_from(tokens, transformers_distribution(spec))
 

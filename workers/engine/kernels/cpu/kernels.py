@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -26,9 +27,10 @@ from tokenspool.workers.engine.kernels.interface import (
     KvLayer,
     KvShape,
     Linear,
-    SamplingParams,
+    Mlp,
     Tap,
 )
+from tokenspool.workers.engine.kernels.sampling import SamplingParams, keep_top
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 NATIVE_DTYPES = (torch.bfloat16, torch.float32)
@@ -83,8 +85,8 @@ class NativeKernels:
     ) -> Callable[[StepBatch], Tensor]:
         described = (structs.DecoderLayer * len(layers))(*map(_layer_struct, layers, pool))
         table, head = (p.struct for p in (ends.embedding, ends.head) if isinstance(p, NativeLinear))
-        vectors = map(address, (ends.norm, ends.frequencies, ends.rope_scales))
-        counts = (len(layers), len(ends.frequencies))
+        vectors = map(address, (ends.norm, *ends.rope))
+        counts = (len(layers), len(ends.rope.frequencies))
         numbers = (ends.embedding_scale, ends.logit_scale, ends.logit_softcap, eps)
         addresses = (ctypes.addressof(described), *vectors)
         model = structs.Decoder(table, head, *addresses, *counts, *numbers, _tap_struct(ends.tap))
@@ -105,17 +107,14 @@ class NativeKernels:
         return run
 
     def sample(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[int]:
-        logits = floats(logits)
-        described = (structs.SamplingParams * len(params))(
-            *(structs.SamplingParams(*each) for each in params)
-        )
+        logits, described = floats(keep_top(logits, params)), b"".join(params)
         tokens = (ctypes.c_int64 * len(params))()
         check(self._library.sample(logits.data_ptr(), *logits.shape, described, tokens))
         return list(tokens)
 
 
 def _layer_struct(layer: DecoderLayer, kv: KvLayer) -> structs.DecoderLayer:
-    parts: list[Linear | KvLayer] = [layer.qkv, layer.output, layer.gate_up, layer.down, kv]
+    parts: list[Linear | KvLayer] = [layer.qkv, layer.output, *cast(Mlp, layer.mlp), kv]
     *linears, pool = (p.struct for p in parts if isinstance(p, NativeLinear | NativeKvLayer))
     norms = [layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm]
     norms += [layer.attention_output_norm, layer.mlp_output_norm]

@@ -1,7 +1,7 @@
 """The C library's structures and signatures, as ctypes sees them."""
 
 import ctypes
-from ctypes import Structure, c_double, c_long, c_uint64, c_void_p
+from ctypes import Structure, c_double, c_long, c_void_p
 from pathlib import Path
 
 from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, build
@@ -73,10 +73,6 @@ class Decoder(Structure):
         + _fields(c_double, "embedding_scale logit_scale logit_softcap eps")
         + _fields(Tap, "tap")
     )
-
-
-class SamplingParams(Structure):
-    _fields_ = _fields(c_double, "temperature top_p min_p") + _fields(c_uint64, "seed")
 
 
 _SIGNATURES = {

@@ -23,8 +23,10 @@ from tokenspool.workers.engine.kernels.interface import (
     DecoderLayers,
     KvLayer,
     KvShape,
-    SamplingParams,
+    Mlp,
+    Rope,
 )
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.kernels.transfer import upload
 from tokenspool.workers.engine.pages import PAGE_TOKENS
 
@@ -101,7 +103,7 @@ class TritonKernels:
         return TritonKvLayer(shape, pages, self.dtype, self.device)
 
     def decoder_layers(
-        self, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
+        self, rope: Rope, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
     ) -> DecoderLayers:
         kvs, first, device = cast(Sequence[TritonKvLayer], pool), layers[0], self.device
         windows = sorted({layer.attention.window for layer in layers})
@@ -116,7 +118,8 @@ class TritonKernels:
                 scale = layer.residual_scale
                 change = Change(layer.output(mixed), layer.attention_output_norm, scale)
                 normed = pointwise.add_and_norm(hidden, change, layer.mlp_norm, eps)
-                change = Change(layer.down(layer.gate_up(normed)), layer.mlp_output_norm, scale)
+                mlp = cast(Mlp, layer.mlp)
+                change = Change(mlp.down(mlp.gate_up(normed)), layer.mlp_output_norm, scale)
                 if layer.tap:
                     pointwise.add(hidden, change, eps)
                     layer.tap.exchange(hidden)
@@ -133,7 +136,8 @@ class TritonKernels:
             with _current(device):
                 graphs = DecodeGraphs(run_in_place, self._recorder(device), *shape)
 
-        def run(hidden: Tensor, batch: StepBatch, cos: Tensor, sin: Tensor) -> Tensor:
+        def run(hidden: Tensor, batch: StepBatch) -> Tensor:
+            cos, sin = rope.to(device).at(upload(batch.positions, device))
             with _current(device):
                 out = graphs.run(hidden, batch, cos, sin) if graphs else None
                 if out is None:

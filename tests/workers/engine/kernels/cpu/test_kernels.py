@@ -11,16 +11,17 @@ from tests.workers.engine.rig import CPU, KERNEL_DIR
 from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.interface import (
-    NO_TOKEN,
     Activation,
     Attention,
     DecoderEnds,
     DecoderLayer,
     KvShape,
-    SamplingParams,
+    Mlp,
+    Rope,
     rms_norm,
 )
 from tokenspool.workers.engine.kernels.plain import PlainKernels
+from tokenspool.workers.engine.kernels.sampling import NO_TOKEN, SamplingParams
 from tokenspool.workers.engine.pages import pages_for
 
 # Given weights and KV that are already rounded, it is exact for both types.
@@ -139,24 +140,25 @@ def test_every_row_of_a_whole_decoder_matches_over_odd_shapes(
     *vectors, norm = torch.rand(3, hidden) + 0.5
     more = {name: torch.rand(hidden if "output" in name else head) + 0.5 for name in norms}
     table, out = noise(native, VOCABULARY, hidden), noise(native, VOCABULARY, hidden)
-    frequencies, rope_scales = torch.rand(20), 1 - torch.rand(20) / 4
+    angles = Rope(torch.rand(20), 1 - torch.rand(20) / 4)
     softcap = 0.0 if scale == 1 else 30.0
 
     def stack(kernels):
         linears = [kernels.linear(w, w[:, 0], Activation(i == 2)) for i, w in enumerate(weights)]
-        layer = DecoderLayer(*linears, *vectors, None, None, shape, attention, range(0))
+        layer = DecoderLayer(
+            *linears[:2], Mlp(*linears[2:]), *vectors, None, None, shape, attention, range(0)
+        )
         layers = [replace(layer, rope=rope, residual_scale=scale, **more) for rope in ropes]
         return layers, [kernels.kv_layer(shape, sum(map(pages_for, lengths))) for _ in ropes], 1e-5
 
     embedding, lm_head = native.linear(table, None), native.linear(out, None)
-    ends = DecoderEnds(embedding, frequencies, rope_scales, norm, lm_head, scale, scale, softcap)
-    whole, plain_layers = native.decoder(ends, *stack(native)), PLAIN.decoder_layers(*stack(PLAIN))
+    ends = DecoderEnds(embedding, angles, norm, lm_head, scale, scale, softcap)
+    whole = native.decoder(ends, *stack(native))
+    plain_layers = PLAIN.decoder_layers(ends.rope, *stack(PLAIN))
     for batch in steps_over(lengths):
         batch.tokens.random_(VOCABULARY)
         batch.columns.logit_rows[:] = array("q", range(len(batch.tokens)))
-        angles = batch.positions[:, None] * frequencies
-        cos, sin = rope_scales * angles.cos(), rope_scales * angles.sin()
-        last = plain_layers(scale * table[batch.tokens], batch, cos, sin)
+        last = plain_layers(scale * table[batch.tokens], batch)
         plain = scale * rms_norm(last, norm, 1e-5) @ out.T
         plain = softcap * (plain / softcap).tanh() if softcap else plain
         assert_close(whole(batch), plain, 2e-2 if native.dtype == torch.bfloat16 else 2e-5)
@@ -166,7 +168,9 @@ def test_every_row_of_a_whole_decoder_matches_over_odd_shapes(
 def test_samples_match_token_for_token(instructions, size):
     native = NativeKernels(instructions, torch.float32, 3, KERNEL_DIR)
     settings = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (0.7, 0.6, 0.0), (2.0, 0.9, 0.1), (1.0, 0.0, 1.0)]
-    params = [SamplingParams(*each, 2**64 - 1 - key) for key, each in enumerate(settings * 20)]
+    params = [
+        SamplingParams(*each, key % 3 * 4, 2**64 - 1, key) for key, each in enumerate(settings * 20)
+    ]
     logits = torch.randn(len(params), size, generator=torch.Generator().manual_seed(size)) * 2
     logits[50:, 1::2] = -torch.inf
     logits[0:2, -1], logits[5:7, -1], logits[10:12] = torch.nan, torch.inf, -torch.inf

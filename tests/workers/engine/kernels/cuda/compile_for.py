@@ -19,8 +19,10 @@ from tokenspool.workers.engine.kernels.interface import (
     Attention,
     DecoderLayer,
     KvShape,
-    SamplingParams,
+    Mlp,
+    Rope,
 )
+from tokenspool.workers.engine.kernels.sampling import SamplingParams
 
 DTYPE = torch.bfloat16
 
@@ -51,14 +53,18 @@ def launch_everything() -> None:
     sizes = [(48 * 128, width), (width, 32 * 128), (2 * width, width), (width, width)]
     linears = [kernels.linear(zeros(*s), None, Activation(i == 2)) for i, s in enumerate(sizes)]
     norms = (zeros(width), zeros(width), zeros(128), zeros(128))
-    layer = DecoderLayer(*linears, *norms, shape, Attention(32, 0.1), range(64))
+    layer = DecoderLayer(
+        *linears[:2], Mlp(*linears[2:]), *norms, shape, Attention(32, 0.1), range(64)
+    )
     # Gemma's gate and float32 norms, with Phi's partial RoPE; and a layer with no RoPE at all.
     gate_up = replace(linears[2], activation=Activation.GELU_TANH)
     norm = zeros(width).float()
-    other = replace(layer, gate_up=gate_up, rope=range(16, 64), mlp_output_norm=norm)
+    other = replace(layer, mlp=Mlp(gate_up, linears[3]), rope=range(16, 64), mlp_output_norm=norm)
     layers = [layer, replace(layer, rope=range(0)), other]
-    run = kernels.decoder_layers(layers, [kernels.kv_layer(shape, 2)] * len(layers), 1e-6)
-    run(zeros(3, width), batch, torch.zeros(3, 64), torch.zeros(3, 64))
+    run = kernels.decoder_layers(
+        Rope(*torch.zeros(2, 64)), layers, [kernels.kv_layer(shape, 2)] * len(layers), 1e-6
+    )
+    run(zeros(3, width), batch)
 
     # Gemma's wide heads, with every variant at once.
     options = Attention(8, 0.1, window=512, softcap=50.0, sinks=zeros(8))

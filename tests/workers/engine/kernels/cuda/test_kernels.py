@@ -12,16 +12,16 @@ from tokenspool.workers.engine.kernels.cuda import layout, pointwise
 from tokenspool.workers.engine.kernels.cuda.graphs import DecodeGraphs
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
 from tokenspool.workers.engine.kernels.interface import (
-    NO_TOKEN,
     Activation,
     Attention,
     DecoderLayer,
     KvShape,
-    SamplingParams,
-    mix,
+    Mlp,
+    Rope,
     rms_norm,
 )
 from tokenspool.workers.engine.kernels.plain import PlainKernels
+from tokenspool.workers.engine.kernels.sampling import NO_TOKEN, SamplingParams
 from tokenspool.workers.engine.pages import pages_for
 
 CPU = torch.device("cpu")
@@ -180,15 +180,18 @@ class Stack:
         )
         more = {name: norm(24 if name in HEAD_NORMS else 40) for name in norms}
         vectors = (norm(40).float(), norm(40), None, None)  # Gemma's are float32 in any model
-        layer = DecoderLayer(*linears, *vectors, shape, Attention(6, 0.2), rope)
+        layer = DecoderLayer(
+            *linears[:2], Mlp(*linears[2:]), *vectors, shape, Attention(6, 0.2), rope
+        )
         layer = replace(layer, residual_scale=scale, **more)
         self.kernels, self.kv = kernels, kernels.kv_layer(shape, pages)
-        self._run = kernels.decoder_layers([layer], [self.kv], 1e-2)
+        self._run = kernels.decoder_layers(
+            Rope(torch.logspace(0, -2, 14), torch.ones(14)), [layer], [self.kv], 1e-2
+        )
 
     def __call__(self, hidden: Tensor, batch: StepBatch) -> Tensor:
         device = self.kernels.device
-        angles = (batch.positions[:, None] * torch.logspace(0, -2, 14)).to(device)
-        return self._run(hidden.to(device, self.kernels.dtype), batch, angles.cos(), angles.sin())
+        return self._run(hidden.to(device, self.kernels.dtype), batch)[: len(hidden)]
 
 
 @pytest.mark.parametrize("variant", LAYERS)
@@ -248,7 +251,9 @@ def test_a_batch_that_no_graph_fits_is_left_to_the_caller(monkeypatch):
 @pytest.mark.parametrize("size", [5, 700, 20_000])
 def test_a_sample_picks_the_plain_kernels_token_for_the_same_key(device, size):
     ways = [(0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.3, 0.3, 0.0), (2.0, 0.9, 0.05), (1.0, 1e-9, 0.0)]
-    params = [SamplingParams(*way, mix(size, row)) for row, way in enumerate(ways * 2)]
+    params = [
+        SamplingParams(*way, seed=2**64 - size, index=row) for row, way in enumerate(ways * 2)
+    ]
     logits = torch.randn(len(params), size) * (2 if size > 100 else 0.3)
     logits[:, 1::3] = -torch.inf
     expected = PLAIN.sample(logits, params)
@@ -260,7 +265,7 @@ def test_a_sample_picks_the_plain_kernels_token_for_the_same_key(device, size):
 def test_logits_that_hold_no_distribution_sample_no_token(device, temperature):
     logits = torch.zeros(4, 300)
     logits[0, 299], logits[1, 7], logits[2], logits[3, 280] = torch.nan, torch.inf, -torch.inf, 99
-    params = [SamplingParams(temperature, 0.5, 0.0, 2**64 - 1)] * 4
+    params = [SamplingParams(temperature, 0.5, 0.0, 3)] * 4
     tokens = TritonKernels(device, torch.float32).sample(logits.to(device), params)
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 280]
 
@@ -268,6 +273,15 @@ def test_logits_that_hold_no_distribution_sample_no_token(device, temperature):
 def test_a_greedy_tie_goes_to_the_first_token(device):
     logits = torch.zeros(1, 20_000, device=device)
     logits[0, [9000, 8300, 16_400]] = 1
-    assert TritonKernels(device, torch.float32).sample(logits, [SamplingParams(0, 1, 0, 0)]) == [
-        8300
-    ]
+    assert TritonKernels(device, torch.float32).sample(logits, [SamplingParams()]) == [8300]
+
+
+@pytest.mark.parametrize("k", [1, 3, 40, 8200])
+def test_top_k_keeps_the_plain_kernels_tokens_also_in_one_lane_and_in_a_tie(device, k):
+    logits = torch.randn(4, 20_000) - 2
+    logits[1, 5::8192], logits[2] = torch.tensor([9.0, 8, 7]), logits[2].round()
+    logits[3, 2:] = -torch.inf
+    params = [SamplingParams(50.0, 1.0, 0.0, k, k, row) for row in range(4)]
+    expected = PLAIN.sample(logits, params)
+    assert expected != PLAIN.sample(logits, [SamplingParams(50, 1, 0, 0, k, n) for n in range(4)])
+    assert TritonKernels(device, torch.float32).sample(logits.to(device), params) == expected

@@ -5,11 +5,16 @@
 #define MAX_PARTS 3
 
 /* A layer with an activation is gated. */
-enum { NO_ACTIVATION, SILU, GELU_TANH };
+enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU };
 
-/* Both are the gate times a sigmoid, since (1 + tanh z) / 2 is the sigmoid of 2z. */
+/* Each is the gate times a sigmoid, since (1 + tanh z) / 2 is the sigmoid of 2z. */
 INLINE vec activate(vec gate, vec up, long activation) {
+    if (activation == CLAMPED_SILU) {
+        gate = choose(gate > 7.0f, splat(7), gate);
+        up = choose(up > 7.0f, splat(7), choose(up < -7.0f, splat(-7), up)) + 1.0f;
+    }
     vec z = gate;
+    if (activation == CLAMPED_SILU) z *= 1.702f;
     if (activation == GELU_TANH) z *= 1.59576912f + 0.0713548163f * gate * gate;
     return gate / (1.0f + exponential(-z)) * up;
 }

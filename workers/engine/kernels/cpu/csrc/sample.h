@@ -1,4 +1,4 @@
-/* Sampling a token from logits without sorting them. `PlainKernels.sample` explains the method. */
+/* Sampling a token from logits without sorting them. kernels/sampling.py explains the method. */
 #pragma once
 #include "threads.h"
 
@@ -6,7 +6,8 @@
 
 typedef struct {
     double temperature, top_p, min_p;
-    uint64_t seed;
+    int64_t top_k; /* applied already */
+    uint64_t seed, index;
 } SamplingParams;
 
 typedef struct {
@@ -17,13 +18,15 @@ typedef struct {
     long vocabulary, stride;
 } SampleCall;
 
-/* SplitMix64, as in `uniform` in interface.py. */
-static double uniform(uint64_t seed, uint64_t number) {
+/* SplitMix64, as in sampling.py. */
+static uint64_t mix(uint64_t seed, uint64_t number) {
     uint64_t z = seed + (number + 1) * 0x9e3779b97f4a7c15u;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
     z = (z ^ z >> 27) * 0x94d049bb133111ebu;
-    return ((z ^ z >> 31) >> 11) * 0x1p-53;
+    return z ^ z >> 31;
 }
+
+INLINE double uniform(uint64_t seed, uint64_t turn) { return (mix(seed, turn) >> 11) * 0x1p-53; }
 
 /* Sum each block's weights above `floor`. Returns the total. */
 static double sum_blocks(float *sums, const float *weights, long blocks, float floor) {
@@ -69,9 +72,10 @@ static long sample_token(const float *logits, long size, SamplingParams params, 
     double total = sum_blocks(sums, weights, blocks, 0), nucleus = params.top_p * total;
     float floor = nextafterf(params.min_p, 0);
     if (floor > 0) total = sum_blocks(sums, weights, blocks, floor);
+    uint64_t seed = mix(params.seed, params.index);
     for (long turn = 0;; turn += 2) {
-        long block = pick(sums, blocks, 0, uniform(params.seed, turn) * total);
-        double target = uniform(params.seed, turn + 1) * sums[block];
+        long block = pick(sums, blocks, 0, uniform(seed, turn) * total);
+        double target = uniform(seed, turn + 1) * sums[block];
         long first = block * SAMPLE_BLOCK;
         long token = first + pick(weights + first, SAMPLE_BLOCK, floor, target);
         if (params.top_p >= 1) return token;
