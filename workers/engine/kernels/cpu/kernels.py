@@ -27,6 +27,7 @@ from tokenspool.workers.engine.kernels.interface import (
     KvLayer,
     KvShape,
     Linear,
+    Mixture,
     Mlp,
     Tap,
 )
@@ -48,7 +49,7 @@ class NativeKvLayer:
     ) -> Tensor:
         out = torch.empty(*q.shape[:2], v.shape[2], dtype=torch.float32)
         tensors = [floats(q), floats(k), floats(v), out]
-        sinks = None if options.sinks is None else floats(options.sinks)
+        sinks = _sinks(options)
         described = (self.struct, _attention_struct(options, sinks), _batch_struct(batch))
         check(self._library.attention(*map(byref, described), *map(address, tensors)))
         return out.to(q.dtype)
@@ -83,8 +84,9 @@ class NativeKernels:
     def decoder(
         self, ends: DecoderEnds, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
     ) -> Callable[[StepBatch], Tensor]:
-        described = (structs.DecoderLayer * len(layers))(*map(_layer_struct, layers, pool))
-        table, head = (p.struct for p in (ends.embedding, ends.head) if isinstance(p, NativeLinear))
+        sinks = [_sinks(layer.attention) for layer in layers]
+        described = (structs.DecoderLayer * len(layers))(*map(_layer_struct, layers, pool, sinks))
+        table, head = _linear_struct(ends.embedding), _linear_struct(ends.head)
         vectors = map(address, (ends.norm, *ends.rope))
         counts = (len(layers), len(ends.rope.frequencies))
         numbers = (ends.embedding_scale, ends.logit_scale, ends.logit_softcap, eps)
@@ -93,7 +95,9 @@ class NativeKernels:
         window = max(layer.attention.window for layer in layers)
 
         # `owners` keeps alive the memory that `model` points into.
-        def run(batch: StepBatch, owners: object = (ends, layers, pool, described)) -> Tensor:
+        def run(
+            batch: StepBatch, owners: object = (ends, layers, pool, described, sinks)
+        ) -> Tensor:
             tokens, wanted = batch.known_tokens(), batch.columns.logit_rows
             inputs = (tokens, batch.columns.positions, wanted)
             if min(tokens) < 0 or max(tokens) >= table.outputs:
@@ -113,15 +117,45 @@ class NativeKernels:
         return list(tokens)
 
 
-def _layer_struct(layer: DecoderLayer, kv: KvLayer) -> structs.DecoderLayer:
-    parts: list[Linear | KvLayer] = [layer.qkv, layer.output, *cast(Mlp, layer.mlp), kv]
-    *linears, pool = (p.struct for p in parts if isinstance(p, NativeLinear | NativeKvLayer))
-    norms = [layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm]
+def _layer_struct(layer: DecoderLayer, kv: KvLayer, sinks: Tensor | None) -> structs.DecoderLayer:
+    linears = map(_linear_struct, (layer.qkv, layer.output))
+    if isinstance(layer.mlp, Mixture):
+        mlps = structs.Mlp(), _mixture_struct(layer.mlp)
+    else:
+        mlps = _mlp_struct(layer.mlp), structs.Mixture()
+    head_norms = [layer.query_norm, layer.key_norm]
+    norms = [layer.attention_norm, layer.mlp_norm, *head_norms]
     norms += [layer.attention_output_norm, layer.mlp_output_norm]
-    numbers = (layer.rope.start, len(layer.rope), layer.residual_scale)
-    attention = _attention_struct(layer.attention, None)
+    attention = cast(NativeKvLayer, kv).struct, _attention_struct(layer.attention, sinks)
+    sizes = [0 if norm is None else len(norm) for norm in head_norms]
+    numbers = (*sizes, layer.rope.start, len(layer.rope), layer.residual_scale)
     tap = _tap_struct(layer.tap)
-    return structs.DecoderLayer(*linears, *map(address, norms), pool, attention, *numbers, tap)
+    return structs.DecoderLayer(*linears, *mlps, *map(address, norms), *attention, *numbers, tap)
+
+
+def _mixture_struct(mixture: Mixture) -> structs.Mixture:
+    router, gate = _linear_struct(mixture.router), _linear_struct(mixture.shared_gate)
+    if not 0 < mixture.chosen <= len(mixture.experts) == router.outputs:
+        raise ValueError(
+            f"a router with {router.outputs} outputs cannot choose {mixture.chosen}"
+            f" of {len(mixture.experts)} experts"
+        )
+    mlps = [_mlp_struct(mlp) for mlp in (*mixture.experts, mixture.shared) if mlp]
+    experts = (structs.Mlp * len(mlps))(*mlps)  # A structure keeps alive the arrays in its fields.
+    flags = mixture.renormalizes, mixture.shared is not None
+    return structs.Mixture(router, gate, experts, mixture.chosen, *flags)
+
+
+def _mlp_struct(mlp: Mlp) -> structs.Mlp:
+    return structs.Mlp(*map(_linear_struct, mlp))
+
+
+def _linear_struct(linear: Linear | None) -> structs.Linear:
+    return structs.Linear() if linear is None else cast(NativeLinear, linear).struct
+
+
+def _sinks(options: Attention) -> Tensor | None:
+    return None if options.sinks is None else floats(options.sinks)
 
 
 def _tap_struct(tap: Tap | None) -> structs.Tap:

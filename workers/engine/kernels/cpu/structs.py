@@ -52,14 +52,28 @@ class Tap(Structure):
     _fields_ = _fields(c_void_p, "made given")
 
 
+class Mlp(Structure):
+    _fields_ = _fields(Linear, "gate_up down")
+
+
+class Mixture(Structure):
+    _fields_ = (
+        _fields(Linear, "router shared_gate")
+        + _fields(ctypes.POINTER(Mlp), "experts")
+        + _fields(c_long, "chosen renormalizes has_shared")
+    )
+
+
 class DecoderLayer(Structure):
     _fields_ = (
-        _fields(Linear, "qkv output gate_up down")
+        _fields(Linear, "qkv output")
+        + _fields(Mlp, "mlp")
+        + _fields(Mixture, "mixture")
         + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
         + _fields(c_void_p, "attention_output_norm mlp_output_norm")
         + _fields(KvLayer, "kv")
         + _fields(Attention, "attention")
-        + _fields(c_long, "first_frequency frequency_count")
+        + _fields(c_long, "query_norm_size key_norm_size first_frequency frequency_count")
         + _fields(c_double, "residual_scale")
         + _fields(Tap, "tap")
     )

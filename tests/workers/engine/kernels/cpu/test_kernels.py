@@ -122,23 +122,28 @@ def test_attention_matches_over_odd_shapes_on_pages_that_held_nan(native, shape,
 
 
 @pytest.mark.parametrize(
-    ("head", "ropes", "norms", "window", "scale"),
+    ("head", "ropes", "extras", "window", "scale"),
     [
         (6, [range(3)] * 2, ["query_norm", "key_norm"], 0, 1.0),
         (40, [range(20)] * 2, [], 9, 1.0),
         (41, [range(2, 19), range(0)], ["query_norm", "key_norm", "mlp_output_norm"], 9, 0.7),
         (8, [range(4), range(4, 8)], ["attention_output_norm"], 0, 1.0),
+        (10, [range(5)] * 2, ["all_heads", "sinks"], 9, 1.0),
     ],
 )
 def test_every_row_of_a_whole_decoder_matches_over_odd_shapes(
-    native, head, ropes, norms, window, scale
+    native, head, ropes, extras, window, scale
 ):
     hidden, wide, heads, lengths = 37, 51, 6, [45, 1, 18]
     shape, attention = KvShape(2, head, head), Attention(heads, head**-0.5, window)
     sizes = [((heads + 4) * head, hidden), (hidden, heads * head), (2 * wide, hidden)]
     weights = [noise(native, *size) / 8 for size in [*sizes, (hidden, wide)]]
     *vectors, norm = torch.rand(3, hidden) + 0.5
-    more = {name: torch.rand(hidden if "output" in name else head) + 0.5 for name in norms}
+    more = {name: torch.rand(hidden if "output" in name else head) + 0.5 for name in extras}
+    if more.pop("all_heads", None) is not None:
+        more |= {"query_norm": torch.rand(heads * head) + 0.5, "key_norm": torch.rand(2 * head)}
+    if more.pop("sinks", None) is not None:
+        attention = replace(attention, sinks=torch.randn(heads).bfloat16())
     table, out = noise(native, VOCABULARY, hidden), noise(native, VOCABULARY, hidden)
     angles = Rope(torch.rand(20), 1 - torch.rand(20) / 4)
     softcap = 0.0 if scale == 1 else 30.0

@@ -71,13 +71,15 @@ def test_a_format_that_has_no_kernel_cannot_be_made(fields):
 def test_parts_of_different_formats_and_orders_make_one_layer(native, activation):
     order = torch.randperm(256)
     sizes = [45, 45] if activation else [70, 3, 33]
+    # Far beyond the clamp, the inputs' rounding would be large beside what is left of the outputs.
+    scale = 0.001 if activation == Activation.CLAMPED_SILU else 1
     for orders in ([None] * 3, [order, order.clone(), None], [None, order, order.flip(0)]):
         given = zip([Q4_K, Q6_K, Format(8, 32)], sizes, orders, strict=False)
         parts = [random_weight(form, size, 256, own) for form, size, own in given]
-        bias = torch.randn(sum(sizes)) * 100
+        bias = torch.randn(sum(sizes)) * 100 * scale
         ours, plain = (each.quantized_linear(parts, bias, activation) for each in (native, PLAIN))
         for rows in (1, 6, 67, 131):
-            x = torch.randn(rows, 256)
+            x = torch.randn(rows, 256) * scale
             assert error(ours(x), plain(x)) < 0.02
         assert ours(x[:0]).shape == plain(x[:0]).shape
         assert error(ours.rows(torch.tensor([2])), parts[0].rows(torch.tensor([2]))) < 1e-6

@@ -2,7 +2,7 @@
    Tap, DecoderLayer and DecoderEnds in kernels/interface.py say what the fields mean. */
 #pragma once
 #include "attention.h"
-#include "linear.h"
+#include "mixture.h"
 
 typedef struct {
     float *made; /* NULL outside the self-check */
@@ -19,12 +19,14 @@ static void exchange(Tap tap, float *hidden, long rows, long width, const int64_
 }
 
 typedef struct {
-    Linear qkv, output, gate_up, down;
+    Linear qkv, output;
+    Mlp mlp;
+    Mixture mixture; /* in place of `mlp`, if it has experts */
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     const float *attention_output_norm, *mlp_output_norm;
     KvLayer kv;
     Attention attention;
-    long first_frequency, frequency_count;
+    long query_norm_size, key_norm_size, first_frequency, frequency_count;
     double residual_scale;
     Tap tap;
 } DecoderLayer;
@@ -42,6 +44,11 @@ typedef struct {
     float *qkv, eps;
 } RotateCall;
 
+/* Norm each run of `size` in `width` floats: a head, or all of them. `norm` may be NULL. */
+INLINE void norm_heads(float *x, long width, const float *norm, long size, float eps) {
+    for (long i = 0; norm && i < width; i += size) rms_norm(x + i, x + i, norm, size, eps);
+}
+
 static void rotate_and_write(const void *context, long item, int thread) {
     const RotateCall *call = context;
     const DecoderLayer *layer = call->layer;
@@ -51,10 +58,11 @@ static void rotate_and_write(const void *context, long item, int thread) {
     for (long row = write_boundary(call->batch, item); row < last; row++) {
         long first = row * call->angles.width + layer->first_frequency;
         const float *cos = call->angles.cos + first, *sin = call->angles.sin + first;
+        float *queries = call->qkv + row * layer->qkv.outputs, *keys = queries + heads * size;
+        norm_heads(queries, heads * size, layer->query_norm, layer->query_norm_size, call->eps);
+        norm_heads(keys, kv_heads * size, layer->key_norm, layer->key_norm_size, call->eps);
         for (long head = 0; head < heads + kv_heads; head++) {
-            float *x = call->qkv + row * layer->qkv.outputs + head * size;
-            const float *norm = head < heads ? layer->query_norm : layer->key_norm;
-            if (norm) rms_norm(x, x, norm, size, call->eps);
+            float *x = queries + head * size;
             for (long i = 0; i < middle; i += LANES) {
                 long left = middle - i;
                 vec a = load_some(x + i, left, 0), b = load_some(x + middle + i, left, 0);
@@ -91,15 +99,14 @@ static void add_rows(const void *context, long item, int thread) {
     }
 }
 
-/* hidden += scale * norm(last(x)). `norm` may be NULL. Returns 0 when out of memory. */
-static int add_residual(const Linear *last, const float *x, long rows, const float *norm,
-                        float scale, float eps, float *hidden) {
-    static Scratch scratch;
-    if (!norm && scale == 1) return apply(last, x, rows, NULL, 0, hidden, 1);
-    float *change = reserve(&scratch, rows * last->outputs * 4);
-    if (!change || !apply(last, x, rows, NULL, 0, change, 0)) return 0;
-    AddCall call = {hidden, change, norm, rows, last->outputs, scale, eps};
-    parallel(CEIL_DIV(rows, ROWS_TO_ADD), add_rows, &call);
+/* hidden += scale * norm(change). `norm` may be NULL. */
+static void add_change(AddCall call) { parallel(CEIL_DIV(call.rows, ROWS_TO_ADD), add_rows, &call); }
+
+/* The same, where the change is last(x). Returns 0 when out of memory. */
+static int add_product(AddCall call, const Linear *last, const float *x) {
+    if (!call.norm && call.scale == 1) return apply(last, x, call.rows, NULL, 0, call.hidden, 1);
+    if (!apply(last, x, call.rows, NULL, 0, call.change, 0)) return 0;
+    add_change(call);
     return 1;
 }
 
@@ -120,12 +127,22 @@ static float *start_layer(const DecoderLayer *layer, const Batch *batch, const f
 /* Run the rest of a layer on `hidden`, in place. Returns 0 when out of memory. */
 static int finish_layer(const DecoderLayer *layer, const float *mixed, float *hidden, long rows,
                         float eps) {
-    static Scratch scratch;
-    float *wide = reserve(&scratch, rows * layer->gate_up.outputs * 4), scale = layer->residual_scale;
-    return wide
-        && add_residual(&layer->output, mixed, rows, layer->attention_output_norm, scale, eps, hidden)
-        && apply(&layer->gate_up, hidden, rows, layer->mlp_norm, eps, wide, 0)
-        && add_residual(&layer->down, wide, rows, layer->mlp_output_norm, scale, eps, hidden);
+    static Scratch change_scratch, wide_scratch;
+    long width = layer->output.outputs;
+    float *change = reserve(&change_scratch, rows * width * 4);
+    AddCall add = {
+        hidden, change, layer->attention_output_norm, rows, width, layer->residual_scale, eps,
+    };
+    if (!change || !add_product(add, &layer->output, mixed)) return 0;
+    add.norm = layer->mlp_output_norm;
+    if (layer->mixture.experts) {
+        if (!apply_mixture(&layer->mixture, hidden, rows, layer->mlp_norm, eps, change)) return 0;
+        add_change(add);
+        return 1;
+    }
+    float *wide = reserve(&wide_scratch, rows * layer->mlp.gate_up.outputs * 4);
+    return wide && apply(&layer->mlp.gate_up, hidden, rows, layer->mlp_norm, eps, wide, 0)
+        && add_product(add, &layer->mlp.down, wide);
 }
 
 /* Copy some rows into `scratch`, and return them, or NULL when out of memory. */

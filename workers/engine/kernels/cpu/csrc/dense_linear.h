@@ -1,7 +1,6 @@
 /* A linear layer whose weights are floats or bfloat16. */
 #pragma once
 #include "linear_call.h"
-#include "threads.h"
 #include "tile.h"
 
 /* Weights are [panel][step][PANEL] words, so a tile reads its columns as one sequential stream.
@@ -18,14 +17,13 @@ typedef struct {
     long stride, blocks, pairs;
 } DenseCall;
 
-static void stage_rows(const void *context, long item, int thread) {
-    const DenseCall *dense = context;
+static void stage_rows(const DenseCall *dense, long item) {
     const LinearCall *call = &dense->call;
     long inputs = call->layer->inputs;
     for (long r = item * ROWS_TO_STAGE; r < MIN(call->rows, (item + 1) * ROWS_TO_STAGE); r++) {
         float *row = dense->staged + r * dense->stride;
-        if (call->norm) rms_norm(row, call->x + r * inputs, call->norm, inputs, call->eps);
-        else memcpy(row, call->x + r * inputs, inputs * sizeof(float));
+        if (call->norm) rms_norm(row, input_row(call, r), call->norm, inputs, call->eps);
+        else memcpy(row, input_row(call, r), inputs * sizeof(float));
         stage(row, inputs, call->layer->bf16);
     }
 }
@@ -43,9 +41,8 @@ INLINE void finish_panel(const LinearCall *call, long row, long panel, const vec
     }
 }
 
-/* One block of rows times one pair of panels. */
-static void multiply_pair(const void *context, long item, int thread) {
-    const DenseCall *dense = context;
+/* One block of rows times one pair of panels. After the last item, this thread goes elsewhere. */
+static void multiply_pair(const DenseCall *dense, long item, int is_last) {
     const LinearCall *call = &dense->call;
     const Linear *layer = call->layer;
     long block = item / dense->pairs, pair = item % dense->pairs;
@@ -53,7 +50,6 @@ static void multiply_pair(const void *context, long item, int thread) {
     long rows = call->rows * (block + 1) / dense->blocks - first;
     long steps = steps_for(layer->inputs, layer->bf16), panel_words = steps * PANEL;
     long tiles = CEIL_DIV(rows, TILE_ROWS), panels = rows <= FEW_ROWS ? 2 : 1;
-    int is_last = item + 1 == run_start(dense->blocks * dense->pairs, thread + 1);
     Tile tile = {.row_stride = dense->stride, .column_stride = PANEL, .steps = steps};
     /* The next weights arrive evenly during all the tiles of these ones. */
     long step_bytes = panels * PANEL * 4 / STREAMS(2 * panels);
@@ -68,7 +64,6 @@ static void multiply_pair(const void *context, long item, int thread) {
             tile.rows = dense->staged + row * dense->stride;
             tile.ahead =
                 (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
-            /* What follows a thread's run is another thread's, and would be read twice. */
             if (is_last && panel + panels == 2 * pair + 2) tile.ahead = (const char *)weights;
             multiply(sums, &tile, count, 2 * panels, layer->bf16, WEIGHTS);
             for (long r = 0; r < count; r++)
@@ -78,19 +73,15 @@ static void multiply_pair(const void *context, long item, int thread) {
     }
 }
 
-static int apply_dense(LinearCall call) {
-    static Scratch scratch;
+static Work plan_dense(DenseCall *dense, LinearCall call) {
     const Linear *layer = call.layer;
     /* An odd number of cache lines a row, so that a tile's rows fall in different cache sets. */
     long stride = ROUND_UP(layer->inputs + 1, 32) + 16;
     long block_rows = MAX(4 * TILE_ROWS, BLOCK_BYTES / (stride * 4) / TILE_ROWS * TILE_ROWS);
-    DenseCall dense = {
-        .call = call, .stride = stride, .staged = reserve(&scratch, call.rows * stride * 4),
-        .blocks = CEIL_DIV(call.rows, block_rows),
+    *dense = (DenseCall){
+        .call = call, .stride = stride, .blocks = CEIL_DIV(call.rows, block_rows),
         .pairs = CEIL_DIV(layer->outputs, layer->activation ? PANEL : 2 * PANEL),
     };
-    if (!dense.staged) return 0;
-    parallel(CEIL_DIV(call.rows, ROWS_TO_STAGE), stage_rows, &dense);
-    parallel(dense.blocks * dense.pairs, multiply_pair, &dense);
-    return 1;
+    long staging_items = CEIL_DIV(call.rows, ROWS_TO_STAGE);
+    return (Work){{staging_items, dense->blocks * dense->pairs}, call.rows * stride * 4};
 }

@@ -33,7 +33,18 @@ typedef struct {
     const float *x, *norm;
     float eps, *out;
     long rows, add;
+    const int32_t *sources; /* which row of `x` each row is, or NULL for its own */
 } LinearCall;
+
+/* A call runs in two parallel loops: one stages its rows, and one multiplies them. */
+enum { STAGING, MULTIPLYING };
+
+/* What a call needs: each loop's items, and memory for its staged rows. */
+typedef struct { long items[2], bytes; } Work;
+
+INLINE const float *input_row(const LinearCall *call, long row) {
+    return call->x + (call->sources ? call->sources[row] : row) * call->layer->inputs;
+}
 
 /* Write the outputs from `column` on, but none from `end` on. */
 INLINE void put(const LinearCall *call, long row, long column, long end, vec value) {

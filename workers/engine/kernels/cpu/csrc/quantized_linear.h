@@ -2,7 +2,6 @@
 #pragma once
 #include "linear_call.h"
 #include "strip_product.h"
-#include "threads.h"
 
 /* A block of rows stays in the L2 cache while the weights stream past it. */
 #define MAX_BLOCK_ROWS 64
@@ -13,28 +12,32 @@
 typedef struct {
     LinearCall call;
     /* For each part, [block][group][row]. Parts that take their inputs in one order share them. */
-    Activations *staged[MAX_PARTS];
-    float *scratch;
-    long block_rows, items, needs;
+    Activations *staged;
+    long part_starts[MAX_PARTS], block_rows, items, needs;
 } QuantizedCall;
 
 INLINE long items_for(const Quantized *part) { return CEIL_DIV(part->outputs, ITEM_COLUMNS); }
 
-static void quantize_rows(const void *context, long item, int thread) {
-    const QuantizedCall *quantized = context;
+INLINE Activations *staged_block(const QuantizedCall *quantized, long part, long first_row) {
+    long groups = quantized->call.layer->inputs / GROUP;
+    return quantized->staged + quantized->part_starts[part] + first_row * groups;
+}
+
+/* `scratch` has room for two rows. */
+static void quantize_rows(const QuantizedCall *quantized, long item, float *scratch) {
     const LinearCall *call = &quantized->call;
     long inputs = call->layer->inputs, end = MIN(call->rows, (item + 1) * ROWS_AT_ONCE);
-    float *normed = quantized->scratch + thread * 2 * inputs, *ordered = normed + inputs;
+    float *normed = scratch, *ordered = normed + inputs;
     long first = item * ROWS_AT_ONCE / quantized->block_rows * quantized->block_rows;
     long rows = MIN(quantized->block_rows, call->rows - first);
     for (long row = item * ROWS_AT_ONCE; row < end; row++) {
-        const float *x = call->x + row * inputs;
+        const float *x = input_row(call, row);
         if (call->norm) rms_norm(normed, x, call->norm, inputs, call->eps), x = normed;
         for (long p = 0; p < call->layer->part_count; p++) {
-            if (p && quantized->staged[p] == quantized->staged[p - 1]) continue;
+            if (p && quantized->part_starts[p] == quantized->part_starts[p - 1]) continue;
             const int32_t *order = call->layer->parts[p].order;
             for (long i = 0; order && i < inputs; i++) ordered[i] = x[order[i]];
-            Activations *block = quantized->staged[p] + first * (inputs / GROUP);
+            Activations *block = staged_block(quantized, p, first);
             quantize_row(block + row - first, rows, order ? ordered : x, inputs, quantized->needs);
         }
     }
@@ -44,7 +47,7 @@ static void quantize_rows(const void *context, long item, int thread) {
 INLINE void strip_sums(vec *sums, const QuantizedCall *quantized, long p, long column, long first,
                        long rows) {
     const Linear *layer = quantized->call.layer;
-    const Activations *x = quantized->staged[p] + first * (layer->inputs / GROUP);
+    const Activations *x = staged_block(quantized, p, first);
     multiply_strip(sums, layer->parts + p, column / LANES, x, rows);
     if (!layer->bias) return;
     const float *bias = layer->bias + column;
@@ -53,8 +56,7 @@ INLINE void strip_sums(vec *sums, const QuantizedCall *quantized, long p, long c
 }
 
 /* One block of rows times ITEM_COLUMNS outputs. */
-static void multiply_columns(const void *context, long item, int thread) {
-    const QuantizedCall *quantized = context;
+static void multiply_columns(const QuantizedCall *quantized, long item) {
     const LinearCall *call = &quantized->call;
     const Linear *layer = call->layer;
     long first = item / quantized->items * quantized->block_rows, p = 0, start = 0;
@@ -73,25 +75,20 @@ static void multiply_columns(const void *context, long item, int thread) {
     }
 }
 
-static int apply_quantized(LinearCall call) {
-    static Scratch staged[MAX_PARTS], scratch;
+static Work plan_quantized(QuantizedCall *quantized, LinearCall call) {
     const Linear *layer = call.layer;
-    long row_bytes = layer->inputs / GROUP * sizeof(Activations);
+    long groups = layer->inputs / GROUP, row_bytes = groups * sizeof(Activations), orders = 0;
     long most = MIN(MAX_BLOCK_ROWS, MAX(16, MAX_BLOCK_BYTES / row_bytes / 4 * 4));
-    QuantizedCall quantized = {
-        .call = call, .scratch = reserve(&scratch, thread_pool.threads * 2 * layer->inputs * 4),
+    *quantized = (QuantizedCall){
+        .call = call,
         .block_rows = ROUND_UP(CEIL_DIV(call.rows, CEIL_DIV(call.rows, most)), ROWS_AT_ONCE),
     };
     for (long p = 0; p < layer->part_count; p++) {
-        int shares = p && layer->parts[p].order == layer->parts[p - 1].order;
-        quantized.staged[p] =
-            shares ? quantized.staged[p - 1] : reserve(staged + p, call.rows * row_bytes);
-        if (!quantized.staged[p] || !quantized.scratch) return 0;
-        quantized.needs |= needs_of(layer->parts + p);
-        if (!p || !layer->activation) quantized.items += items_for(layer->parts + p);
+        orders += !p || layer->parts[p].order != layer->parts[p - 1].order;
+        quantized->part_starts[p] = (orders - 1) * call.rows * groups;
+        quantized->needs |= needs_of(layer->parts + p);
+        if (!p || !layer->activation) quantized->items += items_for(layer->parts + p);
     }
-    parallel(CEIL_DIV(call.rows, ROWS_AT_ONCE), quantize_rows, &quantized);
-    long blocks = CEIL_DIV(call.rows, quantized.block_rows);
-    parallel(blocks * quantized.items, multiply_columns, &quantized);
-    return 1;
+    long items = CEIL_DIV(call.rows, quantized->block_rows) * quantized->items;
+    return (Work){{CEIL_DIV(call.rows, ROWS_AT_ONCE), items}, orders * call.rows * row_bytes};
 }
