@@ -13,6 +13,8 @@ from tokenspool.commands.server.sweep.deployment import Deployment, TrialError
 from tokenspool.commands.server.sweep.results import Measured
 
 SECONDS_PER_SAMPLE = 1.0
+# Tokens that arrive closer together than this were sent as one group.
+GROUP_SECONDS = 0.0005
 
 
 @dataclass
@@ -82,13 +84,26 @@ async def _run_job(url: str, body: dict[str, Any], samples: Samples) -> None:
     end = json.loads(last)
     if end.get("status") != "completed":
         raise TrialError((end.get("error") or {}).get("message", "a stream was broken off"))
-    first, *gaps = (b - a for a, b in pairwise(times))
-    samples.first_tokens.append(first)
-    samples.gaps += gaps
+    samples.first_tokens.append(times[1] - times[0])
+    samples.gaps += time_per_token(times[1:])
     samples.last_token_at = max(samples.last_token_at, times[-1])
     samples.tokens += end["usage"]["completion_tokens"]
     samples.prompt_tokens += end["usage"]["prompt_tokens"]
     samples.cached_tokens += end["usage"]["cached_tokens"]
+
+
+def time_per_token(arrivals: list[float]) -> list[float]:
+    """Return how long each token took, but for those that came with the first.
+
+    A busy worker sends its tokens in groups, so the wait for a group is divided among its tokens.
+    """
+    waits: list[list[float]] = []
+    for before, after in pairwise(arrivals):
+        if after - before >= GROUP_SECONDS:
+            waits.append([])
+        if waits:
+            waits[-1].append(after - before)
+    return [share for group in waits for share in [sum(group) / len(group)] * len(group)]
 
 
 def _percentile_ms(seconds: list[float], share: float) -> float:

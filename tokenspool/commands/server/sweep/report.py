@@ -9,7 +9,7 @@ from typing import Any
 from tokenspool.commands.server.sweep.plots import draw_plots
 from tokenspool.commands.server.sweep.results import Budget, Trial
 
-COLUMNS = ("workers x slots", "tokens/s", "first token p50/p95", "gap p50/p95", "peak memory")
+COLUMNS = ("workers x slots", "tokens/s", "first token p50/p95", "per token p50/p95", "peak memory")
 STYLE = (
     "body{font:15px/1.5 sans-serif;max-width:54rem;margin:2rem auto;padding:0 1rem;color:#1f2933}"
     "table{border-collapse:collapse;width:100%}td,th{padding:.3rem .6rem;text-align:left;"
@@ -84,7 +84,7 @@ def cells(trial: Trial) -> tuple[str, ...]:
         str(trial.arrangement),
         f"{m.tokens_per_s:,.1f}",
         f"{m.first_token_p50_ms:,.0f} / {m.first_token_p95_ms:,.0f} ms",
-        f"{m.gap_p50_ms:,.0f} / {m.gap_p95_ms:,.0f} ms",
+        f"{m.gap_p50_ms:,.1f} / {m.gap_p95_ms:,.1f} ms",
         f"{m.peak_memory_bytes / 1e6:,.0f} MB",
     )
 

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.rig import TOKENSPOOL, clean_environment
 from tokenspool.cli import main
+from tokenspool.commands.server.sweep.load import time_per_token
 from tokenspool.commands.server.sweep.plots import draw_plots
 from tokenspool.commands.server.sweep.report import Report
 from tokenspool.commands.server.sweep.results import Arrangement, Budget, Measured, Trial
@@ -40,6 +41,20 @@ def test_a_sweep_measures_what_fits_survives_what_does_not_and_touches_no_deploy
     assert "2 of 2, 1x2" in done.stderr
     assert "<svg" in (tmp_path / "found.html").read_text()
     assert (running.client.dbsize(), (tmp_path / "data").exists()) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("arrivals_ms", "each_ms"),
+    [
+        ([0, 30, 60, 260], [30, 30, 200]),
+        ([0, 0.01, 59.98, 59.99, 60, 159.99, 160], [19.997] * 3 + [50] * 2),
+        ([5], []),
+    ],
+    ids=["singly", "in groups", "one token"],
+)
+def test_the_wait_for_a_group_of_tokens_is_divided_among_them(arrivals_ms, each_ms):
+    times = time_per_token([each / 1000 for each in arrivals_ms])
+    assert [1000 * each for each in times] == pytest.approx(each_ms, abs=0.001)
 
 
 def trial(slots, rate, gap):
