@@ -4,6 +4,7 @@
 # make test-vllm   the tests that need vLLM: the one on PATH, or else one that it installs
 # make test-images   build the images with buildah, and run the compose services from them; as root
 # make test-arm   run the NEON kernels under qemu; as root, unless it and the cross compiler are there
+# make test-gpu   the tests that need a GPU, then the race; its options go in RACE="--only 8B"
 # make test-torch TORCH=2.11.0   the workers' tests on that torch, in an environment that it then deletes
 # make docs   rewrite docs/configuration.md from the settings
 # TORCH_INDEX=URL, with any of them, takes torch from that index: for the CPU, or an older CUDA
@@ -41,8 +42,10 @@ test-arm: $(VENV)/dev-installed
 	$(BIN)/pytest -m arm $(ARGS)
 
 test-gpu: $(VENV)/dev-installed
-	$(BIN)/pytest -m gpu $(ARGS)
-	$(BIN)/python -m benchmarks.gpu
+	@start=$$(date +%s); status=0; \
+	$(BIN)/pytest -m gpu $(ARGS) || status=$$?; \
+	$(BIN)/python -m benchmarks.gpu $(RACE) || status=$$?; \
+	echo "The tests and the race took $$(($$(date +%s) - start)) s."; exit $$status
 
 test-torch:
 	@test -n "$(TORCH)" || { echo "Name a version of torch, as in TORCH=2.11.0" >&2; exit 1; }
