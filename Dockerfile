@@ -30,7 +30,7 @@ ENV XDG_CACHE_HOME=/opt
 # Its user and group are those of Redis's official image, so a volume of that one opens too.
 # hadolint ignore=DL3013
 RUN python -m pip install --no-cache-dir --constraint requirements.lock --no-deps wheel/*.whl py-rattler \
-    && programs="$(python -m tokenspool.commands.server.programs redis-server '>=8.8')/bin" \
+    && programs="$(python -c 'from tokenspool.workers.programs import install; print(install("redis-server", ">=8.8"))')" \
     && printf '#!/bin/sh\nexec %s/redis-cli -s /data/redis.sock "$@"\n' "$programs" > /opt/venv/bin/redis-cli \
     && chmod 755 /opt/venv/bin/redis-cli \
     && python -m pip uninstall --yes py-rattler \
@@ -53,9 +53,10 @@ CMD ["tokenspool", "worker"]
 
 FROM any-worker AS worker
 # The CPU kernels, and Triton's launchers, are compiled on the machine that runs them.
+# A vLLM for the CPU, which a worker may install into /cache, needs libnuma.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libnuma1 \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # Only torch itself comes from that index. The versions are those of requirements.lock.
@@ -66,7 +67,8 @@ RUN python -m pip install --no-cache-dir --constraint requirements.lock --no-dep
 COPY --from=wheel /opt/build/wheel wheel/
 RUN python -m pip install --no-cache-dir --constraint requirements.lock wheel/*.whl
 # hadolint ignore=DL3064
-ENV TRITON_CACHE_DIR=/cache/triton \
+ENV XDG_CACHE_HOME=/cache \
+    TRITON_CACHE_DIR=/cache/triton \
     TOKENSPOOL_KERNEL_DIR=/cache/kernels
 USER 10001
 CMD ["tokenspool", "worker"]

@@ -1,4 +1,4 @@
-"""Link the programs for --tests, --images or --arm into this environment's bin.
+"""Install the programs for --tests, --images or --arm.
 
 One that can be found already is left alone, and one that cannot be had is no error: a test without
 its program is skipped.
@@ -12,18 +12,15 @@ from functools import partial
 from pathlib import Path
 
 from scripts.debian_packages import from_apt, from_apt_unpacked, run
-from tokenspool.commands.server import programs
 from tokenspool.errors import StartError
+from tokenspool.workers import programs
+from tokenspool.workers.outside.engines.llama_server import LlamaServerLauncher
 
 BIN = Path(sys.prefix, "bin")
 
 
-def from_conda_forge(package: str, program: str, constraint: str = "") -> Path | None:
-    try:
-        return programs.install(package, constraint) / program
-    except StartError as error:
-        print(error, file=sys.stderr)
-        return None
+def from_conda_forge(package: str, program: str) -> Path:
+    return programs.install(package) / program
 
 
 SOURCES: dict[str, list[Callable[[], Path | None]]] = {
@@ -36,7 +33,7 @@ SOURCES: dict[str, list[Callable[[], Path | None]]] = {
         partial(from_apt_unpacked, "nginx", "usr/sbin/nginx", "nginx"),
         partial(from_conda_forge, "nginx", "nginx"),
     ],
-    "llama-server": [partial(from_conda_forge, "llama.cpp", "llama-server", "[build=cpu*]")],
+    "llama-server": [partial(LlamaServerLauncher.install, "cpu")],
     "docker-compose": [partial(from_conda_forge, "docker-compose", "docker-compose")],
     "prometheus": [partial(from_conda_forge, "prometheus", "prometheus")],
     "buildah": [partial(from_apt, "buildah", "usr/bin/buildah")],
@@ -54,7 +51,7 @@ WANTED["--tests"] = [each for each in SOURCES if each not in WANTED["--images"] 
 
 
 def find_program(name: str) -> str | None:
-    folders = os.pathsep.join([str(BIN), os.environ.get("PATH", ""), "/usr/sbin"])
+    folders = os.pathsep.join([str(BIN), *programs.search_path(), "/usr/sbin"])
     found = shutil.which(name, path=folders)
     if found and name == "docker-compose":
         # Version 1 cannot read the files.
@@ -67,11 +64,14 @@ def install(name: str) -> None:
         return
     print(f"Installing {name}", flush=True)
     for source in SOURCES[name]:
-        if program := source():
-            (BIN / name).unlink(missing_ok=True)
-            (BIN / name).symlink_to(program)
-            if find_program(name):
-                return
+        try:
+            if program := source():
+                (BIN / name).unlink(missing_ok=True)
+                (BIN / name).symlink_to(program)
+        except StartError as error:
+            print(error, file=sys.stderr)
+        if find_program(name):
+            return
     print(f"No package manager here could supply {name} in a recent version.", file=sys.stderr)
 
 

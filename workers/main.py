@@ -1,13 +1,15 @@
 """Starting a worker. What can fail quickly is tried before torch takes its seconds to load."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from typing import NoReturn
+import time
+from collections.abc import Callable, Iterable, Iterator
 
+from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.models.registry import Registry
@@ -15,9 +17,18 @@ from tokenspool.tasks.monitoring.readiness import Trouble, TroubleReporter
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.start import connect_to_serve
 from tokenspool.workers.checkpoints.task import embeds
+from tokenspool.workers.choice import (
+    Choice,
+    choose_after_refusal,
+    choose_engine,
+    engine_of_open_jobs,
+)
 from tokenspool.workers.hardware import has_gpu_driver, parse_device
 from tokenspool.workers.serving.source import SteppedSource, StreamingSource
 
+log = logging.getLogger(__name__)
+
+ATTACHING_OPTIONS = ("engine_key", "engine_model", "engine_quantization")
 # Importing torch can keep the other threads from running for seconds.
 LOADING_SECONDS = 15
 
@@ -33,7 +44,8 @@ ENVIRONMENT = {
 }
 
 
-def run_worker(settings: WorkerSettings) -> NoReturn:
+def run_worker(settings: WorkerSettings) -> Choice:
+    """Serve until the process ends. Return only if `--engine auto` chooses an outside engine."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))  # It holds no job yet.
     for name, value in ENVIRONMENT.items():
@@ -42,13 +54,16 @@ def run_worker(settings: WorkerSettings) -> NoReturn:
         parse_device(settings.device)
     redis = connect_to_serve(settings)
 
-    with _marked_loading(Registry(redis), settings.served_name):
-        source = _load(settings) if settings.engine == "builtin" else _attach(settings, redis)
+    with marked_loading(registry := Registry(redis), settings.served_name):
+        source = _attach(settings, redis) if settings.is_outside else _load(settings, registry)
+        if isinstance(source, Choice):
+            return source
         from tokenspool.workers.serving.service import serve
-    serve(source, redis, settings)
+    return serve(source, redis, settings)
 
 
-def _load(settings: WorkerSettings) -> SteppedSource:
+def _load(settings: WorkerSettings, registry: Registry) -> SteppedSource | Choice:
+    """Load the built-in engine. It is chosen here, so that torch is imported only once."""
     from tokenspool.workers.checkpoints.files import find_model
 
     folder = find_model(settings.model, settings.revision)
@@ -57,14 +72,36 @@ def _load(settings: WorkerSettings) -> SteppedSource:
         # transformers has torch import it wherever it is installed, for 75 MB.
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
-    if embeds(settings, folder):
-        from tokenspool.workers.pooling.loading import load_embedding_model
+    kept = None
+    if settings.engine == "auto":
+        kept = _until_answered(lambda: engine_of_open_jobs(registry, settings.served_name))
+        if (choice := choose_engine(settings, folder, kept)).settings.is_outside:
+            return choice
+        log.info("%s", choice)
+    _warn_of_unused(settings, "the built-in engine", ATTACHING_OPTIONS)
+    try:
+        if embeds(settings, folder):
+            from tokenspool.workers.pooling.loading import load_embedding_model
 
-        return load_embedding_model(folder, settings)
+            return load_embedding_model(folder, settings)
 
-    from tokenspool.workers.engine.source import BuiltinSource
+        from tokenspool.workers.engine.source import BuiltinSource
 
-    return BuiltinSource(folder, settings)
+        return BuiltinSource(folder, settings)
+    except StartError as error:
+        return choose_after_refusal(settings, folder, error, kept)
+
+
+def _until_answered(ask: Callable[[], str | None]) -> str | None:
+    while True:
+        with contextlib.suppress(RedisAwayError):
+            return ask()
+        time.sleep(1)
+
+
+def _warn_of_unused(settings: WorkerSettings, engine: str, names: Iterable[str]) -> None:
+    for flag in settings.given(names):
+        log.warning("%s has no effect on %s", flag, engine)
 
 
 def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
@@ -74,6 +111,7 @@ def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
     from tokenspool.workers.outside.description import describe_without_weights, with_task
     from tokenspool.workers.outside.start import attach
 
+    _warn_of_unused(settings, settings.engine, ["kernels"])
     settings = with_task(settings)
     model = describe_without_weights(settings)
     reporter = TroubleReporter(redis, settings.served_name)
@@ -88,7 +126,7 @@ def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
 
 
 @contextlib.contextmanager
-def _marked_loading(registry: Registry, name: str) -> Iterator[None]:
+def marked_loading(registry: Registry, name: str) -> Iterator[None]:
     """Tell the API that this model is on its way, so that requests for it are put off, not refused.
 
     Publishing the model takes the mark away, and so does a failure in here.

@@ -27,9 +27,9 @@ def parse_engine_key(text: str) -> str:
 
 
 def parse_adapter(text: str) -> str:
-    if not re.fullmatch(r"\w[\w./:@+-]{0,199}=[^,]+", text):
+    if not re.fullmatch(r"[\w./~][\w./~:@+-]{0,199}=[^,]+", text):
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not NAME=PATH, with a name of up to 200 letters, digits and ./:@+-_"
+            f"{text!r} is not NAME=PATH, with a name of up to 200 letters, digits and ./~:@+-_"
             " and a path without a comma"
         )
     return text

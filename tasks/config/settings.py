@@ -1,5 +1,6 @@
 """The settings of the API and of a worker. Each is an option and an environment variable."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tokenspool.units import show_seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SLOTS = 2048
+OUTSIDE_ENGINES = ("vllm", "llama-server")
 QUANTIZATIONS = ("int8", "int4")
 YEAR = 365 * 86400
 
@@ -161,7 +163,9 @@ class WorkerSettings(ServingSettings):
         False, "allow `dimensions`, for an embedding model that was trained to have its vectors cut"
     )
     engine: str = option(
-        "builtin", "what makes the tokens", choices=("builtin", "vllm", "llama-server")
+        "auto",
+        "what makes the tokens; auto goes by the model, and installs an engine that it needs",
+        choices=("auto", "builtin", *OUTSIDE_ENGINES),
     )
     engine_url: str = option(
         "",
@@ -258,14 +262,14 @@ class WorkerSettings(ServingSettings):
     celery_events: bool = option(False, "answer `celery inspect`, and appear in Flower")
 
     def __post_init__(self) -> None:
-        if self.draft_model and self.engine != "builtin" and self.speculate != "off":
+        if self.draft_model and self.is_outside and self.speculate != "off":
             raise StartError(
                 f"--draft-model is for the built-in engine; give {self.engine} its own option for"
                 " that in --engine-args"
             )
-        if self.engine_url and self.engine == "builtin":
+        if self.engine_url and not self.is_outside:
             raise StartError("--engine-url needs --engine vllm or --engine llama-server")
-        if self.quantize and self.engine != "builtin":
+        if self.quantize and self.is_outside:
             raise StartError(
                 f"--quantize is for the built-in engine; give {self.engine} a quantized model"
             )
@@ -281,5 +285,14 @@ class WorkerSettings(ServingSettings):
         return list(dict.fromkeys([self.served_name, *adapters]))
 
     @property
+    def is_outside(self) -> bool:
+        return self.engine in OUTSIDE_ENGINES
+
+    @property
     def starts_engine(self) -> bool:
-        return self.engine != "builtin" and not self.engine_url
+        return self.is_outside and not self.engine_url
+
+    def given(self, names: Iterable[str]) -> list[str]:
+        """Return the flags of those settings that differ from their defaults."""
+        changed = (name for name in names if getattr(self, name) != getattr(WorkerSettings, name))
+        return [f"--{name.replace('_', '-')}" for name in changed]

@@ -30,12 +30,11 @@ def check_adapters(settings: WorkerSettings) -> None:
     names = [each.partition("=")[0] for each in settings.adapter]
     if names and settings.engine == "builtin":
         raise StartError(
-            "--adapter needs --engine vllm or llama-server; the built-in engine serves one"
-            " adapter, whose folder is given as --model"
+            "--adapter needs an outside engine; the built-in one serves one adapter, whose folder"
+            " is given as --model"
         )
     if len(names) > MAX_ADAPTERS:
         raise StartError(f"there are {len(names)} adapters, and the limit is {MAX_ADAPTERS}")
-    names += [settings.served_name] if settings.starts_engine else []
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartError(f"two models are named {twice[0]}; give each adapter a name of its own")
 

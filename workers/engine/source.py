@@ -19,12 +19,7 @@ from tokenspool.tasks.models.model import Model as Description
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.workers.checkpoints.description import describe_model
-from tokenspool.workers.checkpoints.files import (
-    base_of,
-    fetch_weights,
-    find_model,
-    outside_command,
-)
+from tokenspool.workers.checkpoints.files import base_of, fetch_weights, find_model
 from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 from tokenspool.workers.engine.drafts import loading as drafting
 from tokenspool.workers.engine.drafts.model import DraftModel
@@ -33,6 +28,7 @@ from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.adapter import Adapter
+from tokenspool.workers.engine.loading.checkpoint import Checkpoint
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices, explain, is_triton_error
 from tokenspool.workers.engine.loading.loader import (
@@ -190,9 +186,10 @@ def choose_devices(device: str) -> list[torch.device]:
     return [torch.device("cuda", number) for number in numbers] or [torch.device("cpu")]
 
 
-def _load(
-    folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int
-) -> LoadedModel:
+def open_model(
+    folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int = 1
+) -> tuple[Checkpoint, LoadOptions, Adapter | None]:
+    """Raise every refusal that needs no weights, and return what `load_from` takes."""
     kernel_dir = Path(settings.kernel_dir).expanduser()
     options = LoadOptions(
         device=devices[0],
@@ -205,22 +202,27 @@ def _load(
         quantize=settings.quantize or "",
     )
     base = base_of(folder)
-    where = "+".join(str(each.index) if each.type == "cuda" else "cpu" for each in devices)
-    command = outside_command(settings.model, folder, settings.revision, where)
-    # All that can refuse the model without its weights comes before their download.
-    with refusals_explained(folder, settings, where):
+    with refusals_explained(settings):
         checkpoint = open_checkpoint(base.folder if base else folder)
-        config = checkpoint.config
         adapter = Adapter(folder) if base else None
         prepare(checkpoint, options, adapter)
-        if (settings.context or 0) > (most := context_length(config)):
+        if (settings.context or 0) > (most := context_length(checkpoint.config)):
             beyond = f"--context {settings.context} is beyond the model's {most}"
-            long = f", its short LongRoPE context; for the long one, run: {command}"
-            raise StartError(beyond + long * has_longrope(config))
-        fetch_weights(settings.model, folder)
-        loaded = load_from(checkpoint, options, adapter)
+            if has_longrope(checkpoint.config):
+                raise NeedsOtherEngineError(f"{beyond}, its short LongRoPE context")
+            raise StartError(beyond)
+    return checkpoint, options, adapter
+
+
+def _load(
+    folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int
+) -> LoadedModel:
+    opened = open_model(folder, settings, devices, threads)
+    fetch_weights(settings.model, folder)
+    with refusals_explained(settings):
+        loaded = load_from(*opened)
     if reason := _slow_on_gpu(loaded.model):
-        log.warning("%s will be slow here, as %s; run: %s", settings.model, reason, command)
+        log.warning("%s will be slow here, as %s; try an outside --engine", settings.model, reason)
     return replace(loaded, context_length=settings.context or loaded.context_length)
 
 
@@ -245,7 +247,7 @@ def _add_draft_model(
         its_tokenizer = Tokenizer.from_str(_describe(files, own, draft).identity.tokenizer)
     except StartError as error:
         # No other engine would draft for this one.
-        raise StartError(f"--draft-model: {str(error).partition('; run: ')[0]}") from error
+        raise StartError(f"--draft-model: {error}") from error
     drafting.check_vocabulary(tokenizer, its_tokenizer, settings)
     log.info("Drafting with %s, %s of weights", own.model, in_units(draft.weights_bytes))
     (shard,) = loaded.shards
@@ -257,15 +259,12 @@ def _add_draft_model(
 
 
 @contextlib.contextmanager
-def refusals_explained(folder: Path, settings: WorkerSettings, devices: str) -> Iterator[None]:
-    """Turn a loader's refusal into one line, with the command for an engine that would do."""
+def refusals_explained(settings: WorkerSettings) -> Iterator[None]:
+    """Turn a loader's refusal into one line. Its cause tells whether another engine would do."""
     try:
         yield
     except NeedsOtherEngineError as error:
-        command = outside_command(settings.model, folder, settings.revision, devices)
-        raise StartError(
-            f"the built-in engine cannot serve {settings.model}: {error}; run: {command}"
-        ) from error
+        raise StartError(f"the built-in engine cannot serve {settings.model}: {error}") from error
     except UnsupportedModelError as error:
         raise StartError(f"cannot serve {settings.model}: {error}") from error
 

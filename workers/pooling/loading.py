@@ -62,7 +62,7 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
     threads = settings.threads or count_cores()
     enter_thread = partial(set_up_thread, device, threads)
     enter_thread()
-    with refusals_explained(folder, settings, settings.device):
+    with refusals_explained(settings):
         recipe = _fetch(folder, settings.model)
         encoder = Encoder(folder, recipe, device, settings.dtype)
     context = _context(folder, recipe, encoder.positions, settings.context)
@@ -87,7 +87,7 @@ def load_embedding_model(folder: Path, settings: WorkerSettings) -> EmbeddingSou
 
 def least_bytes(folder: Path, settings: WorkerSettings, on_gpu: bool) -> int:
     """Estimate the memory that a worker of the model needs, from its config alone."""
-    with refusals_explained(folder, settings, settings.device):
+    with refusals_explained(settings):
         config = read_config(folder)
     # A GPU's 16-bit types have one size, and asking which it has would take a context there.
     is_half = (

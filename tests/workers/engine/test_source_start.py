@@ -1,7 +1,6 @@
 """How the built-in source starts: what it serves, what it advises, and where it retreats."""
 
 import ast
-import json
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig
 
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import WORDS, save_tiny_adapter, save_tiny_model
@@ -63,19 +61,18 @@ def test_a_gguf_file_is_its_checkpoint_s_model_and_each_quantization_another(tmp
     assert len({each.model.queue for each in sources.values()}) == 3
 
 
-def test_a_gguf_file_that_is_refused_gets_llama_server_s_command(tmp_path, monkeypatch):
+def test_a_gguf_file_is_refused_for_its_type_or_on_a_gpu(tmp_path, monkeypatch):
     def refusal(kind):
         file = save_as_gguf(save_tiny_model(tmp_path), tmp_path / "m.gguf", lambda _: kind)
         with pytest.raises(StartError) as raised:
             start(file)
         return str(raised.value)
 
-    command = f"; run: tokenspool up --engine llama-server --model {tmp_path}/m.gguf --devices"
-    assert refusal("MXFP4").endswith(f"Q6_K{command} cpu")
+    assert "and not in one of" in refusal("MXFP4")
     monkeypatch.setattr(builtin, "choose_devices", lambda _: [torch.device("cuda:1")])
     monkeypatch.setattr(builtin, "check_devices", lambda _: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    assert refusal("Q8_0").endswith(f"only on a CPU (--devices cpu){command} 1")
+    assert refusal("Q8_0").endswith("only on a CPU (--devices cpu)")
 
 
 def test_an_adapter_s_own_tokenizer_and_template_come_first(tiny_model, tmp_path):
@@ -119,40 +116,6 @@ def test_each_quantization_has_a_queue_of_its_own_and_generates(tiny_model):
         WorkerSettings(engine="vllm", quantize="int4")
 
 
-def test_a_refusal_ends_with_the_command_that_serves_the_model(tmp_path):
-    base = tmp_path / "a model"
-    AutoConfig.for_model("llama", quantization_config={"quant_method": "fp8"}).save_pretrained(base)
-    command = f"quantized with fp8, .*; run: tokenspool up --engine vllm --model '{base}'"
-    with pytest.raises(StartError, match=f"{command} --devices cpu$"):
-        start(base)
-    with pytest.raises(StartError, match=f"{command} --adapter lora={tmp_path}/lora --devices cpu"):
-        start(save_tiny_adapter(tmp_path / "lora", base))
-
-
-@pytest.mark.parametrize(
-    ("config", "has_command"),
-    [
-        ({"model_type": "brand_new"}, True),
-        ({"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig"}}, True),
-        ({"model_type": "qwen3_5"}, True),
-        ({"model_type": "bert"}, False),
-    ],
-)
-def test_the_command_is_given_only_where_another_engine_could_help(tmp_path, config, has_command):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartError) as refusal:
-        start(tmp_path)
-    assert ("--engine vllm" in str(refusal.value)) == has_command
-
-
-def test_longrope_s_long_context_is_refused_before_any_download_with_the_command(tmp_path):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
-    config = AutoConfig.for_model("phi3", max_position_embeddings=131_072, rope_parameters=rope)
-    config.save_pretrained(tmp_path)
-    with pytest.raises(StartError, match=r"beyond the model's 4096, its short .* --engine vllm"):
-        start(tmp_path, context=8192)
-
-
 @pytest.mark.parametrize(
     ("forward", "kernels", "is_slow"),
     [
@@ -161,15 +124,14 @@ def test_longrope_s_long_context_is_refused_before_any_download_with_the_command
         ("transformers", "triton", True),
     ],
 )
-def test_a_model_that_is_slow_on_a_gpu_gets_a_warning_with_the_command(
+def test_a_model_that_is_slow_on_a_gpu_gets_a_warning(
     tiny_model, monkeypatch, caplog, forward, kernels, is_slow
 ):
     devices = [torch.device("cuda:1"), torch.device("cuda:2")]
     model = SimpleNamespace(name=forward, kernels=SimpleNamespace(name=kernels, device=devices[0]))
     monkeypatch.setattr(builtin, "load_from", lambda *_: builtin.LoadedModel(model, 64, 300, (), 0))
     builtin._load(tiny_model, WorkerSettings(model=str(tiny_model)), devices, 1)
-    command = f"run: tokenspool up --engine vllm --model {tiny_model} --devices 1+2"
-    assert (command in caplog.text) == is_slow
+    assert ("will be slow here" in caplog.text) == is_slow
 
 
 def limit_pool(monkeypatch, max_pages):

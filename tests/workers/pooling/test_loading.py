@@ -211,7 +211,7 @@ def test_all_minilm_gives_the_vectors_of_sentence_transformers():
     assert (source.offer.context_length, source.model.identity.dimensions) == (256, 384)
 
 
-def test_a_gguf_file_is_refused_with_llama_server_s_command(tmp_path):
+def test_a_gguf_file_is_refused(tmp_path):
     (file := tmp_path / "m.gguf").write_bytes(b"GGUF")
-    with pytest.raises(StartError, match=r"embedding model in GGUF; run: .* --engine llama-server"):
+    with pytest.raises(StartError, match=r"embedding model in GGUF"):
         load_embedding_model(file, WorkerSettings(model=str(file), device="cpu"))

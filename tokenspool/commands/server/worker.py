@@ -1,22 +1,33 @@
 """`tokenspool worker`."""
 
 import argparse
+import contextlib
+import logging
+import os
+import sys
 from dataclasses import replace
+from typing import NoReturn
 
 from tokenspool.commands.server.store_access import not_running
 from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.commands.server.up.storage import running_redis
+from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.tasks.errors import RedisAwayError
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, WorkerSettings, UpSettings, without=("devices", "config", "redis_memory"))
+    # `--engine auto` gives this where it takes an outside engine only for its speed.
+    parser.add_argument("--or-builtin", action="store_true", help=argparse.SUPPRESS)
     parser.epilog = (
         "examples:\n"
         "  tokenspool worker --redis-url redis://localhost --device 0\n"
-        "  tokenspool worker --engine llama-server --model model.gguf\n"
+        "  tokenspool worker --model model.gguf\n"
         "  tokenspool worker --model HuggingFaceTB/SmolLM2-360M-Instruct\n\n"
         "Without --redis-url, it joins the `tokenspool up` that runs in --data-dir."
     )
@@ -33,23 +44,51 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for it.
     from tokenspool.commands.server.up.engine import check_engine
 
-    check_engine(settings)
+    settings = check_engine(settings)
     if settings.starts_engine or len(settings.served_names) > 1:
-        return _supervise(settings)
+        return _supervise(settings, arguments.or_builtin)
     from tokenspool.workers.main import run_worker
 
-    return run_worker(settings)
+    # What it sets for our libraries, such as their threads' spinning, must not reach an engine.
+    variables = dict(os.environ)
+    log.info("%s", choice := run_worker(settings))
+    os.environ.clear()
+    os.environ.update(variables)
+    return _start_over(choice.settings, *["--or-builtin"] * choice.is_optional)
 
 
-def _supervise(settings: WorkerSettings) -> int:
+def _supervise(settings: WorkerSettings, or_builtin: bool) -> int:
     """Run the engine, and an attached worker for each name, as children."""
     from tokenspool.commands.server.up.devices import place_engine
+    from tokenspool.commands.server.up.engine import install_engine
     from tokenspool.commands.server.up.workers import WorkerSupervisor, catch_stop_signals
+    from tokenspool.tasks.models.registry import Registry
+    from tokenspool.tasks.start import connect_to_serve
+    from tokenspool.workers.main import marked_loading
 
+    placed = settings
     if settings.starts_engine:
-        settings = replace(settings, device=place_engine(settings.device)[0])
+        placed = replace(settings, device=place_engine(settings.device)[0])
+    registry = Registry(connect_to_serve(settings))
+    with marked_loading(registry, settings.served_name):
+        install_engine(placed)
     should_stop = catch_stop_signals()
-    with WorkerSupervisor([settings]) as supervisor:
-        supervisor.wait_until_ready(should_stop)
-        supervisor.run_until(should_stop)
+    try:
+        with WorkerSupervisor([placed]) as supervisor:
+            supervisor.wait_until_ready(should_stop)
+            with contextlib.suppress(RedisAwayError):
+                registry.mark_loading(settings.served_name, 0)
+            supervisor.run_until(should_stop)
+    except StartError as error:
+        if not or_builtin or should_stop():
+            raise
+        log.warning("Chose the built-in engine after all: %s", error)
+        _start_over(replace(settings, engine="builtin"))
     return 0
+
+
+def _start_over(settings: WorkerSettings, *flags: str) -> NoReturn:
+    """Become a worker with other settings. That frees all that torch holds, a GPU's memory too."""
+    from tokenspool.commands.server.up.workers import command_line, environment_for
+
+    os.execve(sys.executable, [*command_line("worker"), *flags], environment_for(settings))

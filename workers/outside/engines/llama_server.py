@@ -6,6 +6,9 @@ has their text. Their ids are worked out from that text, or else asked for again
 
 import asyncio
 import json
+import os
+import shutil
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -17,6 +20,7 @@ import numpy as np
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
+from tokenspool.workers import programs
 from tokenspool.workers.checkpoints.adapters import adapters_of, find_gguf_adapter
 from tokenspool.workers.checkpoints.gguf.files import find_gguf
 from tokenspool.workers.checkpoints.gguf.header import parts_of, read_metadata
@@ -38,7 +42,6 @@ from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
     Command,
-    find_program,
     flags,
     split_arguments,
 )
@@ -55,7 +58,7 @@ LACKING = ("prompt_logprobs", "presence_penalty", "mixed_penalties")
 # It does not tell its --cache-ram, so a server that has none says so with this --alias.
 NO_HOST_CACHE = "no-host-cache"
 
-INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
+VERSION = "9222"
 RESERVED = ("--host", "--port", "--api-key", "--api-prefix", "-m", "--model", "-hf", "--hf-repo")
 MAX_SLOTS = 256
 USUAL_CPU_SLOTS, USUAL_GPU_SLOTS = 4, 16
@@ -291,12 +294,13 @@ def _find_adapter(wanted: str, loaded: list[dict[str, Any]], model_id: str) -> d
 
 
 class LlamaServerLauncher:
+    how_to_install = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
+
     def __init__(self, settings: WorkerSettings):
         self._settings = settings
         self._extra = split_arguments(settings.engine_args, RESERVED)
         if (settings.concurrency or 0) > MAX_SLOTS:
             raise StartError(f"llama-server has at most {MAX_SLOTS} slots: {settings.concurrency}")
-        self._program = find_program("llama-server", INSTALL)
         self._adapters = [find_gguf_adapter(*each) for each in adapters_of(settings).items()]
         if odd := [file for file in self._adapters if {":", ","} & set(str(file))]:
             raise StartError(f"llama-server cannot take {odd[0]}: move it to a path without : or ,")
@@ -307,6 +311,20 @@ class LlamaServerLauncher:
         self._fixed_bytes = WORKSPACE_BYTES + sum(p.stat().st_size for p in parts_of(self._file))
         usual_input = min(self._longest, MAX_USUAL_INPUT) if self._embeds else None
         self._slots, self._context = self._size(settings.context or usual_input)
+
+    @staticmethod
+    def find(device: str) -> str | None:
+        folders = programs.search_path(f"llama.cpp-{VERSION}{'-cuda' * gpus.is_nvidia(device)}")
+        return shutil.which("llama-server", path=os.pathsep.join(folders))
+
+    @staticmethod
+    def install(device: str) -> None:
+        if gpus.is_nvidia(device):
+            programs.install("llama.cpp", f"=={VERSION}[build=cuda*]", "-cuda")
+        else:  # Linux's build for the CPU has Vulkan too, and macOS's first choice has Metal.
+            programs.install(
+                "llama.cpp", f"=={VERSION}" + "[build=cpu*]" * (sys.platform == "linux")
+            )
 
     def least_bytes(self) -> int:
         settings = self._settings
@@ -342,7 +360,8 @@ class LlamaServerLauncher:
             # An input must fit one step whole.
             step = max(settings.step_tokens or 0, self._context)
             chosen |= {"--batch-size": step, "--ubatch-size": step}
-        line = [self._program, *flags(chosen), "--no-webui", *["--embeddings"] * self._embeds]
+        program = self.find(settings.device) or "llama-server"
+        line = [program, *flags(chosen), "--no-webui", *["--embeddings"] * self._embeds]
         return Command([*line, *self._extra], {"LLAMA_API_KEY": key})
 
     def is_stepping(self, engine: httpx2.Client) -> bool:

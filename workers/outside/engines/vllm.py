@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
+import shutil
 import sys
 from itertools import count
 from pathlib import Path
@@ -15,7 +17,8 @@ import numpy as np
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
-from tokenspool.workers.checkpoints.adapters import adapters_of, find_peft_adapter
+from tokenspool.workers import programs
+from tokenspool.workers.checkpoints.adapters import adapters_of, find_peft_adapter, own_adapter
 from tokenspool.workers.engine.memory.budget import GIB
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.hardware import count_cores
@@ -34,10 +37,11 @@ from tokenspool.workers.outside.http import HttpClient
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
     Command,
-    find_program,
     flags,
     split_arguments,
 )
+
+log = logging.getLogger(__name__)
 
 LACKING = ("temperature_above_2", "logit_bias_above_1024_tokens", "mixed_penalties")
 MIN_BIAS = -100.0
@@ -47,7 +51,11 @@ MAX_REJECTED_DRAWS = 16
 MAX_SLOTS = 256
 KV_TOKENS_PER_SLOT = 1024
 
-INSTALL = "`pip install vllm` in an environment of its own, whose bin folder you add to PATH"
+VERSION = "0.32.0"
+# Its makers' build on PyPI is for CUDA 13. They keep the one for a CPU on an index of their own.
+MIN_DRIVER = 580
+CPU_INDEX = f"https://wheels.vllm.ai/{VERSION}/cpu"
+GPU_SIZE, CPU_SIZE = "4 GB", "1 GB"
 RESERVED = ("--host", "--port", "--uds", "--api-key", "--model", "--served-model-name")
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 MAX_LORAS_PER_STEP = 8
@@ -255,26 +263,58 @@ def _prompt_logprobs(choice: Any, spec: JobSpec) -> list[Logprobs]:
 
 
 class VllmLauncher:
+    how_to_install = (
+        f"`pip install vllm=={VERSION}` in an environment of its own whose bin folder is on PATH"
+        " (docs.vllm.ai has the builds for other devices than NVIDIA's)"
+    )
+
     def __init__(self, settings: WorkerSettings):
         self._settings, self.model = settings, settings.model
         self._extra = split_arguments(settings.engine_args, RESERVED)
         if settings.kv_tokens:
             raise StartError("vLLM sizes its KV pool by --memory-fraction; leave out --kv-tokens")
-        self._program = find_program("vllm", INSTALL)
         self._lora_flags = _lora_flags(settings)
         self._progress: list[str] = []
+
+    @staticmethod
+    def find(device: str) -> str | None:
+        on_cpu = _is_on_cpu(device)
+        for folder in programs.search_path(f"vllm-{VERSION}-{'cpu' if on_cpu else 'cuda'}"):
+            if program := shutil.which("vllm", path=folder):
+                environment = Path(program).resolve().parent.parent
+                builds = environment.glob("lib/python*/site-packages/vllm-*.dist-info")
+                # No build runs on both. One that does not show its kind is trusted.
+                if all(("cpu" in each.name) == on_cpu for each in builds):
+                    return program
+        return None
+
+    @staticmethod
+    def install(device: str) -> None:
+        on_cpu = _is_on_cpu(device)
+        if sys.platform != "linux" or not (on_cpu or gpus.is_nvidia(device)):
+            raise StartError("it is installed only on Linux, for a CPU or an NVIDIA GPU")
+        if not on_cpu and (driver := gpus.nvidia_driver() or MIN_DRIVER) < MIN_DRIVER:
+            raise StartError(f"its usual build needs NVIDIA's driver {MIN_DRIVER}, not {driver}")
+        size = CPU_SIZE if on_cpu else GPU_SIZE
+        log.info("Getting vLLM %s, about %s, into %s", VERSION, size, programs.programs_folder())
+        if on_cpu:
+            source = ["--extra-index-url", CPU_INDEX, "--torch-backend", "cpu"]
+            programs.install_with_uv(f"vllm-{VERSION}-cpu", [f"vllm=={VERSION}+cpu", *source])
+        else:
+            programs.install_with_uv(f"vllm-{VERSION}-cuda", [f"vllm=={VERSION}"])
 
     def least_bytes(self) -> int:
         return _weights_bytes(self._settings) + WORKSPACE_BYTES
 
     def command(self, socket: Path, key: str) -> Command:
         settings = self._settings
-        on_cpu = settings.device == "cpu" or not gpus.has_gpu()
+        on_cpu, program = _is_on_cpu(settings.device), self.find(settings.device) or "vllm"
         share = settings.memory_fraction * gpus.memory_of(settings.device)[0]
         chosen = {
             # Its key guards only some routes, so a port would not be private.
             "--uds": socket,
-            "--served-model-name": settings.served_name,
+            # If that is an adapter's name, only the adapter is served.
+            "--served-model-name": settings.served_name + "-base" * bool(own_adapter(settings)),
             "--revision": settings.revision,
             "--tokenizer-revision": settings.revision,
             "--dtype": settings.dtype,
@@ -289,7 +329,7 @@ class VllmLauncher:
             # On a CPU it would take its whole share, and refuse to start unless that is free.
             "--kv-cache-memory-bytes": on_cpu and min(MAX_CPU_POOL_BYTES, int(share / 4)),
         }
-        line = [self._program, "serve", os.path.expanduser(settings.model), *flags(chosen)]
+        line = [program, "serve", os.path.expanduser(settings.model), *flags(chosen)]
         line += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if sys.platform == "linux":
@@ -301,7 +341,7 @@ class VllmLauncher:
         environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
         environment |= {"VLLM_API_KEY": key, "VLLM_RPC_BASE_PATH": str(socket.parent)}
         # It compiles kernels with programs that lie beside it.
-        beside = Path(self._program).resolve().parent
+        beside = Path(program).resolve().parent
         environment["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(beside)])
         environment["PYTHONUNBUFFERED"] = "1"
         return Command([*line, *self._lora_flags, *self._extra], environment)
@@ -322,6 +362,10 @@ class VllmLauncher:
     def _has_progressed(self, engine: httpx2.Client) -> bool:
         before, self._progress = self._progress, PROGRESS.findall(engine.get("/metrics").text)
         return self._progress != before
+
+
+def _is_on_cpu(device: str) -> bool:
+    return device.lower() == "cpu" or not gpus.has_gpu()
 
 
 def _weights_bytes(settings: WorkerSettings) -> int:

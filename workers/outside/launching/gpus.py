@@ -1,14 +1,19 @@
 """The GPUs that an outside engine can have, found without torch."""
 
+import fcntl
 import functools
 import os
 import shutil
 import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from urllib.parse import quote
 
 from tokenspool.errors import StartError
 from tokenspool.workers.engine.memory.budget import MIB
 from tokenspool.workers.engine.memory.host import memory_limit
 from tokenspool.workers.hardware import GPU_DRIVER_FILES, parse_device
+from tokenspool.workers.programs import programs_folder
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -29,6 +34,39 @@ def has_gpu() -> bool:
     if VISIBLE in os.environ and _visible() in ([], ["-1"]):
         return False
     return bool(gpu_sizes()) or any(map(os.path.exists, GPU_DRIVER_FILES))
+
+
+def may_have_gpu() -> bool:
+    return has_gpu() or sys.platform == "darwin"
+
+
+def is_nvidia(device: str) -> bool:
+    return device.lower() != "cpu" and bool(gpu_sizes())
+
+
+def nvidia_driver() -> int | None:
+    """Return the driver's major version, if nvidia-smi tells it."""
+    question = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    major = subprocess.run(question, capture_output=True, text=True).stdout.partition(".")[0]
+    return int(major) if major.isdigit() else None
+
+
+def take_turn_to_load(device: str) -> ExitStack | None:
+    """Lock a device's GPUs until the result is closed, or return None if another engine has one.
+
+    An engine sizes itself by the memory that it sees come and go, so no two may load at once.
+    """
+    with ExitStack() as locks:
+        # Where no lock can be kept, it loads without one.
+        with suppress(OSError):
+            for name in filter(None, showing_only(device).get(VISIBLE, "").split(",")):
+                programs_folder().mkdir(parents=True, exist_ok=True)
+                file = programs_folder() / f"gpu-{quote(name, safe='')}.lock"
+                try:
+                    fcntl.flock(locks.enter_context(file.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return None
+        return locks.pop_all()
 
 
 def numbers_of(device: str) -> list[int]:

@@ -1,9 +1,6 @@
 """What a supervisor needs to know of one kind of engine."""
 
-import os
 import shlex
-import shutil
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -20,10 +17,19 @@ class Command(NamedTuple):
 
 
 class Launcher(Protocol):
+    how_to_install: str  # by hand
     model: str  # where an attached worker finds the tokenizer
 
     def __init__(self, settings: WorkerSettings):
         """Check what can be checked before the engine starts, or raise StartError."""
+
+    @staticmethod
+    def find(device: str) -> str | None:
+        """Return the program to run on this device: one on PATH, or the one from `install`."""
+
+    @staticmethod
+    def install(device: str) -> None:
+        """Install the tested version, in the build for this device, or raise StartError."""
 
     def least_bytes(self) -> int:
         """Estimate what the weights and the smallest useful KV pool take, over all devices."""
@@ -32,16 +38,6 @@ class Launcher(Protocol):
 
     def is_stepping(self, engine: httpx2.Client) -> bool:
         """Tell whether the engine's loop has turned, waiting at most the client's timeout."""
-
-
-def find_program(name: str, how_to_install: str) -> str:
-    folders = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.prefix, "bin"))])
-    if not (program := shutil.which(name, path=folders)):
-        raise StartError(
-            f"{name} is not on PATH; install it with {how_to_install}, or attach to a running one"
-            " with --engine-url"
-        )
-    return program
 
 
 def split_arguments(text: str, reserved: Collection[str]) -> list[str]:

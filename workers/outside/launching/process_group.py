@@ -26,10 +26,10 @@ kill -s KILL 0
 
 
 class ProcessGroup:
-    def __init__(self, scratch: Path):
+    def __init__(self, scratch: Path | None = None):
         """Make an empty group. If this process dies, the group is killed and `scratch` deleted."""
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", GUARD, "guard", scratch],
+            ["/bin/sh", "-c", GUARD, "guard", scratch or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

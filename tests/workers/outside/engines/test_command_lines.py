@@ -12,11 +12,12 @@ from tests.workers.checkpoints.gguf.test_description import SMALL, write
 from tokenspool.cli import main
 from tokenspool.commands.server.up.config import read_config
 from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
-from tokenspool.commands.server.up.engine import launcher_for
+from tokenspool.commands.server.up.engine import install_engine, launcher_for
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.workers import programs
 from tokenspool.workers.checkpoints.adapters import one_for_each_name
-from tokenspool.workers.outside.launching.gpus import showing_only
+from tokenspool.workers.outside.launching.gpus import showing_only, take_turn_to_load
 
 GIB = 2**30
 # Llama 3 8B's shape: 128 KiB of KV a token.
@@ -33,6 +34,7 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.chdir(tmp_path)
@@ -125,14 +127,14 @@ def test_a_config_divides_a_gpu_between_engines_and_finds_adapters_beside_it(tmp
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--engine-args --mlock", "needs --engine vllm or llama-server"),
-        ("--adapter a=narrow", "--adapter needs --engine"),
+        ("--engine builtin --engine-args --mlock", "is for an outside engine"),
+        ("--engine builtin --adapter a=narrow", "--adapter needs an outside engine"),
+        ("--adapter a=narrow --quantize int8", "--quantize is for the built-in engine"),
         ("--engine vllm --engine-args --port=1", "may not hold --port"),
         ("--engine vllm --engine-args '", "cannot be split into words"),
         ("--engine vllm --kv-tokens 4096", "leave out --kv-tokens"),
         ("--engine vllm --adapter narrow", "is not NAME=PATH"),
         ("--engine vllm --adapter a=narrow a=wide", "two models are named a"),
-        ("--engine vllm --name a --adapter a=narrow", "two models are named a"),
         ("--engine vllm --adapter a=./absent", "not a folder with adapter_config.json"),
         ("--engine vllm --adapter a=narrow,b=huge", "b has rank 1024; vLLM's limit is 512"),
         (f"--engine vllm --adapter {' '.join(f'a{n}=wide' for n in range(33))}", "limit is 32"),
@@ -148,12 +150,74 @@ def test_what_cannot_start_is_refused_in_one_line(command, options, cause, tmp_p
     assert cause in refusal(command, options, tmp_path, capsys)
 
 
-@pytest.mark.parametrize(("engine", "how"), [("vllm", "pip install"), ("llama-server", "brew")])
-def test_a_missing_program_is_named_with_how_to_install_it(engine, how, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("engine", "device", "wanted"),
+    [
+        ("llama-server", "1", "==9222[build=cuda*]"),
+        ("llama-server", "cpu", "==9222[build=cpu*]"),
+        ("vllm", "auto", "vllm==0.32.0"),
+        ("vllm", "cpu", "vllm==0.32.0+cpu"),
+    ],
+)
+def test_a_missing_program_is_installed_once_in_the_build_for_its_device(
+    engine, device, wanted, tmp_path, monkeypatch
+):
+    asked = []
+
+    def install(name, what):
+        asked.append(what)
+        (folder := programs.programs_folder() / name / "bin").mkdir(parents=True)
+        (folder / engine).touch(0o755)
+        (folder.parent / programs.COMPLETE).touch()
+
+    monkeypatch.setattr(programs, "install", lambda n, c, end="": install(f"{n}-9222{end}", c))
+    monkeypatch.setattr(programs, "install_with_uv", lambda name, words: install(name, words[0]))
+    settings = WorkerSettings(engine=engine, device=device, model="m.gguf")
+    install_engine(settings)
     (tmp_path / engine).unlink()
-    line = refusal("up", f"--engine {engine}", tmp_path, capsys)
-    assert f"{engine} is not on PATH" in line
-    assert how in line
+    assert not asked
+    for _ in range(2):
+        install_engine(settings)
+    assert asked == [wanted]
+    assert Path(line_of(settings)[0]).is_relative_to(programs.programs_folder())
+    assert not launcher_for(settings).find("0" if device == "cpu" else "cpu")
+
+
+def test_a_vllm_on_the_path_is_passed_over_where_its_build_cannot_run(tmp_path):
+    (tmp_path / "env/lib/python3.12/site-packages/vllm-0.32.0+cpu.dist-info").mkdir(parents=True)
+    (tmp_path / "env/bin").mkdir()
+    (tmp_path / "vllm").symlink_to((tmp_path / "vllm").rename(tmp_path / "env/bin/vllm"))
+    find = launcher_for(WorkerSettings(engine="vllm")).find
+    assert (find("cpu"), find("0")) == (str(tmp_path / "vllm"), None)
+
+
+def test_vllm_is_not_downloaded_for_a_driver_that_is_too_old(tmp_path):
+    (tmp_path / "vllm").unlink()
+    with (tmp_path / "nvidia-smi").open("r+") as program:
+        cards = program.read().partition("\n")[2]
+        program.seek(0)
+        program.write(f'#!/bin/sh\ncase "$1" in *driver*) echo 550.54; exit;; esac\n{cards}')
+    with pytest.raises(StartError, match=r"driver 580, not 550. Install it with `pip install"):
+        install_engine(WorkerSettings(engine="vllm"))
+
+
+def test_engines_that_share_a_gpu_load_one_after_another():
+    with take_turn_to_load("1"):
+        assert take_turn_to_load("0+1") is None
+        take_turn_to_load("0+2").close()
+        take_turn_to_load("cpu").close()
+    take_turn_to_load("0+1").close()
+
+
+def test_an_adapter_that_has_the_model_s_name_is_served_without_its_base():
+    settings = WorkerSettings(engine="vllm", name="./a", adapter=("./a=narrow",))
+    assert values(settings, "--served-model-name") == ["./a-base"]
+    assert [each.served_names for each in one_for_each_name(settings)] == [["./a"]]
+
+
+def test_auto_leaves_the_device_open_where_torch_cannot_use_the_gpus():
+    [worker] = plan_workers([ModelPlan(WorkerSettings(), "auto")], 0.9, lambda: 0)
+    assert worker.device == "auto"
 
 
 def refusal(command, options, folder, capsys):

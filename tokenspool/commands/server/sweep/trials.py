@@ -74,7 +74,9 @@ def _worker_settings(options: list[str]) -> WorkerSettings:
     """Parse the options that sweep passes on, as a worker does."""
     parser = Parser(prog="tokenspool worker")
     add_options(parser, WorkerSettings)
-    return from_arguments(WorkerSettings, parser.parse_args([*options, *NO_DRAFTS]))
+    return from_arguments(
+        WorkerSettings, parser.parse_args([*options, *NO_DRAFTS, "--engine=builtin"])
+    )
 
 
 def _describe_load(arguments: argparse.Namespace) -> str:

@@ -42,19 +42,19 @@ def run(arguments: argparse.Namespace) -> int:
     api = from_arguments(ApiSettings, arguments)
     configure_logging("up", api.log_level, api.log_format)
     # Imported here, so that --help does not wait for it.
-    from tokenspool.commands.server.up.engine import check_engine
+    from tokenspool.commands.server.up.engine import check_engine, install_engine
     from tokenspool.commands.server.up.supervisor import Supervisor
     from tokenspool.commands.server.up.workers import catch_stop_signals
 
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
-    plans = _plan_models(own, worker)
-    for plan in plans:
-        check_engine(plan.settings)
-    should_stop = catch_stop_signals()
+    plans = [p._replace(settings=check_engine(p.settings)) for p in _plan_models(own, worker)]
     names = list(dict.fromkeys(name for plan in plans for name in plan.settings.served_names))
     workers = plan_workers(plans, worker.memory_fraction)
+    for each in workers:
+        install_engine(each)
+    should_stop = catch_stop_signals()
     with Supervisor(api, workers, own.folder, redis_memory=own.redis_memory) as supervisor:
         default = next((plan.settings.served_name for plan in plans if plan.is_default), None)
         # On a Redis that others share, the default may be that of another `up`'s config.

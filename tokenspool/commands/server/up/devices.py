@@ -9,7 +9,7 @@ from tokenspool.commands.server.up.memory import Estimator, divide_memory, estim
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
 from tokenspool.workers.hardware import check_gpus, count_cores, count_gpus, parse_device
-from tokenspool.workers.outside.launching.gpus import check_device, gpu_sizes
+from tokenspool.workers.outside.launching.gpus import check_device, gpu_sizes, may_have_gpu
 
 
 class ModelPlan(NamedTuple):
@@ -50,6 +50,8 @@ def _workers_of(plan: ModelPlan, gpus: Callable[[], int]) -> list[WorkerSettings
     if settings.engine_url:
         return [settings]  # Its engine has the device.
     place = place_engine if settings.starts_engine else functools.partial(_place_builtin, gpus)
+    if settings.engine == "auto" and plan.devices == "auto" and may_have_gpu() and not gpus():
+        return [replace(settings, device="auto")]  # An outside engine may use what torch cannot.
     entries = [_parse_entry(text.strip()) for text in plan.devices.split(",")]
     return [
         replace(settings, device=device, concurrency=slots or settings.concurrency)

@@ -1,39 +1,38 @@
 """An outside engine that a supervisor keeps running, on a private socket with a private key."""
 
 import contextlib
+import logging
 import secrets
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 from tokenspool.commands.server.up.child import Backoff, describe_ending
-from tokenspool.commands.server.up.memory import devices_of
 from tokenspool.errors import StartError, escape_controls
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.adapters import check_adapters
+from tokenspool.workers.choice import choose_by_options
+from tokenspool.workers.outside.launching.gpus import take_turn_to_load
 from tokenspool.workers.outside.launching.interface import Launcher
 from tokenspool.workers.outside.launching.run import EngineRun
+
+log = logging.getLogger(__name__)
 
 # A socket's path has about a hundred bytes, and vLLM puts names of 36 into the folder.
 MAX_TEMPORARY_PATH_BYTES = 40
 
 
 class Engine:
-    def __init__(self, settings: WorkerSettings, earlier: Sequence[Self]):
-        """Prepare an engine, which `keep_running` starts.
-
-        It loads after those of `earlier` that share a GPU with it, since an engine sizes itself by
-        the memory that it sees come and go.
-        """
+    def __init__(self, settings: WorkerSettings):
+        """Prepare an engine, which `keep_running` starts."""
         self.name = f"The {settings.engine} of {settings.served_name} on {settings.device}"
         self._settings, self._launcher = settings, launcher_for(settings)
-        self._gpus = {number for number in devices_of(settings) if number >= 0}
-        self._neighbours = [each for each in earlier if each._gpus & self._gpus]
+        self._turn: ExitStack | None = None
         is_short = len(tempfile.gettempdir().encode()) <= MAX_TEMPORARY_PATH_BYTES
         folder = tempfile.mkdtemp(prefix="tokenspool-", dir=None if is_short else "/tmp")
         self._socket, self._key = Path(folder, "engine.sock"), secrets.token_hex(24)
@@ -53,10 +52,13 @@ class Engine:
     def keep_running(self) -> None:
         """Start or restart it, without waiting. Raise StartError if its first run cannot load."""
         if not (run := self._run):
-            if all(each._has_been_ready for each in self._neighbours):
+            self._turn = take_turn_to_load(self._settings.device)
+            if self._turn:
                 self._start()
             return
-        self._has_been_ready |= run.is_ready.is_set()
+        if run.is_ready.is_set():
+            self._has_been_ready = True
+            self._end_turn()
         if self._backoff.is_due:
             self._start()
         elif self._backoff.restart_at is None and run.process.poll() is not None:
@@ -68,6 +70,10 @@ class Engine:
                 reason = escape_controls(run.output.reason()) or "it gave no reason"
                 raise StartError(f"{self.name} {ending} before it was ready: {reason}")
             self._backoff.ended(f"{self.name} {ending}")
+
+    def _end_turn(self) -> None:
+        if self._turn:
+            self._turn.close()
 
     def _start(self) -> None:
         self._run = EngineRun(self._launcher, self._settings, self._socket, self._key)
@@ -85,16 +91,42 @@ def stop_engines(engines: Sequence[Engine], timeout: float) -> None:
             run.process.wait(max(0, deadline - time.monotonic()))
         run.kill()
     for each in engines:
+        each._end_turn()
         shutil.rmtree(each._socket.parent, ignore_errors=True)
 
 
-def check_engine(settings: WorkerSettings) -> None:
-    """Refuse what cannot start, and download a GGUF model, while Ctrl-C still interrupts."""
+def check_engine(settings: WorkerSettings) -> WorkerSettings:
+    """Refuse what cannot start, and download a GGUF model, while Ctrl-C still interrupts.
+
+    Return the settings, with the outside engine in place of `auto` if an option needs one.
+    """
+    choice = choose_by_options(settings)
+    settings = choice.settings if choice else settings
     if settings.engine_args and not settings.starts_engine:
-        raise StartError("--engine-args needs --engine vllm or llama-server, and no --engine-url")
+        raise StartError("--engine-args is for an outside engine that is started here")
     check_adapters(settings)
     if settings.starts_engine:
         launcher_for(settings)
+    if choice:
+        log.info("%s", choice)
+    return settings
+
+
+def install_engine(settings: WorkerSettings) -> None:
+    """Install the program of a worker that starts an engine, unless its device has one."""
+    if not settings.starts_engine:
+        return
+    from tokenspool.workers.outside.engines.registry import ENGINES
+
+    if not (launcher := ENGINES[settings.engine].launcher).find(settings.device):
+        try:
+            launcher.install(settings.device)
+        except StartError as error:
+            raise StartError(
+                f"{settings.served_name} needs {settings.engine}, which is not on PATH, and"
+                f" {error}. Install it with {launcher.how_to_install}, or attach to a running one"
+                " with --engine-url"
+            ) from error
 
 
 def launcher_for(settings: WorkerSettings) -> Launcher:

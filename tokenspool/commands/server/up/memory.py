@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.workers.choice import choose_engine
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.outside.launching.gpus import memory_of, numbers_of
 
@@ -88,6 +89,10 @@ def _load_of(worker: WorkerSettings) -> tuple[object, ...]:
 
 
 def _estimate(worker: WorkerSettings) -> Need:
+    from tokenspool.workers.checkpoints.files import find_model
+
+    if worker.engine == "auto":
+        worker = choose_engine(worker, find_model(worker.model, worker.revision)).settings
     if worker.starts_engine:
         from tokenspool.workers.outside.engines.registry import ENGINES
 
@@ -96,7 +101,6 @@ def _estimate(worker: WorkerSettings) -> Need:
         return Need(least // len(totals), totals)
 
     from tokenspool.commands.server.plan import arrangements, footprint
-    from tokenspool.workers.checkpoints.files import find_model
     from tokenspool.workers.checkpoints.task import embeds
     from tokenspool.workers.pooling.loading import least_bytes
 

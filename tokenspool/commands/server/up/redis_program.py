@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenspool.commands.server.programs import install, search_path
 from tokenspool.errors import StartError
+from tokenspool.workers.programs import install, search_path
 
 RECORD = "written-by"
 RELEASE = re.compile(rb"(redis|valkey)-server (\d+)\.(\d+)")

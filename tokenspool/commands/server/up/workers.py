@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import IO, Self
 
+import psutil
+
 from tokenspool.cli import REASON_FD_VARIABLE
 from tokenspool.commands.server.up.child import Child, stop
 from tokenspool.commands.server.up.engine import Engine, stop_engines
@@ -93,7 +95,7 @@ class WorkerSupervisor:
         self.workers = []
         for settings in self._worker_settings:
             if settings.starts_engine:
-                self._engines.append(engine := Engine(settings, self._engines))
+                self._engines.append(engine := Engine(settings))
                 settings = engine.for_attaching()
             for each in one_for_each_name(replace(settings, redis_url=redis_url)):
                 name = f"The worker of {each.served_name} on {each.device}"
@@ -108,14 +110,11 @@ class WorkerSupervisor:
     ) -> Child:
         """Start `tokenspool COMMAND` with exactly these settings, whatever the environment says."""
         reason = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ENVIRONMENT_PREFIX)}
         listeners = [listener.fileno()] if listener else []
-        # -P keeps the current folder off the path, where a file of the user's could hide a library.
-        line = [sys.executable, "-P", "-m", "tokenspool", command]
         child = Child(
             name,
-            line + [f"--listen-fd={each}" for each in listeners],
-            env=inherited | to_environment(settings) | {REASON_FD_VARIABLE: str(reason.fileno())},
+            command_line(command) + [f"--listen-fd={each}" for each in listeners],
+            env=environment_for(settings) | {REASON_FD_VARIABLE: str(reason.fileno())},
             pass_fds=[reason.fileno(), *listeners],
             stdout=self._output,
             stderr=self._output,
@@ -138,7 +137,29 @@ class WorkerSupervisor:
         except RedisAwayError:
             return False
         pids = {each.get("pid") for each in live if each.get("host") == socket.gethostname()}
+        # A worker that has chosen an outside engine serves through a child of its own.
+        pids |= set(map(_parent_of, pids))
         return all(worker.process.pid in pids for worker in self.workers)
+
+
+def _parent_of(pid: int | None) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        return pid and psutil.Process(pid).ppid()
+    return None
+
+
+def command_line(command: str) -> list[str]:
+    # -P keeps the current folder off the path, where a file of the user's could hide a library.
+    return [sys.executable, "-P", "-m", "tokenspool", command]
+
+
+def environment_for(settings: ProcessSettings) -> dict[str, str]:
+    """Return this process's variables, with these settings in place of its own."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == REASON_FD_VARIABLE or not name.startswith(ENVIRONMENT_PREFIX)
+    } | to_environment(settings)
 
 
 def catch_stop_signals() -> Callable[[], bool]:

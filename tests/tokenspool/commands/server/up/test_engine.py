@@ -1,5 +1,6 @@
 """`up` and `worker` starting a real outside engine."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import stat
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -49,7 +51,7 @@ def with_grandchild(tmp_path):
 
 
 def engines_of(supervisor):
-    children = psutil.Process(supervisor.popen.pid).children()
+    children = psutil.Process(supervisor.popen.pid).children(recursive=True)
     return [each for each in children if is_alive(each) and _socket_of(each)]
 
 
@@ -147,6 +149,63 @@ def test_an_engine_that_cannot_load_ends_the_worker_with_its_reason(
     assert "blk.0.attn_q.weight" in last
 
 
+@pytest.mark.slow
+def test_auto_takes_llama_server_for_a_refused_file_and_leaves_nothing_behind(
+    deployment, tiny_model, tmp_path, with_grandchild
+):
+    def add_tensor(writer, _):
+        # llama.cpp adds a bias to any Llama's attention output.
+        writer.add_tensor("blk.0.attn_output.bias", np.zeros(hidden, np.float32))
+
+    hidden = json.loads((tiny_model / "config.json").read_text())["hidden_size"]
+    file = save_as_gguf(tiny_model, tmp_path / "odd.gguf", change=add_tensor)
+    options = ("--model", file, "--name", "odd", "--dtype", "float32", "--devices", "cpu")
+    up = start_up(deployment, *options, "--threads", 1, env=with_grandchild)
+    with client_of(up) as http:
+        assert tokens_of(http, "odd") == greedy_tokens(tiny_model, PROMPT, 16)
+    assert up.output.count("Chose llama-server for odd, as the built-in engine cannot") == 1
+    [engine] = engines_of(up)
+    assert "GOMP_SPINCOUNT" not in engine.environ()
+    assert not any("libtorch" in m.path for each in up.family() for m in each.memory_maps())
+    assert_nothing_outlives_kill_9(up)
+
+
+@pytest.mark.slow
+def test_auto_keeps_the_engine_of_the_jobs_that_wait(deployment, tiny_gguf, with_grandchild):
+    deployment.redis()
+    http = deployment.client(deployment.api())
+    options = ("--name", "m", "--dtype", "float32", "--device", "cpu", "--threads", "1")
+
+    def start(*more):
+        where = ("--redis-url", deployment.redis_url, "--model", str(tiny_gguf))
+        worker = deployment.run(*TOKENSPOOL, "worker", *where, *options, *more, env=with_grandchild)
+        worker.says("serves m with")
+        return worker
+
+    interrupt(start("--engine", "llama-server"))
+    job_id = http.submit(PROMPT, model="m", max_tokens=4)
+    worker = start()
+    assert "Chose llama-server for m, as jobs" in worker.output
+    assert http.result(job_id)["status"] == "completed"
+    interrupt(worker)
+    worker = deployment.real_worker(tiny_gguf, "--name", "m")
+    worker.says("Chose the built-in engine for m")
+
+
+@pytest.mark.slow
+def test_a_model_that_is_only_slow_goes_back_to_the_built_in_engine_if_vllm_fails(
+    deployment, tmp_path
+):
+    (program := tmp_path / "bin" / "vllm").parent.mkdir()
+    program.write_text("#!/bin/sh\necho 'ValueError: no such architecture'; exit 1\n")
+    program.chmod(0o755)
+    model, path = save_tiny_model(tmp_path / "m", "gpt2"), f"{program.parent}:{os.environ['PATH']}"
+    up = start_up(deployment, "--model", model, "--devices", "cpu", env={"PATH": path})
+    with client_of(up) as http:
+        assert [each["engine"] for each in http.workers()] == ["builtin"]
+    up.says(r"Chose vllm (?s:.*)built-in engine after all: .*no such architecture")
+
+
 def start_vllm(deployment, *options):
     everything = (*VLLM_OPTIONS, "--dtype", "float32", "--threads", 1, *options)
     up = start_up(deployment, *everything, env=VLLM_VARIABLES)
@@ -179,9 +238,9 @@ def test_vllm_serves_a_hybrid_that_the_built_in_engine_refuses_and_is_restarted_
     deployment, tmp_path
 ):
     model = save_tiny_model(tmp_path / "model", **HYBRID)
-    refused = start_up(deployment, "--model", model, "--devices", "cpu")
-    assert refused.popen.wait(300) == 2
-    up = start_vllm(deployment, "--model", model, "--step-timeout", 40)
+    options = ("--model", model, "--dtype", "float32", "--concurrency", 4, "--step-timeout", 40)
+    up = start_up(deployment, *options, "--threads", 1, env=VLLM_VARIABLES)
+    up.says(r"Chose vllm for (?s:.*)is ready at", VLLM_SECONDS)
     with client_of(up) as http:
         assert tokens_of(http, str(model)) == greedy_tokens(model, PROMPT, 16)
     [engine] = engines_of(up)
