@@ -91,7 +91,7 @@ def test_a_draft_model_is_found_beside_the_file_or_on_the_hub(read, tmp_path):
         (tables('model = "a"\nconcurrency = true'), "concurrency is True, not a number"),
         (tables('model = "a"\ndtype = "int3"'), "dtype is 'int3', not one of auto"),
         (tables('model = "a"\ndefault = "yes"'), "not true or false"),
-        (tables('model = "a"\nengine = "other"'), "engine is 'other', not one of builtin, vllm"),
+        (tables('model = "a"\nengine = "other"'), "engine is 'other', not one of auto, built"),
         (tables('model = "a"\ndevice = 0\ndevices = 1'), "both device and devices"),
         (tables('model = "a"\nkv-tokens = 16\nkv_tokens = 32'), "there twice"),
         (tables('model = "a"', 'model = "b"\nname = "a"'), "two models are named a"),
