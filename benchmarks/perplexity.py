@@ -1,7 +1,8 @@
 """Measure what quantized weights cost in quality: python -m benchmarks.perplexity
 
 Each set of weights reads the same passages of the manual that comes with Python, once through the
-native kernels and once dequantized to float32 in transformers' own forward pass.
+native kernels and once dequantized to float32 in transformers' own forward pass. FP8 goes
+through the plain kernels, which round as a GPU's do.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_che
 from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.models.meta import weights_bytes
 from tokenspool.workers.engine.pages import pages_for
+from tokenspool.workers.engine.quantization.fp8 import FP8
 from tokenspool.workers.hardware import count_cores
 
 PASSAGE_TOKENS = 256
@@ -116,7 +118,8 @@ def main(words: list[str] | None = None) -> None:
     rows = [(f"--quantize {each}", files, each) for each in arguments.quantize]
     rows += [(Path(each).name, fetched(each), "") for each in arguments.against]
     for name, source, quantize in rows:
-        own = replace(options, quantize=quantize)
+        is_fp8 = FP8 in (quantize, open_checkpoint(source).quantization)
+        own = replace(options, quantize=quantize, kernels="plain" if is_fp8 else "auto")
         loaded = load(source, own)
         ours = score(in_kernels(loaded.model, tokens), original, tokens)
         cells = [f"{loaded.weights_bytes / 1e6:,.0f}", f"{ours.perplexity:.2f}", ours.against(base)]

@@ -1,7 +1,7 @@
 """A tiny model of `tiny_models` as a GGUF file, laid out as llama.cpp's converter does it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 from tests.tiny_models import BOS_ID, CHAT_TEMPLATE, EOS_ID
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
-INTERLEAVED = ("llama", "granite", "smollm3")
+ARCHITECTURES = {
+    **{"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"},
+    **{"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"},
+}
+INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
 OPTIONAL = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
@@ -55,13 +58,16 @@ def save_as_gguf(
     names = gguf.get_tensor_name_map(kinds[family], config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     weights, types = load_file(folder / "model.safetensors"), {}
-    for original, weight in weights.items():
+    for original, weight in _as_converted(weights, family):
         name = names.get_name(original, try_suffixes=[".weight", ".bias"]) or original
+        if family == "gpt-oss":
+            name = name.replace("ffn_norm", "post_attention_norm")
         if original == "lm_head.weight" and config.get("tie_word_embeddings", True):
             name = "token_embd.weight"
-        types[name] = TensorType[type_of(name)] if weight.ndim == 2 else TensorType.F32
-        stored = quantize(weight, types[name])
-        weights[original] = gguf.dequantize(stored, types[name])
+        is_matrix = weight.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
+        types[name] = TensorType[type_of(name)] if is_matrix else TensorType.F32
+        stored = quantize(weight.copy(), types[name])
+        weight[...] = gguf.dequantize(stored, types[name])
         if family in INTERLEAVED and (count := heads.get(original.split(".")[-2])):
             # llama.cpp rotates neighbours, where transformers pairs a head's two halves.
             halves = stored.reshape(count, 2, -1, *stored.shape[1:])
@@ -82,15 +88,39 @@ def save_as_gguf(
     return files[0]
 
 
+def _as_converted(weights: dict[str, Any], family: str) -> Iterator[tuple[str, Any]]:
+    """Yield views of the weights, with the names and shapes that llama.cpp's converter gives."""
+    for name, weight in weights.items():
+        layer = ".".join(name.split(".")[:3])
+        if ".experts." in name:
+            part = "bias" if name.endswith("_bias") else "weight"
+            is_turned = family == "gpt-oss" and part == "weight"
+            stack = weight.swapaxes(1, 2) if is_turned else weight
+            if "down_proj" in name:
+                yield f"{layer}.mlp.experts.down_proj.{part}", stack
+                continue
+            halves = (
+                (stack[:, ::2], stack[:, 1::2]) if family == "gpt-oss" else numpy.split(stack, 2, 1)
+            )
+            for matrix, half in zip(("gate", "up"), halves, strict=True):
+                yield f"{layer}.mlp.experts.{matrix}_proj.{part}", half
+        elif name.endswith("moe.router.weight"):
+            yield f"{layer}.mlp.gate.weight", weight
+        elif "shared_expert_gate" in name:
+            yield name, weight[0]
+        else:
+            yield name.replace("sinks", "sinks.weight"), weight
+
+
 def quantize(weight: Any, kind: TensorType) -> Any:
     if kind not in RANDOM_SCALES:
         return gguf.quantize(weight, kind)
     (block, size), (at, scales) = gguf.GGML_QUANT_SIZES[kind], RANDOM_SCALES[kind]
-    draw = numpy.random.default_rng(weight.view("uint32")[0, 0])
+    draw = numpy.random.default_rng(weight.view("uint32").flat[0])
     blocks = draw.integers(256, size=(weight.size // block, size), dtype="uint8")
     drawn = (scales * draw.uniform(0.5, 1.5, (len(blocks), 1))).astype("float16")
     blocks[:, at : at + 2 * len(scales)] = drawn.view("uint8")
-    return blocks.reshape(len(weight), -1)
+    return blocks.reshape(*weight.shape[:-1], -1)
 
 
 def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -103,6 +133,9 @@ def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if experts := config.get("num_local_experts") or config.get("num_experts"):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
     for name, field in OPTIONAL.items():
         if config.get(name) and writer.arch != "llama":
             getattr(writer, f"add_{field}")(config[name])

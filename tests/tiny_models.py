@@ -27,6 +27,18 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 16,
 }
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+# What makes each fused family's mixture tiny.
+MIXTURES = {
+    "mixtral": _EXPERTS,
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},
+    "granitemoe": _EXPERTS,
+    "granitemoeshared": _EXPERTS | {"shared_intermediate_size": 64},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4},
+}
 
 
 def byte_level_tokenizer() -> Tokenizer:
@@ -78,6 +90,7 @@ def save_tiny_model(
     tokenizer = tokenizer or byte_level_tokenizer()
     ids = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
     sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": context}
+    sizes |= MIXTURES.get(family, {})
     settings = AutoConfig.for_model(family, **SIZES | sizes | ids | {"pad_token_id": None} | config)
     model = AutoModelForCausalLM.from_config(settings)
     _randomise(model, seed)
@@ -90,6 +103,17 @@ def save_tiny_model(
         described["chat_template"] = chat_template
     (folder / "tokenizer_config.json").write_text(json.dumps(described))
     (folder / "generation_config.json").write_text(json.dumps(ids | (generation or {})))
+    return folder
+
+
+def save_as_published(folder: Path) -> Path:
+    """Rewrite a mixture with the names that the hub has, where most experts are apart."""
+    from safetensors.torch import load_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    load_model(model, folder / "model.safetensors")
+    model.save_pretrained(folder)
     return folder
 
 

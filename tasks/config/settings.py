@@ -23,7 +23,7 @@ from tokenspool.units import show_seconds
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SLOTS = 2048
 OUTSIDE_ENGINES = ("vllm", "llama-server")
-QUANTIZATIONS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4", "fp8")
 YEAR = 365 * 86400
 
 
@@ -210,7 +210,9 @@ class WorkerSettings(ServingSettings):
         "auto", "the weights' type", choices=("auto", "bfloat16", "float16", "float32")
     )
     quantize: str | None = option(
-        None, "convert the weights as they are loaded, on a CPU", choices=QUANTIZATIONS
+        None,
+        "convert the weights as they are loaded: to integers on a CPU, or to FP8 on a GPU",
+        choices=QUANTIZATIONS,
     )
     context: int | None = option(
         None,

@@ -39,6 +39,16 @@ PHI_ROPE = {
     "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
     "long_factor": [9.0] * 6,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
+REAL_MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite-3.1": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 # What a name needs beyond its family's defaults.
 VARIANTS = {
     "llama3": {
@@ -62,14 +72,16 @@ VARIANTS = {
         **GEMMA_2,
     },
     "phi3": {"rope_parameters": PHI_ROPE, "original_max_position_embeddings": 512, **WINDOW},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 2.0,
-    },
+    "granite": GRANITE,
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **WINDOW},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOW},
+    "mixtral": WINDOW,
+    "qwen2_moe": {"use_sliding_window": True, **WINDOW},
+    # Its second layer has experts, and the other three are dense.
+    "qwen3_moe": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "granitemoe": {"tie_word_embeddings": True, **GRANITE},
+    "granitemoeshared": GRANITE,
+    "gpt_oss": WINDOW,
+    "unfused_gpt_oss": {"family": "gpt_oss", "swiglu_limit": 6.0, **WINDOW},
     # As in the real ones, its two kinds of layer have KV of different shapes.
     "gemma4_text": {
         "layer_types": ["sliding_attention", "full_attention"],
@@ -95,8 +107,8 @@ def _spare_the_processor():
 def checkpoint(tmp_path_factory):
     @cache
     def folder_of(name: str) -> Path:
-        if name == "smollm2":
-            return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        if name in REAL_MODELS:
+            return _download(REAL_MODELS[name])
         options = {"family": name} | VARIANTS.get(name, {})
         return save_tiny_model(tmp_path_factory.mktemp(name), **options)
 

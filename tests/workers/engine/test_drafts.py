@@ -77,8 +77,10 @@ def twin(checkpoint):
     return Rig(checkpoint("llama"), dtype="bfloat16")
 
 
-def quantized(folder, kind):
-    rig = Rig(save_as_gguf(save_tiny_model(folder), folder / "model.gguf", lambda name: kind))
+def quantized(folder, kind, family="llama"):
+    rig = Rig(
+        save_as_gguf(save_tiny_model(folder, family), folder / "model.gguf", lambda name: kind)
+    )
     rig.folder = folder  # It has the tokenizer.
     return rig
 
@@ -160,12 +162,15 @@ def seen(outputs):
         ("llama", "lookup"),
         ("llama", "model"),
         ("Q4_0", "model"),
+        ("qwen2_moe", "answers"),
+        ("Q8_0 experts", "answers"),
     ],
 )
 def test_any_mix_of_jobs_gives_the_same_outputs_with_drafts_as_without(
     rig_of, twin, machine, monkeypatch, tmp_path, name, source
 ):
     special = {"bfloat16": lambda: twin, "Q4_0": lambda: quantized(tmp_path, name)}
+    special["Q8_0 experts"] = lambda: quantized(tmp_path, "Q8_0", "granitemoe")
     rig, dice = special[name]() if name in special else rig_of(name), random.Random(name + source)
     cases = cases_for(rig, dice, 24)
     if source == "answers":

@@ -63,12 +63,13 @@ def test_a_gguf_file_is_its_checkpoint_s_model_and_each_quantization_another(tmp
 
 def test_a_gguf_file_is_refused_for_its_type_or_on_a_gpu(tmp_path, monkeypatch):
     def refusal(kind):
-        file = save_as_gguf(save_tiny_model(tmp_path), tmp_path / "m.gguf", lambda _: kind)
+        folder = save_tiny_model(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
+        file = save_as_gguf(folder, tmp_path / "m.gguf", lambda _: kind)
         with pytest.raises(StartError) as raised:
             start(file)
         return str(raised.value)
 
-    assert "and not in one of" in refusal("MXFP4")
+    assert "and not in one of" in refusal("TQ2_0")
     monkeypatch.setattr(builtin, "choose_devices", lambda _: [torch.device("cuda:1")])
     monkeypatch.setattr(builtin, "check_devices", lambda _: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)

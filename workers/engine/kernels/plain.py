@@ -21,6 +21,7 @@ from tokenspool.workers.engine.kernels.interface import (
 )
 from tokenspool.workers.engine.kernels.plain_attention import PlainKvLayer
 from tokenspool.workers.engine.kernels.sampling import SamplingParams, sample
+from tokenspool.workers.engine.quantization.fp8 import Fp8Rows, to_fp8
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 
@@ -32,7 +33,7 @@ class PlainLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         out = functional.linear(x, self.weight, self.bias)
-        return _activate(out, self.activation)
+        return activate(out, self.activation)
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight[indices]
@@ -50,10 +51,28 @@ class PlainQuantizedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.cat([part.multiply(x) for part in self.parts], dim=-1)
         out = out if self.bias is None else out + self.bias.to(out.dtype)
-        return _activate(out, self.activation)
+        return activate(out, self.activation)
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.parts[0].rows(indices).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class PlainFp8Linear:
+    """Rounds each row of inputs to FP8 as a GPU's kernels do, and multiplies in float32."""
+
+    weight: Fp8Rows
+    bias: Tensor | None
+    activation: Activation
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self.weight.multiply(to_fp8(x).floats())
+        out = out if self.bias is None else out + self.bias
+        return activate(out.to(x.dtype), self.activation)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return Fp8Rows(*(each[indices] for each in self.weight)).floats().to(self.dtype)
 
 
 class PlainKernels:
@@ -78,6 +97,17 @@ class PlainKernels:
         activation: Activation = Activation.NONE,
     ) -> PlainQuantizedLinear:
         return PlainQuantizedLinear(parts, bias, activation, self.dtype)
+
+    def fp8_linear(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        activation: Activation = Activation.NONE,
+    ) -> PlainFp8Linear:
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        weight = Fp8Rows(codes.to(self.device, copy=self.device.type == "cpu"), scales)
+        return PlainFp8Linear(weight.to(self.device), bias, activation, self.dtype)
 
     def kv_layer(self, shape: KvShape, pages: int) -> PlainKvLayer:
         return PlainKvLayer(shape, pages, self.dtype, self.device)
@@ -139,7 +169,7 @@ def _head_norm(heads: Tensor, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(heads.reshape(len(heads), -1, len(weight)), weight, eps).view(heads.shape)
 
 
-def _activate(out: Tensor, activation: Activation) -> Tensor:
+def activate(out: Tensor, activation: Activation) -> Tensor:
     if not activation:
         return out
     gate, up = out.chunk(2, dim=-1)

@@ -13,8 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenspool.workers.engine.loading.adapter_config import AdapterConfig, weights_file
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
-from tokenspool.workers.engine.loading.weights import map_tensors
-from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES
+from tokenspool.workers.engine.loading.stored import map_tensors, name_in_model
 
 SAVED_NAME = re.compile(r"(?:base_model\.model\.)?(.+?)\.((?:lora_|base_layer\.).+|[^.]+)")
 LORA_PARTS = {"lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector"}
@@ -53,7 +52,10 @@ class Adapter:
     ) -> dict[nn.Module, Callable[[], None]]:
         """Put in the weights that were saved whole, and return how to merge each other module."""
         modules = dict(model.named_modules())
-        found = [(name, self._find(modules, name), own) for name, own in self._modules.items()]
+        found = [
+            (name, self._find(modules, name, model.config), own)
+            for name, own in self._modules.items()
+        ]
         self._resize_vocabulary(model, [(module, own) for _, module, own in found])
         # Whole weights go first, since a tied one may then get two different sums.
         for name, module, parts in found:
@@ -64,10 +66,9 @@ class Adapter:
                 pending[module] = partial(self._add, name, module, lora, precision)
         return pending
 
-    def _find(self, modules: dict[str, nn.Module], name: str) -> Any:
-        renamed = [re.sub(old, new, name) for old, new in TEXT_MODEL_NAMES.items()]
+    def _find(self, modules: dict[str, nn.Module], name: str, config: Any) -> Any:
         wrapped = re.sub(r"^language_model\.model\.", "model.language_model.", name)
-        for each in (name, *renamed, wrapped):
+        for each in (name, name_in_model(name, config), wrapped):
             if each in modules:
                 return modules[each]
         raise self._misfit(f"has no {name}")

@@ -20,7 +20,7 @@ from tokenspool.workers.engine.kernels.interface import Kernels, KvShape
 from tokenspool.workers.engine.kernels.plain import PlainKernels
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.checkpoint import Checkpoint
-from tokenspool.workers.engine.loading.converted import ConvertedCheckpoint
+from tokenspool.workers.engine.loading.converted import ConvertedCheckpoint, Fp8Checkpoint
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.checkpoint import GgufCheckpoint
 from tokenspool.workers.engine.loading.gpu_faults import check_devices, explain, missing_for_triton
@@ -43,12 +43,14 @@ from tokenspool.workers.engine.models.config import (
 from tokenspool.workers.engine.models.fused import FusedModel, can_fuse
 from tokenspool.workers.engine.models.general import GeneralModel
 from tokenspool.workers.engine.models.interface import Model
-from tokenspool.workers.engine.models.meta import count_parameters, kv_cost
+from tokenspool.workers.engine.models.meta import active_parameters, kv_cost
+from tokenspool.workers.engine.quantization.fp8 import FP8
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MakeKernels = Callable[[torch.device], Kernels]
+FP8_CAPABILITY = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class LoadOptions:
     threads: int = 1
     more_devices: tuple[torch.device, ...] = ()  # the layers are spread over these as well
     memory_fraction: float = 1.0  # weights beyond this share of a device are refused unread
-    quantize: str = ""  # int8 or int4, to convert the weights as they are read
+    quantize: str = ""  # int8, int4 or fp8, to convert the weights as they are read
 
 
 class Shard(NamedTuple):
@@ -77,7 +79,7 @@ class LoadedModel:
     context_length: int
     vocabulary_size: int
     shards: tuple[Shard, ...]
-    parameters: int
+    parameters: int  # that a token goes through
     quantization: str = ""
 
     @property
@@ -128,26 +130,50 @@ def prepare(
 ) -> tuple[Checkpoint, Adapter | None]:
     """Return the weights as the options have them, and the adapter if it is still to be merged.
 
-    It reads none, and refuses quantized ones anywhere but in the fused forward pass on a CPU.
+    It reads none. It refuses quantized ones outside the fused forward pass, integers anywhere but
+    on a CPU, and FP8 anywhere but on a GPU that has it.
     """
-    if checkpoint.quantization:
-        _check_runs(checkpoint, options, f"its weights are quantized ({checkpoint.quantization})")
+    if stored := checkpoint.quantization:
+        if reason := _family_fault(checkpoint) or _device_fault(stored, options):
+            raise NeedsOtherEngineError(f"its weights are quantized ({stored}), {reason}")
         if adapter:
             raise NeedsOtherEngineError("an adapter cannot be merged into quantized weights")
-    if not options.quantize:
+    if not (wanted := options.quantize):
         return checkpoint, adapter
-    _check_runs(checkpoint, options, f"--quantize {options.quantize} makes quantized weights")
-    return ConvertedCheckpoint(
-        checkpoint, options.quantize, adapter, partial(_search, options)
-    ), None
+    if stored and (stored == FP8) != (wanted == FP8):
+        raise UnsupportedModelError(f"--quantize {wanted} cannot convert weights in {stored}")
+    if reason := _family_fault(checkpoint):
+        raise NeedsOtherEngineError(f"--quantize {wanted} makes quantized weights, {reason}")
+    if reason := _device_fault(wanted, options):
+        problem = f"--quantize {wanted} makes quantized weights, {reason}"
+        if wanted != FP8:
+            raise NeedsOtherEngineError(problem)
+        cure = "use --quantize int8" if options.device.type == "cpu" else "leave it out"
+        raise UnsupportedModelError(f"{problem}; {cure}")
+    if wanted == FP8:
+        return Fp8Checkpoint(checkpoint, adapter), None
+    return ConvertedCheckpoint(checkpoint, wanted, adapter, partial(_search, options)), None
 
 
-def _check_runs(checkpoint: Checkpoint, options: LoadOptions, kind: str) -> None:
-    if options.device.type != "cpu":
-        raise NeedsOtherEngineError(f"{kind}, which run here only on a CPU (--devices cpu)")
-    if not can_fuse(checkpoint.config):
-        family = checkpoint.config.model_type
-        raise NeedsOtherEngineError(f"{kind}, and this '{family}' has no fused forward pass")
+def _family_fault(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.config
+    return None if can_fuse(config) else f"and this '{config.model_type}' has no fused forward pass"
+
+
+def _device_fault(quantization: str, options: LoadOptions) -> str | None:
+    on_cpu = options.device.type == "cpu"
+    if quantization != FP8:
+        return None if on_cpu else "which run here only on a CPU (--devices cpu)"
+    needs = "which run here only on a GPU of compute capability 8.9 or more (L4, RTX 4090, H100)"
+    if on_cpu:
+        # These two compute it slowly, which serves to measure and to test it.
+        return None if options.kernels in ("plain", "triton") else needs
+    # A plan may be for a GPU that is not here, and a worker refuses such a one in its own words.
+    numbers = [device.index or 0 for device in (options.device, *options.more_devices)]
+    for number in (each for each in numbers if each < torch.cuda.device_count()):
+        if (found := torch.cuda.get_device_capability(number)) < FP8_CAPABILITY:
+            return f"{needs}, and GPU {number} has {found[0]}.{found[1]}"
+    return None
 
 
 def load_from(
@@ -185,7 +211,7 @@ def _build(
     config: Any, source: Any, adapter: Adapter | None, placement: Placement, kernels: list[Kernels]
 ) -> LoadedModel | str:
     """Build the model on these kernels, or return why they fail."""
-    first, fused, parameters = kernels[0], can_fuse(config), count_parameters(source)
+    first, fused, parameters = kernels[0], can_fuse(config), active_parameters(source)
     try:
         # Other families may keep some weights in float32, and are read in the right type.
         placement.move(source, first.dtype if fused else None)

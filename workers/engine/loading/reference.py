@@ -7,16 +7,21 @@ rounds the twin's otherwise. What then differs between them is that layer's nois
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from tokenspool.workers.engine.models.experts import Expert, find
+from tokenspool.workers.engine.models.families import mixture_of
 from tokenspool.workers.engine.models.states import watching_states
+from tokenspool.workers.engine.quantization.fp8 import Fp8Weight, to_fp8
 from tokenspool.workers.engine.quantization.modules import QuantizedLinear
 
 ATTENTION_NAME = "tokenspool-reference"
@@ -31,10 +36,13 @@ class Reference:
     def __init__(self, source: Any, sequences: list[list[int]], window: int, rounds_inputs: bool):
         """Run the sequences, with any sliding window narrowed to `window`.
 
-        `rounds_inputs` says that the kernels round a quantized matrix's inputs to 8 bits.
+        `rounds_inputs` says that the kernels round the inputs of a matrix of integers to 8 bits.
+        All kernels round those of a matrix in FP8.
         """
         self.states: list[Tensor] = []  # after the embedding, and after each layer
         self.devices: list[torch.device] = []  # where each state was made
+        # By the number of a mixture's state: the lead of the last chosen expert over the next.
+        self._leads: dict[int, Tensor] = {}
         self._length, self._dice = len(sequences[0]), torch.Generator().manual_seed(0)
         options: dict[str, Any] = {"use_cache": False}
         code = sys.modules[type(source).__module__]
@@ -46,12 +54,12 @@ class Reference:
             options["attend"] = self._attend
         # Each pass unpacks every quantized weight, so there is one. No token sees the padding.
         tokens = pad_sequence([*map(torch.tensor, [*sequences, sequences[0]])], batch_first=True)
+        self._shape, self._twin_rows = tokens.shape, tokens.shape[1]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_narrowed(source.config.get_text_config(), window))
             stack.enter_context(watching_states(source, self._keep))
-            for module in source.modules():
-                if rounds_inputs and isinstance(module, QuantizedLinear):
-                    stack.enter_context(module.register_forward_pre_hook(_round_twin))
+            for hook in self._hooks(source, rounds_inputs):
+                stack.enter_context(hook)
             self.logits: Tensor = source(tokens.to(source.device), **options).logits.cpu()
 
     def noise(self) -> Tensor:
@@ -59,9 +67,56 @@ class Reference:
         outputs = [each[:, : self._length] for each in (*self.states, self.logits)]
         own = [each[0].float() for each in outputs]
         apart = [sizes(each[TWIN] - row) for each, row in zip(outputs, own, strict=True)]
-        return (
-            (torch.stack(apart) / torch.stack(changes(own))).nan_to_num(0.0).quantile(0.75, dim=1)
+        shares = (torch.stack(apart) / torch.stack(changes(own))).nan_to_num(0.0)
+        positions = torch.arange(self._length)
+        return self.without_ties(shares, positions * 0, positions).quantile(0.75, dim=1)
+
+    def without_ties(self, errors: Tensor, sequences: Tensor, positions: Tensor) -> Tensor:
+        """Drop from [states, rows] the errors that may come from another choice of experts.
+
+        In each mixture, the half of the rows whose choice is clearest stands in for the other half.
+        """
+        kept, count = errors.clone(), errors.shape[1]
+        for state, leads in self._leads.items():
+            clearest = leads[sequences, positions].argsort(descending=True, stable=True)
+            kept[state] = errors[state, clearest[torch.arange(count) // 2]]
+        return kept.where(errors.isfinite(), errors)
+
+    def _hooks(self, source: Any, rounds_inputs: bool) -> Iterator[RemovableHandle]:
+        for module in source.modules():
+            if isinstance(module, QuantizedLinear):
+                if rounds_inputs or isinstance(module.weight, Fp8Weight):
+                    yield module.register_forward_pre_hook(self._round_twin)
+            elif isinstance(module, Expert):
+                yield module.register_forward_pre_hook(self._enter_expert)
+                yield module.register_forward_hook(self._leave_expert)
+        if not (names := mixture_of(source.config)):
+            return
+        for layer in source.model.layers:
+            if (experts := find(layer, names.experts)) and experts.chosen < len(experts):
+                keep = partial(self._keep_lead, experts.chosen)
+                yield find(layer, names.router).register_forward_hook(keep)
+
+    def _keep_lead(self, chosen: int, _: nn.Module, __: Any, routed: tuple[Tensor, ...]) -> None:
+        best = routed[0].float().topk(chosen + 1).values.cpu()
+        self._leads[len(self.states)] = (best[:, -2] - best[:, -1]).view(self._shape)
+
+    def _enter_expert(self, _: nn.Module, inputs: tuple[Tensor, Tensor]) -> None:
+        x, rows = inputs
+        self._twin_rows = int((rows >= len(x) - self._shape[1]).sum())
+
+    def _leave_expert(self, *_: Any) -> None:
+        self._twin_rows = self._shape[1]
+
+    def _round_twin(self, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        """Round the twin's rows, which are the last ones, as the kernels do."""
+        x = inputs[0].clone(memory_format=torch.contiguous_format)
+        rows = x.view(-1, x.shape[-1])
+        twin = rows[len(rows) - self._twin_rows :]
+        twin.copy_(
+            to_fp8(twin).floats() if isinstance(module.weight, Fp8Weight) else _in_bytes(twin)
         )
+        return x
 
     def _keep(self, state: Tensor) -> None:
         self.states.append(state.to("cpu", copy=True))
@@ -100,12 +155,10 @@ def _attention(*inputs: Any, attend: Any, **given: Any) -> Any:
     return attend(*inputs, **given)
 
 
-def _round_twin(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    x = inputs[0].clone()
-    groups = x[TWIN].float().unflatten(1, (-1, INPUT_GROUP))
+def _in_bytes(rows: Tensor) -> Tensor:
+    groups = rows.float().unflatten(1, (-1, INPUT_GROUP))
     scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
-    x[TWIN] = ((groups / scales).round() * scales).flatten(1)
-    return x
+    return torch.flatten((groups / scales).round() * scales, 1)
 
 
 @contextlib.contextmanager

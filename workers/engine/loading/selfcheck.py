@@ -87,7 +87,8 @@ class SelfCheck:
         ours = [*(tap.made.cpu()[compared] for tap in taps), our_logits]
         theirs = [*(state[compared] for state in states), logits]
         errors = torch.stack([sizes(a - b) for a, b in zip(ours, theirs, strict=True)])
-        return errors / (self._tolerances[:, None] * torch.stack(changes(theirs))).clamp(min=1e-30)
+        errors /= (self._tolerances[:, None] * torch.stack(changes(theirs))).clamp(min=1e-30)
+        return self._reference.without_ties(errors, *(each[compared] for each in places))
 
     def _judge(self, steps: list[Tensor]) -> str | None:
         """Tell a fault from rounding.

@@ -15,13 +15,16 @@ from transformers.utils import logging as transformers_logging
 
 from tokenspool.errors import first_line
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
+from tokenspool.workers.engine.loading.stored import fill
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES, served_config
+from tokenspool.workers.engine.models.experts import split_experts
+from tokenspool.workers.engine.models.families import mixture_of
 from tokenspool.workers.engine.models.fused import can_fuse
 from tokenspool.workers.engine.models.meta import meta_model
 
-# transformers stacks the tensors of such experts into one.
+# Outside the fused families, transformers stacks the tensors of such experts into one.
 ONE_EXPERT = re.compile(r"\bexperts\.\d+\.")
 
 
@@ -35,7 +38,7 @@ class DenseCheckpoint:
 
     def outline(self, dtype: torch.dtype) -> Any:
         try:
-            return meta_model(self.config, dtype)
+            return split_experts(meta_model(self.config, dtype))
         except Exception as error:
             reason = first_line(error)
             raise UnsupportedModelError(f"its config.json is unusable: {reason}") from error
@@ -43,7 +46,7 @@ class DenseCheckpoint:
     def read(self, dtype: torch.dtype, device: torch.device) -> Any:
         # In its stored type it stays a map of its files, and is cast on its way to the GPU.
         cast_to = None if device.type != "cpu" and can_fuse(self.config) else dtype
-        check_host_memory(self.folder, cast_to)
+        check_host_memory(self.folder, cast_to, stacks_experts=not can_fuse(self.config))
         return read_weights(self.folder, cast_to)
 
 
@@ -52,6 +55,11 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
     try:
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = served_config(stored)
+        if mixture_of(config):
+            outline = DenseCheckpoint(folder, config).outline(
+                dtype or config.dtype or torch.float32
+            )
+            return fill(outline, folder, dtype)
         inner = {} if config is stored else {"config": config, "key_mapping": TEXT_MODEL_NAMES}
         # Eager attention is the one that has every variant: softcaps and sinks too.
         with quiet_transformers():
@@ -63,6 +71,8 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
                 output_loading_info=True,
                 **inner,
             )
+    except UnsupportedModelError:
+        raise
     except Exception as error:
         raise UnsupportedModelError(f"its weights do not load: {first_line(error)}") from error
     source, report = outcome
@@ -74,20 +84,12 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
     return source.eval().requires_grad_(False)
 
 
-def map_tensors(file: Path) -> dict[str, Tensor]:
-    try:
-        return load_state_dict(str(file))
-    except Exception as error:
-        reason = first_line(error)
-        raise UnsupportedModelError(f"its {file.name} does not load: {reason}") from error
-
-
-def check_host_memory(folder: Path, dtype: torch.dtype | None) -> None:
+def check_host_memory(folder: Path, dtype: torch.dtype | None, stacks_experts: bool) -> None:
     """Refuse a checkpoint if what `read_weights` would copy does not fit the host's memory."""
     experts = cast = 0
     for name, tensor in _stored_tensors(folder).items():
         size = tensor.numel() * (dtype or tensor.dtype).itemsize
-        if ONE_EXPERT.search(name):
+        if stacks_experts and ONE_EXPERT.search(name):
             experts += size
         elif dtype and tensor.is_floating_point() and tensor.dtype != dtype:
             cast += size

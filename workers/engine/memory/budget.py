@@ -81,7 +81,10 @@ def usual_windowed_jobs(kv_tokens: int, window: int, context: int) -> int:
 
 
 def default_step_tokens(parameters: int, slots: int, on_gpu: bool) -> int:
-    """Choose a step's token budget: enough to keep the device busy, too few to stall streams."""
+    """Choose a step's token budget: enough to keep the device busy, too few to stall streams.
+
+    `parameters` are those that a token goes through, which in a mixture are far from all.
+    """
     tokens = 2048 if on_gpu else 64 if parameters > 1.5e9 else 256
     return max(tokens, slots + 16)
 

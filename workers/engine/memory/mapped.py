@@ -3,35 +3,51 @@
 import ctypes
 import mmap
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 MAPS = Path("/proc/self/maps")
 
 
-def page_releaser(tensor: Tensor) -> Callable[[], None]:
-    """Return a function that drops the pages of a tensor that is an unchanged map of a file.
+def page_releaser(*tensors: Tensor) -> Callable[[], None]:
+    """Return a function that drops the pages of those tensors that are unchanged maps of a file.
 
-    The next read fetches them again from the system's cache. For any other tensor it does nothing.
+    The next read fetches them again from the system's cache. Any other tensor is left alone.
     """
-    if not tensor.is_contiguous() or not _is_in_a_file(tensor.data_ptr(), tensor.nbytes):
-        return lambda: None
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    on_host = [each for each in tensors if each.device.type == "cpu" and each.numel()]
+    files = _mapped_files() if on_host else []
+    mapped = [each for each in on_host if _is_within(_addresses(each), files)]
 
     def release() -> None:
-        lead = tensor.data_ptr() % mmap.PAGESIZE
-        madvise(tensor.data_ptr() - lead, lead + tensor.nbytes, mmap.MADV_DONTNEED)
+        for span in map(_addresses, mapped):
+            start = span.start - span.start % mmap.PAGESIZE
+            _madvise()(start, span.stop - start, mmap.MADV_DONTNEED)
 
     return release
 
 
-def _is_in_a_file(address: int, size: int) -> bool:
-    for line in MAPS.read_bytes().splitlines() if MAPS.exists() else ():
-        span, _, rest = line.partition(b" ")
-        start, stop = (int(each, 16) for each in span.split(b"-"))
-        if start <= address < stop:
-            inode = int(rest.split()[3])
-            return bool(inode) and address + size <= stop
-    return False
+def _addresses(tensor: Tensor) -> range:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _is_within(span: range, files: list[range]) -> bool:
+    return any(span.start in file and span.stop <= file.stop for file in files)
+
+
+def _mapped_files() -> list[range]:
+    """List the private and writable maps of files, as a checkpoint's are."""
+    lines = MAPS.read_bytes().splitlines() if MAPS.exists() else []
+    fields = [line.split() for line in lines if b" rw-p " in line]
+    ends = [each[0].split(b"-") for each in fields if int(each[4])]
+    return [range(int(start, 16), int(stop, 16)) for start, stop in ends]
+
+
+@cache
+def _madvise() -> Any:
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return madvise

@@ -19,17 +19,24 @@ from tokenspool.workers.engine.kernels.interface import (
     Kernels,
     KvShape,
     Linear,
+    Mixture,
     Mlp,
     Rope,
     RunsDecoderLayers,
+    RunsFp8,
     RunsQuantized,
     RunsWholeDecoder,
+    StacksExperts,
     Tap,
     rms_norm,
 )
 from tokenspool.workers.engine.memory.devices import return_free_blocks
+from tokenspool.workers.engine.memory.mapped import page_releaser
 from tokenspool.workers.engine.models.config import layer_window
-from tokenspool.workers.engine.models.families import ACTIVATIONS, Family, family_of
+from tokenspool.workers.engine.models.experts import find
+from tokenspool.workers.engine.models.families import ACTIVATIONS, Family, MlpNames, family_of
+from tokenspool.workers.engine.quantization.fp8 import Fp8Weight, joined
+from tokenspool.workers.engine.quantization.modules import Weight, floats_of, shape_of
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 
@@ -66,7 +73,9 @@ class FusedModel:
         self._layers: list[tuple[Kernels, DecoderLayer]] = []
         for index, own in enumerate(by_layer or [kernels] * config.num_hidden_layers):
             window = layer_window(config, index) if family.has_windows else 0
+            release = page_releaser(*decoder.layers[0].parameters())
             layer = _convert(own, decoder.layers.pop(0), config, family, window, ropes[index])
+            release()
             self._layers.append((own, layer))
             # What a layer leaves behind is too small for the next merged weight, and would pile up.
             return_free_blocks()
@@ -146,31 +155,55 @@ def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Rope, list[r
 def _convert(
     kernels: Kernels, layer: Any, config: Any, family: Family, window: int, rope: range
 ) -> DecoderLayer:
-    attention, mlp = layer.self_attn, layer.mlp
+    attention = layer.self_attn
     size, softcap = attention.head_dim, family.attention_softcap or 0.0
 
     def optional_norm(owner: Any, name: str | None) -> Tensor | None:
         norm = getattr(owner, name, None) if name else None
         return None if norm is None else _vector(kernels, norm, family)
 
-    gate_up = [getattr(mlp, name) for name in family.gate_up]
+    if (sinks := getattr(attention, "sinks", None)) is not None:
+        sinks = sinks.to(kernels.device, torch.float32, copy=True)
     return DecoderLayer(
         qkv=_merge(kernels, *(getattr(attention, name) for name in family.qkv)),
         output=_merge(kernels, attention.o_proj),
-        mlp=Mlp(
-            _merge(kernels, *gate_up, activation=ACTIVATIONS[family.activation]),
-            _merge(kernels, mlp.down_proj),
-        ),
+        mlp=_convert_mlp(kernels, layer, family),
         attention_norm=_vector(kernels, layer.input_layernorm, family),
         mlp_norm=_vector(kernels, getattr(layer, family.mlp_norm), family),
         query_norm=optional_norm(attention, "q_norm"),
         key_norm=optional_norm(attention, "k_norm"),
         shape=KvShape(config.num_key_value_heads, size, size, window),
-        attention=Attention(config.num_attention_heads, attention.scaling, window, softcap),
+        attention=Attention(config.num_attention_heads, attention.scaling, window, softcap, sinks),
         rope=rope,
         attention_output_norm=optional_norm(layer, family.attention_output_norm),
         mlp_output_norm=optional_norm(layer, family.mlp_output_norm),
         residual_scale=family.residual_scale,
+    )
+
+
+def _convert_mlp(kernels: Kernels, layer: Any, family: Family) -> Mlp | Mixture:
+    def take(names: MlpNames) -> Mlp:
+        """Pack an MLP and let go of its modules, since a layer's experts may be gigabytes."""
+        gate_up = map(layer.get_submodule, names.gate_up)
+        packed = Mlp(
+            _merge(kernels, *gate_up, activation=ACTIVATIONS[family.activation]),
+            _merge(kernels, layer.get_submodule(names.down)),
+        )
+        for path in (*names.gate_up, names.down):
+            layer.set_submodule(path, torch.nn.Identity())
+        return packed
+
+    if not (names := family.mixture) or not (modules := find(layer, names.experts)):
+        return take(family.mlp)
+    experts: Sequence[Mlp] = [take(names.expert(number)) for number in range(len(modules))]
+    gate = find(layer, names.shared_gate)
+    return Mixture(
+        router=_merge(kernels, layer.get_submodule(names.router)),
+        experts=kernels.stack(experts) if isinstance(kernels, StacksExperts) else experts,
+        chosen=modules.chosen,
+        renormalizes=names.renormalizes,
+        shared=take(names.shared) if names.shared else None,
+        shared_gate=_merge(kernels, gate) if gate else None,
     )
 
 
@@ -182,8 +215,13 @@ def _merge(kernels: Kernels, *parts: Any, activation: Activation = Activation.NO
             both, half = weights[0], weights[0].outputs // 2
             weights = [both.part(0, half), both.part(half, 2 * half)]
         return cast(RunsQuantized, kernels).quantized_linear(weights, bias, activation)
-    dense = [_dense(each, kernels.dtype) for each in weights]
-    return kernels.linear(torch.cat(dense) if dense[1:] else dense[0], bias, activation)
+    if all(isinstance(each, Fp8Weight) for each in weights):
+        rows = joined([each.read(kernels.device) for each in weights])
+        return cast(RunsFp8, kernels).fp8_linear(rows.codes, rows.scales, bias, activation)
+    dense = [_dense(each, kernels) for each in weights]
+    return kernels.linear(
+        torch.cat(dense) if dense[1:] else dense[0].contiguous(), bias, activation
+    )
 
 
 def _merged_bias(parts: Sequence[Any]) -> Tensor | None:
@@ -191,16 +229,15 @@ def _merged_bias(parts: Sequence[Any]) -> Tensor | None:
     biases: list[Tensor | None] = [getattr(part, "bias", None) for part in parts]
     if (like := next((each for each in biases if each is not None), None)) is None:
         return None
-    weights = [part.weight for part in parts]
-    sizes = [each.outputs if isinstance(each, QuantizedWeight) else len(each) for each in weights]
+    sizes = [shape_of(part.weight)[0] for part in parts]
     pairs = zip(biases, sizes, strict=True)
     return torch.cat([like.new_zeros(size) if bias is None else bias for bias, size in pairs])
 
 
-def _dense(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def _dense(weight: Tensor | Weight, kernels: Kernels) -> Tensor:
     """Return a weight as floats, for the rare layer that is only partly quantized."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.rows(torch.arange(weight.outputs)).to(dtype)
+    if isinstance(weight, Weight):
+        return floats_of(weight, kernels.device).to(kernels.dtype)
     return weight
 
 

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from tokenspool.workers.engine.kernels.interface import KvShape
 from tokenspool.workers.engine.kernels.plain import PlainKernels
 from tokenspool.workers.engine.memory.budget import KvCost
+from tokenspool.workers.engine.models.experts import Experts
 from tokenspool.workers.engine.models.general import GeneralModel
-from tokenspool.workers.engine.quantization.weight import QuantizedWeight
+from tokenspool.workers.engine.quantization.modules import Weight
 
 META = torch.device("meta")
 
@@ -38,14 +39,21 @@ def weights_bytes(module: nn.Module) -> int:
     return quantized + sum(parameter.nbytes for parameter in module.parameters())
 
 
-def count_parameters(module: nn.Module) -> int:
+def active_parameters(model: nn.Module) -> int:
+    """Count the weights, less those of the experts that a token does not go through."""
+    mixtures = [each for each in model.modules() if isinstance(each, Experts)]
+    idle = sum(_count_parameters(each[0]) * (len(each) - each.chosen) for each in mixtures)
+    return _count_parameters(model) - idle
+
+
+def _count_parameters(module: nn.Module) -> int:
     quantized = sum(each.outputs * each.inputs for each in quantized_weights(module))
     return quantized + sum(parameter.numel() for parameter in module.parameters())
 
 
-def quantized_weights(module: nn.Module) -> set[QuantizedWeight]:
+def quantized_weights(module: nn.Module) -> set[Weight]:
     weights = (getattr(each, "weight", None) for each in module.modules())
-    return {each for each in weights if isinstance(each, QuantizedWeight)}
+    return {each for each in weights if isinstance(each, Weight)}
 
 
 def kv_cost(shapes: list[KvShape], dtype: torch.dtype) -> KvCost:

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokenspool.workers.engine.quantization.fp8 import Fp8Weight
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
+
+Weight = QuantizedWeight | Fp8Weight
 
 
 class QuantizedLinear(nn.Module):
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None):
+    def __init__(self, weight: Weight, bias: Tensor | None = None):
         super().__init__()
         self.weight = weight
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -33,8 +36,24 @@ class QuantizedEmbedding(nn.Module):
         return (self.weight.rows(tokens) * self.scalar_embed_scale).to(self._dtype)
 
 
-def stand_in(module: Any, weight: QuantizedWeight, dtype: torch.dtype) -> nn.Module:
+def stand_in(module: Any, weight: Weight, dtype: torch.dtype) -> nn.Module:
     """Return what takes the place of a linear layer or an embedding, with its bias or scale."""
-    if isinstance(module, nn.Embedding | QuantizedEmbedding):
+    if isinstance(module, nn.Embedding | QuantizedEmbedding) and isinstance(
+        weight, QuantizedWeight
+    ):
         return QuantizedEmbedding(weight, dtype, getattr(module, "scalar_embed_scale", 1.0))
     return QuantizedLinear(weight, module.bias)
+
+
+def shape_of(weight: Tensor | Weight) -> tuple[int, int]:
+    outputs, inputs = (
+        (weight.outputs, weight.inputs) if isinstance(weight, Weight) else weight.shape
+    )
+    return outputs, inputs
+
+
+def floats_of(weight: Weight, device: torch.device) -> Tensor:
+    """Return a whole matrix in float32."""
+    if isinstance(weight, Fp8Weight):
+        return weight.read(device).floats()
+    return weight.floats(0, weight.outputs)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.models.families import Family
+from tokenspool.workers.engine.models.experts import find
+from tokenspool.workers.engine.models.families import Family, MlpNames
 from tokenspool.workers.engine.quantization.weight import GROUP, Format, Offset, QuantizedRows
 
 # A job is bound to this label. Count it up with any change that gives a matrix other codes.
-LABELS = {"int8": "int8-1", "int4": "int4-1"}
+LABELS = {"int8": "int8-1", "int4": "int4-1", "fp8": "fp8-1"}
 MAX_BLOCK = 512
 # Errors in these cost the most for their size.
 MORE_BITS = {"lm_head": 6, "v_proj": 6, "qkv_proj": 5}
@@ -72,8 +73,12 @@ def convert_in_order(model: Any, family: Family, convert: Convert) -> None:
     def written(energies: Tensor, layer: Any, norm: str | None) -> Tensor:
         return _relative(energies * gain(getattr(layer, norm)) if norm else energies)
 
+    def run_mlp(layer: str, names: MlpNames, normed: Tensor) -> Tensor:
+        gate, up = run([f"{layer}.{name}" for name in names.gate_up], normed).chunk(2)
+        return run([f"{layer}.{names.down}"], gate * up)
+
     for index, layer in enumerate(model.model.layers):
-        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        attention = f"model.layers.{index}.self_attn"
         size, kv_heads = layer.self_attn.head_dim, model.config.num_key_value_heads
         normed = gain(layer.input_layernorm) * stream * stream
         values = run([f"{attention}.{name}" for name in family.qkv], normed)[-kv_heads * size :]
@@ -81,9 +86,15 @@ def convert_in_order(model: Any, family: Family, convert: Convert) -> None:
         energies = run([f"{attention}.o_proj"], mixed.flatten())
         stream += written(energies, layer, family.attention_output_norm)
         normed = gain(getattr(layer, family.mlp_norm)) * stream * stream
-        gate, up = run([f"{mlp}.{name}" for name in family.gate_up], normed).chunk(2)
-        stream += written(run([f"{mlp}.down_proj"], gate * up), layer, family.mlp_output_norm)
+        each = [run_mlp(f"model.layers.{index}", names, normed) for names in _mlps(layer, family)]
+        stream += written(sum(each[1:], each[0]), layer, family.mlp_output_norm)
     run(["lm_head"], gain(model.model.norm) * stream * stream)
+
+
+def _mlps(layer: Any, family: Family) -> list[MlpNames]:
+    if not (names := family.mixture) or not (experts := find(layer, names.experts)):
+        return [family.mlp]
+    return [*map(names.expert, range(len(experts))), *filter(None, [names.shared])]
 
 
 def _relative(values: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny_models import EOS_ID, SIZES, save_tiny_model
+from tests.tiny_models import EOS_ID, SIZES, save_as_published, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, Reference, Rig, random_prompt, tokens_of
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.checkpoints.description import describe_model
@@ -175,9 +175,10 @@ def test_the_text_model_inside_a_model_of_images_is_served(
 def test_what_loading_would_copy_is_refused_with_the_numbers_if_the_host_lacks_room(
     tmp_path, checkpoint, monkeypatch
 ):
-    mixture = save_tiny_model(tmp_path, "mixtral", num_local_experts=16, intermediate_size=128)
-    # As on the hub, this has a tensor for each expert.
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(mixture)).save_pretrained(mixture)
+    mixture = save_tiny_model(
+        tmp_path, "olmoe", num_experts=16, intermediate_size=128, clip_qkv=8.0
+    )
+    save_as_published(mixture)
     monkeypatch.setattr(weights, "HostMeter", lambda: SimpleNamespace(free=lambda: 2**20))
     with pytest.raises(NeedsOtherEngineError, match=r"copies 3 MiB of experts .* 1 MiB is free"):
         load(mixture, OPTIONS)

@@ -82,8 +82,8 @@ def test_another_kind_is_left_to_another_engine_before_any_download(tmp_path, gi
 
 
 def test_so_is_another_family_a_gpu_or_an_adapter(tmp_path, checkpoint):
-    AutoConfig.for_model("mixtral", quantization_config=describe("awq")).save_pretrained(tmp_path)
-    with pytest.raises(NeedsOtherEngineError, match=r"\(AWQ int4\), and this 'mixtral'"):
+    AutoConfig.for_model("phimoe", quantization_config=describe("awq")).save_pretrained(tmp_path)
+    with pytest.raises(NeedsOtherEngineError, match=r"\(AWQ int4\), and this 'phimoe'"):
         load(tmp_path, OPTIONS)
     packed, _ = save_packed(checkpoint("llama"), tmp_path, "awq")
     with pytest.raises(NeedsOtherEngineError, match="only on a CPU"):

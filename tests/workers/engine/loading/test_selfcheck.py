@@ -104,6 +104,23 @@ FAULTS = {
 }
 
 
+def in_mixture(**changes):
+    def change(layer):
+        own = {name: how(layer.mlp) for name, how in changes.items()}
+        return replace(layer, mlp=replace(layer.mlp, **own))
+
+    return in_layers(change)
+
+
+MIXTURE_FAULTS = {
+    "an expert too few": in_mixture(chosen=lambda mixture: mixture.chosen - 1),
+    "experts out of order": in_mixture(experts=lambda mixture: mixture.experts[::-1]),
+    "weights that are renormalized": in_mixture(renormalizes=lambda _: True),
+    "no shared expert": in_mixture(shared=lambda _: None, shared_gate=lambda _: None),
+    "no gate on the shared expert": in_mixture(shared_gate=lambda _: None),
+}
+
+
 def save_qwen2(folder, bias=None, layers=3):
     """A third layer has a window beyond any test's length. The first may have huge biases."""
     sizes = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 2}
@@ -128,6 +145,26 @@ def usual(tmp_path_factory):
 def sensitive(tmp_path_factory):
     """As in real ones, the first layer's biases make the last bits of q and k count."""
     return save_qwen2(tmp_path_factory.mktemp("sensitive"), bias=100)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Its attention is soft, so that it leaves the experts a fair share of each layer's change."""
+    folder = tmp_path_factory.mktemp("mixture")
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    tensors = load_file(save_tiny_model(folder, "qwen2_moe", **sizes) / "model.safetensors")
+    for name in (name for name in tensors if "q_proj" in name or "o_proj" in name):
+        tensors[name] *= 0.3
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "int4"])
+@pytest.mark.parametrize("fault", MIXTURE_FAULTS)
+def test_a_planted_fault_in_a_mixture_fails(mixture, monkeypatch, weights, fault):
+    assert isinstance(kernels_for(mixture, weights), NativeKernels)
+    MIXTURE_FAULTS[fault](monkeypatch)
+    assert_every_set_fails(mixture, weights)
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
@@ -188,10 +225,10 @@ def test_a_layer_that_never_ran_fails(usual, monkeypatch):
 
 @pytest.mark.parametrize("wrong", [{"window": 0}, {"scale": 0.3}, {"sinks": None}], ids=str)
 def test_a_fault_in_the_general_pass_of_a_mixture_fails(checkpoint, monkeypatch, wrong):
-    assert isinstance(kernels_for(checkpoint("gpt_oss")), NativeKernels)
+    assert isinstance(kernels_for(checkpoint("unfused_gpt_oss")), NativeKernels)
     sound = general.Attention
     monkeypatch.setattr(general, "Attention", lambda **given: sound(**given | wrong))
-    assert_every_set_fails(checkpoint("gpt_oss"))
+    assert_every_set_fails(checkpoint("unfused_gpt_oss"))
 
 
 def test_values_that_are_no_numbers_fail(checkpoint, monkeypatch):

@@ -8,8 +8,8 @@ import torch
 from tests.workers.engine.rig import NEEDS_GPU, Reference, Rig, finish, random_prompt, tokens_of
 from tokenspool.tasks.jobs.spec import JobSpec
 
-FUSED = ["llama", "llama3", "qwen2", "qwen3", "mistral", "gemma3_text"]
-GENERAL = ["gpt2", "unfused_gemma2", "gpt_oss"]
+FUSED = ["llama", "llama3", "qwen2", "qwen3", "mistral", "gemma3_text", "qwen2_moe"]
+GENERAL = ["gpt2", "unfused_gemma2", "unfused_gpt_oss"]
 CASES = [
     pytest.param((name, kernels, device), id=f"{name}-{label}", marks=marks)
     for name in [*FUSED, *GENERAL, "smollm2"]

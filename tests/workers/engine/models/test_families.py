@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.tiny_models import save_tiny_adapter, save_tiny_model
+from tests.tiny_models import MIXTURES, save_tiny_adapter, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, random_prompt
 from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.build import runnable_sets
@@ -51,7 +51,7 @@ def test_every_logit_is_transformers_own(checkpoint, reference_of, family, kerne
     torch.testing.assert_close(logits_of(model, [30, 43, 44]), expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3", "granite"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3", "granite", *MIXTURES])
 def test_no_bit_of_a_logit_depends_on_chunks_or_batch_mates(checkpoint, family):
     kernels = kernels_named(next(iter(SETS)), torch.bfloat16)
     model = FusedModel(read_weights(checkpoint(family), torch.bfloat16), kernels)
@@ -66,6 +66,8 @@ def test_no_bit_of_a_logit_depends_on_chunks_or_batch_mates(checkpoint, family):
         ("llama", {"hidden_act": "relu"}),
         ("gemma2", {"hidden_activation": "gelu"}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("olmoe", {"clip_qkv": 8.0}),
+        ("gpt_oss", {"swiglu_limit": 6.0}),
     ],
 )
 def test_a_variant_that_no_kernel_computes_is_left_to_the_general_pass(family, variant):

@@ -18,7 +18,7 @@ class Footprint:
     quantization: str
     value_bytes: int
     weights_bytes: int
-    parameters: int
+    parameters: int  # that a token goes through
     kv: KvCost
     context_length: int
     hidden_size: int

@@ -61,14 +61,15 @@ def run(arguments: argparse.Namespace) -> int:
     # It imports torch, which `--help` should not wait for.
     from tokenspool.commands.server.plan import footprint
 
-    on_gpu = arguments.kind == "gpu"
+    asked = arguments.kind == "gpu" if arguments.kind else None
     model = footprint.of_model(
-        arguments.model, arguments.revision, arguments.dtype, on_gpu, arguments.quantize
+        arguments.model, arguments.revision, arguments.dtype, asked, arguments.quantize
     )
     context = arguments.context or usual_context(model)
     if context > model.context_length:
         most = f"{arguments.model} takes {model.context_length:,} at most"
         raise StartError(f"--context is {context:,}, but {most}")
+    on_gpu = bool(asked) or model.quantization == "fp8"
     if not arguments.kind and not model.quantization:
         on_gpu = footprint.has_gpu()
     if arguments.draft_model:

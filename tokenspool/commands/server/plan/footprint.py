@@ -1,6 +1,7 @@
 """The facts that a plan starts from: a model's exact sizes, and this machine's memory."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,12 +19,14 @@ from tokenspool.workers.engine.loading.loader import (
 )
 from tokenspool.workers.engine.memory.host import memory_limit
 from tokenspool.workers.engine.models.config import context_length
+from tokenspool.workers.engine.models.families import mixture_of
 from tokenspool.workers.engine.models.meta import (
-    count_parameters,
+    active_parameters,
     kv_cost,
     traced_kv_shapes,
     weights_bytes,
 )
+from tokenspool.workers.engine.quantization.fp8 import FP8
 from tokenspool.workers.engine.scheduler import MAX_SCORED_ROWS
 
 
@@ -31,16 +34,19 @@ def of_model(
     name: str,
     revision: str | None,
     dtype_name: str,
-    on_gpu: bool = False,
+    on_gpu: bool | None = False,
     quantize: str | None = None,
 ) -> Footprint:
+    """Size a model. With None for `on_gpu`, the device is one that takes its kind of weights."""
     folder = find_model(name, revision)
     base = base_of(folder)
     try:
+        stored = open_checkpoint(base.folder if base else folder)
+        if on_gpu is None:
+            on_gpu = (quantize or stored.quantization) == FP8
         options = LoadOptions(
             torch.device("cuda" if on_gpu else "cpu"), Path(), quantize=quantize or ""
         )
-        stored = open_checkpoint(base.folder if base else folder)
         checkpoint, adapter = prepare(stored, options, Adapter(folder) if base else None)
         config = checkpoint.config
         # A GPU may choose the other 16-bit type, which has the same size.
@@ -60,20 +66,29 @@ def of_model(
     except Exception as error:
         raise StartError(f"{name} cannot be sized from its config: {first_line(error)}") from error
     text = model.config.get_text_config()
-    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     return Footprint(
         dtype=str(dtype).removeprefix("torch."),
         quantization=checkpoint.quantization,
         value_bytes=dtype.itemsize,
         weights_bytes=weights_bytes(model),
-        parameters=count_parameters(model),
+        parameters=active_parameters(model),
         kv=kv_cost(shapes, dtype),
         context_length=context_length(config),
         hidden_size=text.hidden_size,
-        inner_size=max(inner) if isinstance(inner, list) else inner,
+        inner_size=_inner_size(text),
         vocabulary_size=text.vocab_size,
         scored_rows=MAX_SCORED_ROWS,
     )
+
+
+def _inner_size(text: Any) -> int:
+    """Return a token's width inside the MLP. Each of its experts also gives a state of its own."""
+    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    widest: int = max(inner) if isinstance(inner, list) else inner
+    if not mixture_of(text):
+        return widest
+    expert = getattr(text, "moe_intermediate_size", widest) + text.hidden_size // 3
+    return max(widest, int(text.num_experts_per_tok * expert))
 
 
 def has_gpu() -> bool:

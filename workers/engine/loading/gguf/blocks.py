@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenspool.workers.engine.quantization import mxfp4
 from tokenspool.workers.engine.quantization.weight import Format, Offset, QuantizedRows
 
 Array = NDArray[Any]
@@ -37,6 +38,9 @@ class BlockType(NamedTuple):
         # As one opaque item, a part is copied whole, which is several times as fast.
         blocks = stored.view([(name, f"V{size}") for name, size in self.layout.items()])
         parts: Parts = {name: blocks[name].copy().view(numpy.uint8) for name in self.layout}
+        if (exponents := parts.get("exponent")) is not None:
+            nibbles = self.codes(parts).reshape(len(stored), -1)
+            return mxfp4.mxfp4_rows(torch.from_numpy(nibbles), torch.from_numpy(exponents))
         scales, offsets = parts["scale"], parts.get("offset")
         scale_multipliers, offset_multipliers = parts.get("multipliers"), None
         if offsets is not None and scale_multipliers is not None:
@@ -125,4 +129,5 @@ BLOCK_TYPES = {
     "Q6_K": BlockType(
         Format(6, 256, Offset.CENTRE, 16), {"low": 128, "high": 64, "multipliers": 16} | ONE, _q6_k
     ),
+    "MXFP4": BlockType(mxfp4.FORMAT, {"exponent": 1, "low": 16}, _q4),
 }

@@ -15,7 +15,8 @@ from tokenspool.errors import first_line
 from tokenspool.workers.checkpoints.gguf.header import damaged, parts_of, read_header
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.config import build_config, read_architecture
-from tokenspool.workers.engine.loading.gguf.tensors import open_tensors
+from tokenspool.workers.engine.loading.gguf.tensors import open_tensors, unstack_experts
+from tokenspool.workers.engine.models.experts import routers, split_experts
 from tokenspool.workers.engine.models.meta import meta_model, restore_buffers
 from tokenspool.workers.engine.quantization.modules import QuantizedLinear, stand_in
 
@@ -29,6 +30,9 @@ IN_A_LAYER = {
     "post_attention_layernorm": "ffn_norm",
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
     "mlp.gate_up_proj": "ffn_up",
+    **dict.fromkeys(("mlp.gate", "mlp.router", "block_sparse_moe.router"), "ffn_gate_inp"),
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
 # Gemma 2 and 3 have a norm on either side of the attention and of the MLP.
 IN_A_LAYER_WITH_FOUR_NORMS = IN_A_LAYER | {
@@ -36,9 +40,15 @@ IN_A_LAYER_WITH_FOUR_NORMS = IN_A_LAYER | {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+LAYER_NAMES = {
+    **dict.fromkeys(("gemma2", "gemma3"), IN_A_LAYER_WITH_FOUR_NORMS),
+    "gpt-oss": IN_A_LAYER
+    | {"post_attention_layernorm": "post_attention_norm", "self_attn": "attn_sinks"},
+}
 # In these, llama.cpp rotates neighbours, where transformers pairs a head's two halves.
-INTERLEAVED = {"llama", "granite", "smollm3"}
+INTERLEAVED = {"llama", "granite", "granitemoe", "smollm3"}
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(\w+)_proj")
 ROPE_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling
 ROPE_TENSORS = {ROPE_DIVISORS, "rope_factors_short.weight", "rope_factors_long.weight"}
 
@@ -59,12 +69,16 @@ class GgufCheckpoint:
         for tensor in self._tensors.values():
             sizes[tensor.type] += tensor.nbytes * tensor.is_quantized
         self.quantization = "+".join(kind for kind, _ in (+sizes).most_common())
+        unstack_experts(self._tensors)
+        for name, gate in self._tensors.items():
+            if "ffn_gate_inp_shexp" in name and len(gate.shape) == 1:
+                self._tensors[name] = replace(gate, shape=(1, *gate.shape))
         try:
             tokens = len(header.metadata["tokenizer.ggml.tokens"])
             self.config = build_config(self._architecture, fields, self._tensors, tokens)
             self._rope_scale = float(fields.get("rope.scaling.attn_factor", 1.0))
             self._arrange_attention()
-            model = meta_model(self.config, torch.float32)
+            model = split_experts(meta_model(self.config, torch.float32))
         except UnsupportedModelError:
             raise
         except KeyError as error:
@@ -75,7 +89,7 @@ class GgufCheckpoint:
         self._check_tensors(model)
 
     def outline(self, dtype: torch.dtype) -> Any:
-        model = meta_model(self.config, dtype)
+        model = split_experts(meta_model(self.config, dtype))
         for path, module in list(model.named_modules()):
             stored = self._tensors.get(f"{self._stored_name(path)}.weight")
             if stored and stored.is_quantized:
@@ -138,6 +152,10 @@ class GgufCheckpoint:
                 raise damaged(self._file, found)
             if stored.is_quantized and len(shape) == 1:
                 raise NeedsOtherEngineError(f"its {name} is quantized, and is no matrix")
+        floats = set(routers(model))
+        for name, module, _, _ in self._parameters(model):
+            if module in floats and self._tensors[name].is_quantized:
+                raise NeedsOtherEngineError(f"its {name} is quantized, and chooses experts")
         if unused:
             raise NeedsOtherEngineError(f"it has {min(unused)}, which is unusual for its kind")
 
@@ -146,11 +164,13 @@ class GgufCheckpoint:
         for path, module in model.named_modules():
             if path != "lm_head" or not self.config.tie_word_embeddings:
                 for part, values in module.named_parameters(recurse=False):
-                    yield f"{self._stored_name(path)}.{part}", module, part, values
+                    ending = "bias" if part == "bias" else "weight"
+                    yield f"{self._stored_name(path)}.{ending}", module, part, values
 
     def _stored_name(self, path: str) -> str | None:
         if not (found := LAYER.fullmatch(path)):
             return ENDS.get(path)
-        has_four = self._architecture in ("gemma2", "gemma3")
-        name = (IN_A_LAYER_WITH_FOUR_NORMS if has_four else IN_A_LAYER).get(found[2])
+        if expert := EXPERT.fullmatch(found[2]):
+            return f"blk.{found[1]}.ffn_{expert[2]}.{expert[1]}"
+        name = LAYER_NAMES.get(self._architecture, IN_A_LAYER).get(found[2])
         return name and f"blk.{found[1]}.{name}"

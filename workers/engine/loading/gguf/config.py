@@ -13,6 +13,12 @@ MODEL_TYPES = {
     **{name: name for name in ("granite", "smollm3")},
     "gemma3": "gemma3_text",
 }
+# The same for a file with experts. Mixtral's say llama.
+MIXTURE_TYPES = {
+    **{"llama": "mixtral", "qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe"},
+    **{"granitemoe": "granitemoe", "olmoe": "olmoe", "gpt-oss": "gpt_oss"},
+}
+GRANITES = ("granite", "granitemoe")
 SIZES = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -40,15 +46,17 @@ def read_architecture(metadata: dict[str, Any]) -> tuple[str, Fields]:
     if (kind := metadata.get("general.type", "model")) != "model":
         raise UnsupportedModelError(f"it holds no model, and gives its type as {kind!r}")
     name = str(metadata.get("general.architecture"))
-    if name not in MODEL_TYPES:
-        known = ", ".join(sorted(MODEL_TYPES))
+    if name not in MODEL_TYPES | MIXTURE_TYPES:
+        known = ", ".join(sorted(MODEL_TYPES | MIXTURE_TYPES))
         raise NeedsOtherEngineError(f"its architecture is {name!r}, and not one of {known}")
     fields = {k.removeprefix(f"{name}."): v for k, v in metadata.items() if k.startswith(name)}
-    if fields.get("expert_count"):
-        raise NeedsOtherEngineError("it is a mixture of experts")
+    if name not in (MIXTURE_TYPES if fields.get("expert_count") else MODEL_TYPES):
+        raise NeedsOtherEngineError(
+            f"it is a {name!r} with {fields.get('expert_count', 0)} experts"
+        )
     if fields.get("attention.causal") is False:
         raise NeedsOtherEngineError("its attention is not causal")
-    if name == "granite" and fields.get("rope.scaling.finetuned") is False:
+    if name in GRANITES and fields.get("rope.scaling.finetuned") is False:
         raise NeedsOtherEngineError("it is a Granite without RoPE")
     return name, fields
 
@@ -82,12 +90,41 @@ def build_config(name: str, fields: Fields, tensors: Tensors, vocabulary_size: i
     if name == "phi3":
         options["sliding_window"] = fields.get("attention.sliding_window") or None
         options["original_max_position_embeddings"] = _original_context(fields)
-    if name == "granite":
+    if name in GRANITES:
         options |= {ours: fields.get(theirs) or 1.0 for ours, theirs in GRANITE_SCALES.items()}
         options["attention_multiplier"] = fields.get("attention.scale") or head_size**-0.5
     if name == "smollm3" and (has_rope := fields.get("attention.rope_pattern")):
         options["no_rope_layers"] = list(map(int, has_rope))
-    return AutoConfig.for_model(MODEL_TYPES[name], **options)
+    if not fields.get("expert_count"):
+        return AutoConfig.for_model(MODEL_TYPES[name], **options)
+    return AutoConfig.for_model(
+        MIXTURE_TYPES[name], **options | _mixture(name, fields, tensors, options)
+    )
+
+
+def _mixture(name: str, fields: Fields, tensors: Tensors, options: Fields) -> dict[str, Any]:
+    """Whether the chosen experts' weights are renormalized follows from the architecture alone."""
+    count, chosen = fields["expert_count"], fields["expert_used_count"]
+    if not 0 < chosen <= count <= len(tensors):
+        raise ValueError(f"it chooses {chosen} of {count} experts")
+    # Older files do not state the experts' sizes.
+    size = tensors["blk.0.ffn_up.0.weight"].shape[0]
+    own: dict[str, Any] = {"num_experts_per_tok": chosen}
+    if name in ("qwen2moe", "qwen3moe"):
+        own |= {"num_experts": count, "moe_intermediate_size": size}
+        own["norm_topk_prob"] = name == "qwen3moe"
+    else:
+        own |= {"num_local_experts": count, "intermediate_size": size}
+    if name == "qwen2moe":
+        own["shared_expert_intermediate_size"] = tensors["blk.0.ffn_up_shexp.weight"].shape[0]
+        own["qkv_bias"] = "blk.0.attn_q.bias" in tensors
+    if name == "gpt-oss":
+        own["sliding_window"] = window = fields["attention.sliding_window"]
+        own["layer_types"] = _layer_types(fields, options["num_hidden_layers"], window, 2)
+        # No key says that the model's YaRN does not round the ends of its ramp.
+        if (rope := options["rope_parameters"])["rope_type"] == "yarn":
+            own["rope_parameters"] = rope | {"truncate": False}
+    return own
 
 
 def _rope(name: str, fields: Fields, tensors: Tensors, head_size: int) -> dict[str, Any]:
@@ -104,7 +141,7 @@ def _rope(name: str, fields: Fields, tensors: Tensors, head_size: int) -> dict[s
         # transformers rounds the product down.
         rope["partial_rotary_factor"] = (rotated + 1e-6) / head_size
     if fields.get("rope.dimension_count_swa", rotated) != rotated or (
-        name == "gemma2" and fields.get("rope.freq_base_swa", theta) != theta
+        name in ("gemma2", "gpt-oss") and fields.get("rope.freq_base_swa", theta) != theta
     ):
         raise NeedsOtherEngineError("its layers with a window have a RoPE of their own")
     kind = fields.get("rope.scaling.type", "linear")
@@ -130,17 +167,20 @@ def _original_context(fields: Fields) -> int:
     return int(fields.get("rope.scaling.original_context_length") or fields["context_length"])
 
 
+def _layer_types(fields: Fields, layers: int, window: int, usual_period: int) -> list[str]:
+    slides = fields.get("attention.sliding_window_pattern", usual_period)
+    if not isinstance(slides, list):
+        slides = [not slides or (layer + 1) % slides for layer in range(layers)]
+    return ["sliding_attention" if window and each else "full_attention" for each in slides]
+
+
 def _gemma(name: str, fields: Fields, options: dict[str, Any]) -> dict[str, Any]:
     layers, is_second = options["num_hidden_layers"], name == "gemma2"
     window = fields.get("attention.sliding_window", 4096 if is_second else 0)
-    slides = fields.get("attention.sliding_window_pattern", GEMMA_PERIODS[name])
-    if not isinstance(slides, list):
-        slides = [not slides or (layer + 1) % slides for layer in range(layers)]
-    kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
     by_width = options["hidden_size"] // options["num_attention_heads"]
     is_27b = layers == GEMMA_27B_LAYERS[name]
     own = {
-        "layer_types": kinds,
+        "layer_types": _layer_types(fields, layers, window, GEMMA_PERIODS[name]),
         "sliding_window": window or options["max_position_embeddings"],
         "query_pre_attn_scalar": by_width if is_27b else options["head_dim"],
         "attn_logit_softcapping": fields.get("attn_logit_softcapping", 50.0 * is_second) or None,

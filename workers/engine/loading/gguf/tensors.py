@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import re
 import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError
 from tokenspool.workers.engine.loading.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, TYPE_NAMES
 from tokenspool.workers.engine.quantization.weight import QuantizedRows, QuantizedWeight
 
+STACK = re.compile(r"(blk\.\d+)\.ffn_(gate|up|gate_up|down)_exps\.(weight|bias)")
+MAX_EXPERTS = 1024
+
 
 class OpenFile:
     """A file that stays open while its tensors are in use, whatever happens to its name."""
@@ -23,6 +27,15 @@ class OpenFile:
     def __init__(self, path: Path):
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self._maps: weakref.WeakValueDictionary[range, mmap.mmap] = weakref.WeakValueDictionary()
+
+    def map(self, span: range) -> mmap.mmap:
+        """Map some bytes, or return their map if it is still in use: each takes a descriptor."""
+        if (mapped := self._maps.get(span)) is None:
+            mapped = self._maps[span] = mmap.mmap(
+                self.descriptor, len(span), access=mmap.ACCESS_COPY, offset=span.start
+            )
+        return mapped
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class StoredTensor:
     offset: int
     # The size of a head, where the file has each head's two halves in alternate rows.
     interleaved: int = 0
+    stack: "StoredTensor | None" = None  # of all the experts, if this is one's
 
     @property
     def is_quantized(self) -> bool:
@@ -50,17 +64,21 @@ class StoredTensor:
         offset = self.offset + start * self.nbytes // self.shape[0]
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset)
 
+    def unstacked(self) -> list["StoredTensor"]:
+        """Return each expert's tensor from a stack of them."""
+        parts = (self.part(number, number + 1) for number in range(self.shape[0]))
+        return [replace(part, shape=self.shape[1:], stack=self) for part in parts]
+
     def floats(self) -> Tensor:
         """Return the values in their stored type, as a map of the file that goes when they do."""
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        mapped = mmap.mmap(
-            self.file.descriptor,
-            lead + self.nbytes,
-            access=mmap.ACCESS_COPY,
-            offset=self.offset - lead,
-        )
-        values = torch.frombuffer(mapped, dtype=FLOAT_TYPES[self.type], offset=lead)
-        values = values.view(self.shape)
+        whole = self.stack or self
+        start = whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
+        values = torch.frombuffer(
+            self.file.map(range(start, whole.offset + whole.nbytes)),
+            dtype=FLOAT_TYPES[self.type],
+            count=math.prod(self.shape),
+            offset=self.offset - start,
+        ).view(self.shape)
         return values[self._stored_rows(0, len(values))] if self.interleaved else values
 
     def quantized(self) -> QuantizedWeight:
@@ -103,3 +121,18 @@ def open_tensors(path: Path, header: Header) -> dict[str, StoredTensor]:
         if offset + tensor.nbytes > size:
             raise damaged(path, f"it ends within {name}")
     return tensors
+
+
+def unstack_experts(tensors: dict[str, StoredTensor]) -> None:
+    """Give each expert tensors of its own, named as in the first files of Mixtral."""
+    for name, stack in list(tensors.items()):
+        if not (found := STACK.fullmatch(name)) or len(stack.shape) < 2:
+            continue
+        if stack.shape[0] > MAX_EXPERTS:
+            raise NeedsOtherEngineError(f"its {name} has over {MAX_EXPERTS:,} experts")
+        layer, matrices, part = found[1], found[2].split("_"), found[3]
+        for number, expert in enumerate(tensors.pop(name).unstacked()):
+            size = expert.shape[0] // len(matrices)
+            for place, matrix in enumerate(matrices):
+                own = expert.part(place * size, (place + 1) * size)
+                tensors[f"{layer}.ffn_{matrix}.{number}.{part}"] = own

@@ -2,6 +2,7 @@ import random
 import re
 
 import numpy
+import psutil
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.blocks import BLOCK_TYPES
-from tokenspool.workers.engine.loading.gguf.config import MODEL_TYPES
+from tokenspool.workers.engine.loading.gguf.config import MIXTURE_TYPES, MODEL_TYPES
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint
 from tokenspool.workers.engine.models import families
 from tokenspool.workers.engine.models.config import context_length
@@ -26,6 +27,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2, 3], "long_fac
 LINEAR = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
 GEMMA = {"sliding_window": 8, "query_pre_attn_scalar": 16}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "tie_word_embeddings": True}),
@@ -40,6 +42,12 @@ FAMILIES = {
     ),
     "granite": ("granite", GRANITE | {"logits_scaling": 2.0}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "mixtral": ("mixtral", {}),
+    "qwen2moe": ("qwen2_moe", {}),
+    "qwen3moe": ("qwen3_moe", {"head_dim": 32}),
+    "granitemoe": ("granitemoe", GRANITE | {"logits_scaling": 2.0, "tie_word_embeddings": True}),
+    "olmoe": ("olmoe", {}),
+    "gpt-oss": ("gpt_oss", {"sliding_window": 8, "context": 131072}),
     "phi3": ("phi3", {"sliding_window": 8}),
     "phi4": (
         "phi3",
@@ -90,7 +98,8 @@ def test_yarn_s_own_scale_is_never_replaced(tmp_path, key, factor):
 
 
 def test_every_fused_family_has_its_files_read():
-    assert families.FAMILIES.keys() == {*MODEL_TYPES.values(), "mistral"}
+    read = {*MODEL_TYPES.values(), *MIXTURE_TYPES.values(), "mistral"}
+    assert families.FAMILIES.keys() - read == {"granitemoeshared"}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -150,6 +159,32 @@ def test_q_k_and_v_may_be_one_tensor(tmp_path):
     assert error_of(loaded(tiny(tmp_path, lambda _: "F32", change=join)).model, tmp_path) < 1e-3
 
 
+def test_the_experts_gate_and_up_may_be_one_tensor(tmp_path):
+    def join(_, tensors):
+        parts = [tensors.pop(f"blk.1.ffn_{part}_exps.weight") for part in ("gate", "up")]
+        tensors["blk.1.ffn_gate_up_exps.weight"] = numpy.concatenate(parts, axis=1)
+
+    assert (
+        error_of(loaded(tiny(tmp_path, lambda _: "F32", "olmoe", change=join)).model, tmp_path)
+        < 1e-3
+    )
+
+
+def test_experts_in_floats_take_no_descriptor_each(tmp_path):
+    source = open_checkpoint(tiny(tmp_path, lambda _: "F32", "olmoe", {"num_experts": 40}))
+    before = psutil.Process().num_fds()
+    model = source.read(torch.float32, CPU)
+    assert psutil.Process().num_fds() - before < len(model.model.layers[0].mlp.experts)
+
+
+def test_gpt_oss_runs_from_mxfp4(tmp_path):
+    file = tiny(tmp_path, lambda name: "MXFP4" if "_exps" in name else "F32", *FAMILIES["gpt-oss"])
+    assert open_checkpoint(file).quantization == "MXFP4"
+    assert error_of(loaded(file).model, tmp_path) < 1e-3
+    assert isinstance((native := loaded(file, "auto").model).kernels, NativeKernels)
+    assert error_of(native, tmp_path) < 0.1
+
+
 def test_quantized_weights_count_with_their_own_size(tmp_path):
     model = loaded(tiny(tmp_path, lambda _: "Q4_0", config={"tie_word_embeddings": True}))
     parameters = [*Reference(tmp_path).model.parameters()]
@@ -180,8 +215,22 @@ def poison(_, tensors):
 @pytest.mark.parametrize(
     ("how", "error", "cause"),
     [
-        ({"type_of": lambda _: "MXFP4"}, NeedsOtherEngineError, "weight is in MXFP4, and not"),
-        ({"change": entry("llama.expert_count", 8)}, NeedsOtherEngineError, "mixture of experts"),
+        (
+            {"type_of": lambda _: "TQ2_0", "config": WIDE},
+            NeedsOtherEngineError,
+            "is in TQ2_0, and not",
+        ),
+        (
+            {"family": "qwen3", "change": entry("qwen3.expert_count", 8)},
+            NeedsOtherEngineError,
+            "it is a 'qwen3' with 8 experts",
+        ),
+        ({"family": "olmoe", "change": entry("olmoe.expert_count", 7)}, StartError, "not .7, 64."),
+        (
+            {"family": "olmoe", "change": entry("olmoe.expert_used_count", 7)},
+            StartError,
+            "chooses 7 of 6",
+        ),
         ({"change": entry("llama.rope.dimension_count_swa", 8)}, NeedsOtherEngineError, "own"),
         ({"change": tensor("blk.0.odd", [1])}, NeedsOtherEngineError, "has blk.0.odd, which is"),
         (
