@@ -24,6 +24,7 @@ from tokenspool.web.submit.schemas.probe import as_lark
 from tokenspool.workers.engine.batch import StepBatch
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
+from tokenspool.workers.engine.kernels.cuda.layout import Tiling, lay_out
 from tokenspool.workers.engine.kernels.interface import KvShape
 from tokenspool.workers.engine.kernels.sampling import SamplingParams
 from tokenspool.workers.engine.sampling import edits
@@ -37,6 +38,7 @@ JOBS, VOCABULARY_SIZE, PROMPT_TOKENS, STEPS = 256, 150_000, 500, 400
 STEP_SECONDS = 0.025
 WARM_UP_STEPS = 20
 WORDS_IN_USE = 5000
+TILING = Tiling(32, 16, 64, 512)  # Qwen3-8B's
 NOTE = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 KINDS: dict[str, tuple[dict[str, Any], int]] = {
     "plain": ({}, 6),
@@ -86,6 +88,9 @@ class Device:
         pass
 
     def forward(self, batch: StepBatch) -> OnDevice:
+        started = time.thread_time()
+        lay_out(batch, 0, TILING, len(batch.columns.slots))
+        self.layout_seconds = time.thread_time() - started
         return OnDevice(len(batch.logit_rows))
 
     def sample_async(self, logits: OnDevice, params: Sequence[SamplingParams]) -> Tensor:

@@ -1,8 +1,9 @@
 """One step's input: chunks of several sequences, packed end to end."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate, chain, compress, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,10 +21,10 @@ class Chunk(NamedTuple):
 
     tokens: list[int]
     position: int
-    pages: list[int]
+    pages: Sequence[int]
     wants_logits: bool
     scored: range = range(0)  # other positions whose logits are wanted
-    window_pages: list[int] | None = None  # those of windowed layers, where they have their own
+    window_pages: Sequence[int] = ()  # those of windowed layers, where they have their own
     drafted: int = 0  # how many of the last tokens are a draft; each of those gets logits too
 
 
@@ -52,30 +53,39 @@ class StepBatch:
         A negative token is an index into `sampled`, whose values only the device knows yet.
         """
         self._chunks, self._sampled = list(chunks), sampled
-        self.spans: list[Span] = []
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        last_rows: list[int] = []
-        scored_rows: list[int] = []
-        draft_rows: list[int] = []
-        for own, start, pages, wants_logits, scored, _, drafted in self._chunks:
-            first_row, rows = len(tokens), len(own)
-            self.spans.append(Span(first_row, rows, start, pages))
-            tokens += own
-            for place in (start,) if rows == 1 else range(start, start + rows):
-                positions.append(place)
-                slots.append(pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS)
-            if scored:
-                scored_rows += [first_row + place - start for place in scored]
-            if wants_logits:
-                last_rows.append(first_row + rows - 1 - drafted)
-            if drafted:
-                draft_rows += range(first_row + rows - drafted, first_row + rows)
+        own, starts, tables, wants_logits, scored, _, drafted = zip(*self._chunks, strict=True)
+        counts, tokens = list(map(len, own)), list(chain.from_iterable(own))
+        *firsts, _ = edges = list(accumulate(counts, initial=0))
+        positions, table_of_row = list(starts), tables
+        if any(count != 1 for count in set(counts)):
+            pairs = zip(starts, counts, strict=True)
+            positions = [place for start, count in pairs for place in range(start, start + count)]
+            table_of_row = tuple(chain.from_iterable(map(repeat, tables, counts)))
+        slots = [
+            table[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
+            for table, place in zip(table_of_row, positions, strict=True)
+        ]
         # Each kind of row is one slice of the logits, and those to sample come first.
-        wanted = last_rows + scored_rows + draft_rows
+        ends = edges[1:]
+        wanted = list(
+            compress([e - 1 - d for e, d in zip(ends, drafted, strict=True)], wants_logits)
+        )
+        for n in compress(range(len(own)), scored):
+            wanted += [firsts[n] + place - starts[n] for place in scored[n]]
+        for n in compress(range(len(own)), drafted):
+            wanted += range(ends[n] - drafted[n], ends[n])
         self.columns = Columns(*[array("q", each) for each in (tokens, positions, slots, wanted)])
+        self.pages = array("i")  # all the page tables, end to end
+        for table in tables:
+            self.pages.extend(table)
+        # Each chunk's first row, rows and position, and where its table starts in `pages`.
+        self.span_columns = firsts, counts, starts, [0, *accumulate(map(len, tables[:-1]))]
         self._derived: dict[Hashable, Any] = {}
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        tables = (list(chunk.pages) for chunk in self._chunks)
+        return list(map(Span, *self.span_columns[:3], tables))
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -114,9 +124,9 @@ class StepBatch:
 
     def for_window(self, window: int) -> "StepBatch":
         """Return the batch with the pages and slots of a layer that has this window, or none."""
-        if not window or self._chunks[0].window_pages is None:
+        if not window or not self._chunks[0].window_pages:
             return self
-        own = (Chunk(c.tokens, c.position, c.window_pages or [], False) for c in self._chunks)
+        own = (Chunk(c.tokens, c.position, c.window_pages, False) for c in self._chunks)
         return self.once("windowed", lambda: StepBatch(own))
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ straight from the device. The host then decodes, checks stops and prepares penal
 while the device works. Sampling still sees every earlier token, so the output is the same.
 
 With drafts, a step samples a job again and again, for as long as it has that job's next logits.
+Those need each token at once, so steps stop overlapping for as long as drafts repay that.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import logging
 import math
 from collections.abc import Callable, Hashable
 from concurrent import futures
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -32,6 +34,7 @@ from tokenspool.workers.engine.sampling.grammar import wait_for_fresh_masks
 from tokenspool.workers.engine.sampling.pending import PendingTokens, Sample
 from tokenspool.workers.engine.scheduler import Schedule, Scheduler
 from tokenspool.workers.engine.sequence import Sequence
+from tokenspool.workers.engine.warm_up import warm_up
 from tokenspool.workers.engine.windows import WindowPool
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,7 @@ class Engine:
         window_tokens: int | None = None,
         doubling_context: float = math.inf,
         speculation: Speculation | None = None,
+        warms_up: bool = False,
     ):
         """Allocate the model's KV pool. Steps overlap by default if the kernels allow it.
 
@@ -73,9 +77,12 @@ class Engine:
         self._sample_tokens = _sampler(model.kernels)
         self._overlap = isinstance(model.kernels, SamplesAsync) if overlap is None else overlap
         self._pending: PendingTokens | None = None
-        if speculation and self._overlap:
-            raise ValueError("drafts need each token at once, so steps cannot overlap")
+        if warms_up:
+            seconds = warm_up(model, step_tokens)
+            speculation = speculation and replace(speculation, step_seconds=seconds)
         self.speculator = Speculator(speculation, self.scheduler) if speculation else None
+        if warms_up and speculation and speculation.draft_model:
+            warm_up(speculation.draft_model.model, step_tokens // 2 + 1)
 
     @property
     def busy(self) -> bool:
@@ -110,6 +117,8 @@ class Engine:
         if self._refused:
             return self._report(list(self._refused.values()))
         pending, self._pending = self._pending, None
+        if pending and self.speculator and self.speculator.is_worth_waiting():
+            return self._report(pending.results())
         plan, chunks = self._schedule(pending)
         if not plan:
             return self._follow_drafts(self._report(self._idle(pending)))
@@ -131,14 +140,16 @@ class Engine:
         """Plan the step, with a placeholder for each token that is still on the device."""
         with pending.placeholders() if pending else contextlib.nullcontext():
             plan = self.scheduler.plan()
-            chunks = {sequence: _chunk(sequence, count) for sequence, count in plan.items()}
+            chunks = dict(zip(plan, map(_chunk, plan, plan.values()), strict=True))
         if self._parked:
             # One that was preempted gets its logits again when it is recomputed.
             self._parked = {g: row for g, row in self._parked.items() if not g.sequence.uncomputed}
         return plan, chunks
 
     def _run(self, chunks: dict[Sequence, Chunk], pending: PendingTokens | None) -> Tensor:
-        if not self.speculator:
+        if self.speculator:
+            self.speculator.drop_tails(chunks)
+        if pending or not self.speculator:
             return self.model.forward(
                 StepBatch(chunks.values(), pending.tokens if pending else None)
             )
@@ -212,7 +223,7 @@ class Engine:
         if logits is None:
             return []
         pending = PendingTokens(ready, logits, self._sample_tokens)
-        if not self._overlap:
+        if not self._overlap or (self.speculator and self.speculator.is_checking(ready)):
             return pending.results()
         self._pending = pending
         return []
@@ -275,7 +286,9 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
     known, start = sequence.tokens, sequence.computed
     tokens, is_last = known[start : start + count], start + count == len(known)
     scored = sequence.unscored and sequence.scored_by(count)
-    return Chunk(tokens, start, sequence.pages, is_last, scored, sequence.window_pages or None)
+    # Chunk's own constructor would take as long as all the rest.
+    fields = (tokens, start, sequence.pages, is_last, scored, sequence.window_pages, 0)
+    return tuple.__new__(Chunk, fields)
 
 
 def _sampler(kernels: Kernels) -> Sample:

@@ -1,7 +1,7 @@
 """Which pages of the KV pool are in use, and which still hold a prefix worth reusing."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 PAGE_TOKENS = 16
@@ -42,7 +42,7 @@ class PagePool:
     def find(self, prefix: bytes) -> int | None:
         return self._by_hash.get(prefix)
 
-    def room_beside(self, kept: list[int], released: Iterable[list[int]] = ()) -> int:
+    def room_beside(self, kept: list[int], released: Iterable[Sequence[int]] = ()) -> int:
         """Count the pages that would be free with `kept` in use, after these were released."""
         dropped = Counter(chain.from_iterable(released))
         freed = {page for page, count in dropped.items() if count == self._ref_counts[page]}
@@ -69,7 +69,7 @@ class PagePool:
             self._by_hash[prefix] = page
             self._hash_of[page] = prefix
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         """Drop a reference to each page. An unused page stays cached until it is evicted."""
         # The last page goes first, since it is useless without those before it.
         for page in reversed(pages):

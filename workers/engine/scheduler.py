@@ -6,6 +6,7 @@ takeovers are all just sequences with more or fewer tokens left to compute.
 
 import bisect
 import math
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
@@ -291,7 +292,7 @@ class Scheduler:
         if self.windows:
             self.windows.admit(sequence, len(found), prefix.window_pages)
         self.pages.share(found)
-        sequence.pages = found + [self.pages.allocate() for _ in range(needed)]
+        sequence.pages = array("i", found + [self.pages.allocate() for _ in range(needed)])
         sequence.computed = len(found) * PAGE_TOKENS
         if sequence.cached is None:
             sequence.cached = sequence.computed
@@ -336,4 +337,4 @@ class Scheduler:
         self.pages.release(sequence.pages)
         if self.windows:
             self.windows.clear(sequence)
-        sequence.pages, sequence.computed, sequence.pages_seen = [], 0, 0
+        sequence.pages, sequence.computed, sequence.pages_seen = array("i"), 0, 0

@@ -14,9 +14,9 @@ class Sequence:
         self.priority = priority  # lower runs first
         self.scope = scope
         self.computed = 0
-        self.pages: list[int] = []
+        self.pages = array("i")  # An array goes into a batch as one copy.
         # The same for windowed layers. The first `pages_passed` are given back, and never read.
-        self.window_pages: list[int] = []
+        self.window_pages = array("i")
         self.pages_passed = 0
         # How many tokens the prefix cache supplied when the sequence was first admitted.
         self.cached: int | None = None

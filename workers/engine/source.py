@@ -30,6 +30,7 @@ from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.checkpoint import Checkpoint
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
+from tokenspool.workers.engine.loading.exactness import load_exactly
 from tokenspool.workers.engine.loading.gpu_faults import check_devices, explain, is_triton_error
 from tokenspool.workers.engine.loading.loader import (
     LoadedModel,
@@ -71,11 +72,11 @@ class BuiltinSource:
         check_devices(devices)
         self.enter_thread()
         with self._gpu_faults_explained():
-            loaded = _load(folder, settings, devices, threads)
+            loaded, is_exact = load_exactly(partial(_load, folder, settings, devices, threads))
         model = loaded.model
         self.model = _describe(folder, settings, loaded)
         tokenizer = Tokenizer.from_str(self.model.identity.tokenizer)
-        speculation = Speculation() if drafting.may_draft(model, settings) else None
+        speculation = Speculation() if drafting.may_draft(is_exact, settings) else None
         if speculation and settings.draft_model:
             loaded, speculation = _add_draft_model(loaded, tokenizer, settings, threads)
         if model.name == "fused" and isinstance(model.kernels, NativeKernels):
@@ -98,6 +99,7 @@ class BuiltinSource:
             "quantization": loaded.quantization or None,
             "forward": model.name,
             "kernels": model.kernels.name,
+            "exact": is_exact,
             "threads": threads,
             "speculate": "lookup" if speculation else "off",
             "draft_model": (speculation and settings.draft_model) or None,
@@ -109,7 +111,7 @@ class BuiltinSource:
             "%(dtype)s on %(device)s, %(forward)s forward, %(kernels)s kernels, %(threads)d threads"
         )
         weights = "%(quantization)s and " if loaded.quantization else ""
-        log.info("Loaded in " + weights + how, self._facts)
+        log.info("Loaded in " + weights + how + ", exact" * is_exact, self._facts)
         log.info("%s", sizing.describe())
 
     @contextlib.contextmanager
@@ -250,12 +252,12 @@ def _add_draft_model(
         raise StartError(f"--draft-model: {error}") from error
     drafting.check_vocabulary(tokenizer, its_tokenizer, settings)
     log.info("Drafting with %s, %s of weights", own.model, in_units(draft.weights_bytes))
-    (shard,) = loaded.shards
+    shard, *others = loaded.shards
     weights = shard.weights_bytes + draft.weights_bytes
     both = Shard(shard.device, weights, shard.kv.with_draft(draft.kv))
     shared_ids = min(loaded.vocabulary_size, draft.vocabulary_size)
     small = DraftModel(draft.model, draft.context_length, shared_ids)
-    return replace(loaded, shards=(both,)), Speculation(small)
+    return replace(loaded, shards=(both, *others)), Speculation(small)
 
 
 @contextlib.contextmanager
@@ -304,6 +306,7 @@ def _start_engine(
                 window_tokens=sizing.window_tokens,
                 doubling_context=math.inf if on_gpu else CPU_DOUBLING_CONTEXT,
                 speculation=speculation,
+                warms_up=on_gpu and loaded.model.name == "fused",
             )
             return engine, sizing
         except (MemoryError, RuntimeError) as error:

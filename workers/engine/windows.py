@@ -1,5 +1,7 @@
 """The pages of layers with a sliding window, which a sequence gives back as it passes them."""
 
+from array import array
+
 from tokenspool.workers.engine.pages import PAGE_TOKENS, PagePool, pages_for, pages_for_window
 from tokenspool.workers.engine.sequence import Sequence
 
@@ -45,7 +47,7 @@ class WindowPool:
         self.pages.share(found)
         held = min(pages_for(len(sequence.tokens)) - passed, pages_for_window(self._window))
         fresh = [self.pages.allocate() for _ in range(len(found), held)]
-        sequence.window_pages = [PASSED] * passed + found + fresh
+        sequence.window_pages = array("i", [PASSED] * passed + found + fresh)
 
     def extend(self, sequence: Sequence, count: int) -> int:
         """Take free pages for the next `count` tokens. Return how many of them have a page."""
@@ -66,7 +68,7 @@ class WindowPool:
 
     def clear(self, sequence: Sequence) -> None:
         self.pages.release(sequence.window_pages[sequence.pages_passed :])
-        sequence.window_pages, sequence.pages_passed = [], 0
+        sequence.window_pages, sequence.pages_passed = array("i"), 0
 
     def _first_seen(self, position: int) -> int:
         """Return the index of the first page that the token at `position` sees."""

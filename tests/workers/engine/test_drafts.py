@@ -21,7 +21,7 @@ from tests.workers.engine.rig import (
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.drafts import speculator
-from tokenspool.workers.engine.drafts.costs import StepCosts
+from tokenspool.workers.engine.drafts.costs import LearnedCosts
 from tokenspool.workers.engine.drafts.draft import Draft
 from tokenspool.workers.engine.drafts.lookup import Lookup
 from tokenspool.workers.engine.drafts.model import DraftModel
@@ -356,7 +356,7 @@ def test_lookup_follows_a_growing_job_as_a_fresh_search_would():
     ids=["no row is free", "three are", "all are"],
 )
 def test_the_rows_that_are_spent_follow_the_measured_costs(cost, fewest, most):
-    costs, dice, counts = StepCosts(), random.Random(0), []
+    costs, dice, counts = LearnedCosts(), random.Random(0), []
     for step in range(600):
         chance = dice.choice([0.1, 0.7, 0.95])
         (count,) = costs.worthwhile([[chance**n for n in range(1, 17)]], 1, 64)
@@ -368,5 +368,5 @@ def test_the_rows_that_are_spent_follow_the_measured_costs(cost, fewest, most):
 
 def test_a_full_batch_gets_only_the_drafts_that_are_nearly_sure():
     drafts = [[0.5, 0.3]] * 14 + [[0.98, 0.96, 0.94, 0.92], [1.0] * 3]
-    assert StepCosts().worthwhile(drafts, 16, 64) == [0] * 14 + [4, 3]
-    assert StepCosts().worthwhile(drafts[:1], 1, 64) == [2]
+    assert LearnedCosts().worthwhile(drafts, 16, 64) == [0] * 14 + [4, 3]
+    assert LearnedCosts().worthwhile(drafts[:1], 1, 64) == [2]

@@ -1,7 +1,9 @@
 """What a step of so many rows costs on this machine, and which drafted rows are worth that."""
 
 import math
-from collections.abc import Sequence
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +25,10 @@ MAX_STEPS_ALIKE = 16
 COMPARISONS_PER_UPDATE = 4
 # Drafts must promise this much more speed, for the Python around them.
 MIN_GAIN = 1.01
+# Up to so many rows, a GPU's step waits for the weights and not for its arithmetic.
+FREE_ROWS = 128
+# The host's work around a step, which the GPU waits for when drafts must be checked.
+WAIT_SECONDS = 0.0007
 
 _LOG_KNOTS = np.log(KNOTS)
 # For each number of rows from 1 on, how much of each stretch between knots lies below it.
@@ -33,7 +39,59 @@ _STRETCHES = np.arange(len(KNOTS) - 1)
 _FIRST_COVARIANCE = FIRST_DOUBT * SMOOTHNESS ** abs(_STRETCHES[:, None] - _STRETCHES)
 
 
-class StepCosts:
+class StepCosts(ABC):
+    most_rows = sys.maxsize  # of a step with drafts
+    unit_seconds = 0.0  # what a step of one row would take now; 0 until one is measured
+    wait = 0.0  # what a step with drafts costs beyond its rows
+
+    @abstractmethod
+    def of(self, rows: int) -> float:
+        """Return the time of a step, in steps of one row."""
+
+    @abstractmethod
+    def record(self, jobs: int, rows: int, seconds: float) -> None:
+        """Hear of a step that had no prompt in it."""
+
+    def worthwhile(self, drafts: Sequence[list[float]], rows: int, room: int) -> list[int]:
+        """Choose how many tokens of each draft to add to `rows`, for the most tokens a second.
+
+        `drafts` has their chances.
+        """
+        ranked = sorted((-chance, job) for job, each in enumerate(drafts) for chance in each)[:room]
+        counts = [0] * len(drafts)
+        for _, job in ranked[: self._count([-negated for negated, _ in ranked], rows)]:
+            counts[job] += 1
+        return counts
+
+    def _count(self, chances: list[float], rows: int) -> int:
+        tokens, taken, best = float(rows), 0, MIN_GAIN * rows / self.of(rows)
+        for count, chance in enumerate(chances, 1):
+            tokens += chance
+            if (rate := tokens / (self.of(rows + count) + self.wait)) > best:
+                taken, best = count, rate
+        return taken
+
+
+class MeasuredCosts(StepCosts):
+    """A GPU's costs, from its times at the start: a step's own is hidden by the overlap."""
+
+    most_rows = FREE_ROWS
+
+    def __init__(self, seconds: Mapping[int, float]):
+        rows = sorted(seconds)
+        times = np.maximum.accumulate([seconds[each] for each in rows])
+        self.unit_seconds = float(times[0])
+        self.wait = WAIT_SECONDS / self.unit_seconds
+        self._costs: list[float] = np.interp(range(FREE_ROWS + 1), rows, times / times[0]).tolist()
+
+    def of(self, rows: int) -> float:
+        return self._costs[min(rows, FREE_ROWS)]
+
+    def record(self, jobs: int, rows: int, seconds: float) -> None:
+        """Learn nothing."""
+
+
+class LearnedCosts(StepCosts):
     """Learns how a step's time grows with its rows, by a Kalman filter over the exponents.
 
     It compares only steps that follow each other and decode equally many jobs, so that the
@@ -49,14 +107,11 @@ class StepCosts:
         self._last = (0, 0, 0.0)
         self._steps_alike = 0
         self._comparisons: list[tuple[int, int, float]] = []
-        self.unit_seconds = 0.0  # what a step of one row would take now; 0 until one is measured
 
     def of(self, rows: int) -> float:
-        """Return the time of a step, in steps of one row."""
         return self._costs[rows - 1] if rows <= KNOTS[-1] else self._costs[-1] * rows / KNOTS[-1]
 
     def record(self, jobs: int, rows: int, seconds: float) -> None:
-        """Learn from a step that had no prompt in it."""
         if seconds <= 0 or rows > KNOTS[-1]:
             return
         last_jobs, last_rows, last_seconds = self._last
@@ -70,24 +125,12 @@ class StepCosts:
             self._costs = self._tabulate()
         self.unit_seconds = seconds / self.of(rows)
 
-    def worthwhile(self, drafts: Sequence[list[float]], rows: int, room: int) -> list[int]:
-        """Choose how many tokens of each draft to add to `rows`, for the most tokens a second.
-
-        `drafts` has their chances. Tokens that are certain are always taken, within `room`.
-        """
-        ranked = sorted((-chance, job) for job, each in enumerate(drafts) for chance in each)[:room]
-        tokens, taken, best = float(rows), 0, MIN_GAIN * rows / self.of(rows)
-        for count, (negated, _) in enumerate(ranked, 1):
-            tokens -= negated
-            if (rate := tokens / self.of(rows + count)) > best or negated == -1:
-                taken, best = count, rate
+    def _count(self, chances: list[float], rows: int) -> int:
+        """Certain tokens are always taken, and a long run of equal steps is broken."""
+        taken, certain = super()._count(chances, rows), chances.count(1)
         if self._steps_alike >= MAX_STEPS_ALIKE:
-            certain = sum(negated == -1 for negated, _ in ranked)
-            taken = max(certain, taken // 2) if taken else 1
-        counts = [0] * len(drafts)
-        for _, job in ranked[:taken]:
-            counts[job] += 1
-        return counts
+            taken = taken // 2 if taken else 1
+        return max(certain, taken)
 
     def _compare(self, rows_before: int, rows: int, ratio: float) -> None:
         self._covariance += DRIFT * (_FIRST_COVARIANCE - self._covariance)

@@ -6,13 +6,11 @@ from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
-from tokenspool.workers.engine.models.interface import Model
 
 log = logging.getLogger(__name__)
 
 
-def may_draft(model: Model, settings: WorkerSettings) -> bool:
+def may_draft(is_exact: bool, settings: WorkerSettings) -> bool:
     """Tell whether to draft, and warn of a draft model that goes unused.
 
     How many rows a step drafts follows the clock. Where logits depend on a batch's shape, even a
@@ -21,12 +19,8 @@ def may_draft(model: Model, settings: WorkerSettings) -> bool:
     reason = None
     if settings.speculate == "off":
         reason = "--speculate is off"
-    elif model.kernels.device.type != "cpu":
-        reason = "drafts are off on a GPU"
-    elif not isinstance(model.kernels, NativeKernels):
-        reason = "drafts need the native kernels"
-    elif model.name != "fused":
-        reason = "drafts need the fused forward pass, which this family lacks"
+    elif not is_exact:
+        reason = "drafts need an exact worker, with the fused pass on the native or Triton kernels"
     if reason and settings.draft_model:
         log.warning("--draft-model %s is not loaded: %s", settings.draft_model, reason)
     return not reason

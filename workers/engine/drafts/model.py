@@ -19,8 +19,9 @@ from tokenspool.workers.engine.pages import PAGE_TOKENS
 from tokenspool.workers.engine.scheduler import Scheduler
 from tokenspool.workers.engine.sequence import Sequence
 
-# Catching up with prompts takes about as long as a step of the large model, and no more.
-MAX_CATCH_UP_TOKENS = 64
+# A pass catches up with prompts by so many tokens, or by this part of a step's if that is more.
+# It then takes about as long as a step of the large model.
+MIN_CATCH_UP_TOKENS, CATCH_UP_PART = 64, 4
 # A job is not caught up with if it is behind by so many times the tokens that it may still make.
 MAX_LAG_PER_TOKEN_LEFT = 16
 # The log odds that a guess is right: before it is made, and above the model's own odds for it.
@@ -45,7 +46,7 @@ class Follower:
     """Where the draft model is in one job."""
 
     generation: Generation
-    pages: list[int] = field(default_factory=list)  # the table that `computed` refers to
+    pages: object = None  # the table that `computed` refers to
     computed: int = 0
     guessed_at: int = 0  # the position of the first of `guesses`
     guesses: list[tuple[int, float]] = field(default_factory=list)  # with their log odds
@@ -76,7 +77,7 @@ class ModelDrafter:
         """
         drafts = {each: Draft([], []) for each in most if self._may_draft(each, most[each])}
         active, tokens, spent, costs = list(drafts), float(rows), 0.0, self._costs
-        self._share *= SHARE_MEMORY_PER_STEP
+        self.fade()
         while active := self._promising(active, drafts, rows, tokens, spent)[:room]:
             active = self._guess({each: drafts[each] for each in active})
             rows, room = rows + len(active), room - len(active)
@@ -84,6 +85,16 @@ class ModelDrafter:
             spent += self._share * costs.of(len(active) or 1)
             active = [each for each in active if len(drafts[each].tokens) < most[each]]
         return drafts
+
+    def hope(self, follower: Follower, most: int) -> float:
+        """Return the chance of a job's first guess, less its pass's cost, in a step without one."""
+        follower.outlook.fade()
+        if not self._may_draft(follower, most):
+            return 0.0
+        return max(0.0, follower.outlook.chance(USUAL_LOG_ODDS) - self._share)
+
+    def fade(self) -> None:
+        self._share *= SHARE_MEMORY_PER_STEP
 
     def _may_draft(self, follower: Follower, most: int) -> bool:
         known = len(follower.sequence.tokens)
@@ -137,7 +148,7 @@ class ModelDrafter:
 
     def _guess(self, drafts: dict[Follower, Draft]) -> list[Follower]:
         """Run one pass, and return the jobs whose drafts it has made a token longer."""
-        chunks, left = {}, MAX_CATCH_UP_TOKENS
+        chunks, left = {}, max(MIN_CATCH_UP_TOKENS, self._scheduler.budget // CATCH_UP_PART)
         for follower, draft in drafts.items():
             if chunk := self._chunk(follower, draft, left):
                 chunks[follower] = chunk

@@ -6,13 +6,13 @@ if the job, sampling as it always does, comes to that very token. So drafts cann
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tokenspool.workers.engine.batch import Chunk
-from tokenspool.workers.engine.drafts.costs import StepCosts
+from tokenspool.workers.engine.drafts.costs import LearnedCosts, MeasuredCosts
 from tokenspool.workers.engine.drafts.draft import MAX_DRAFT_TOKENS, Draft
 from tokenspool.workers.engine.drafts.lookup import Lookup
 from tokenspool.workers.engine.drafts.model import DraftModel, Follower, ModelDrafter
@@ -32,6 +32,7 @@ class Speculation:
 
     draft_model: DraftModel | None = None
     clock: Callable[[], float] = time.perf_counter
+    step_seconds: Mapping[int, float] | None = None  # by rows, where steps overlap
 
 
 @dataclass(eq=False, slots=True)
@@ -39,8 +40,6 @@ class _Job:
     generation: Generation
     lookup: Lookup
     follower: Follower
-    # The drafted tokens that are still to be checked, each with the logits that follow it.
-    tail: deque[tuple[int, Tensor]] = field(default_factory=deque)
 
 
 class Speculator:
@@ -52,11 +51,13 @@ class Speculator:
 
     def __init__(self, options: Speculation, scheduler: Scheduler):
         self._scheduler, self._clock = scheduler, options.clock
-        self._costs = StepCosts()
+        self._costs = MeasuredCosts(times) if (times := options.step_seconds) else LearnedCosts()
         self._drafter = options.draft_model and ModelDrafter(
             options.draft_model, scheduler, self._costs, options.clock
         )
         self._jobs: dict[Hashable, _Job] = {}
+        # The drafted tokens that are still to be checked, each with the logits that follow it.
+        self._tails: dict[Hashable, deque[tuple[int, Tensor]]] = {}
         self._started = 0.0
         self.drafted = self.accepted = 0
 
@@ -66,17 +67,50 @@ class Speculator:
 
     def remove(self, key: Hashable) -> None:
         self._jobs.pop(key, None)
+        self._tails.pop(key, None)
+
+    def is_worth_waiting(self) -> bool:
+        """Tell whether drafts seem to repay waiting for the tokens that are still on the device.
+
+        A draft made now starts with a guess at such a token, and the rest is what it would gain.
+        """
+        if 2 * len(self._jobs) > self._costs.most_rows:
+            return False
+        rows = sum(job.generation.sequence.uncomputed or 1 for job in self._jobs.values())
+        if (room := self._room(rows)) <= 0:
+            return False
+        hopes = []
+        for job in self._jobs.values():
+            if not job.generation.sequence.uncomputed and (most := _most_for(job, room + 1)) > 1:
+                hopes.append(_guess(job, most).chances[1:])
+                if self._drafter and sum(hopes[-1]) < (
+                    hope := self._drafter.hope(job.follower, most)
+                ):
+                    hopes[-1] = [hope]
+        if self._drafter:
+            self._drafter.fade()
+        return any(self._costs.worthwhile(hopes, rows, room))
+
+    def is_checking(self, generations: Iterable[Generation | None]) -> bool:
+        """Tell whether any of these has a tail, and so needs its next token at once."""
+        tails = self._tails
+        return bool(tails) and any(each and each.sequence.key in tails for each in generations)
+
+    def drop_tails(self, chunks: dict[Sequence, Chunk]) -> None:
+        """Forget the tails of those in a new step: they were preempted before their check."""
+        for key in [key for key in self._tails if self._jobs[key].generation.sequence in chunks]:
+            del self._tails[key]
 
     def extend(self, chunks: dict[Sequence, Chunk]) -> None:
         """Append to a step's chunks the drafts that are worth their rows."""
+        if len(chunks) >= self._costs.most_rows:
+            return
         rows, scored, jobs = 0, 0, []
         for sequence, chunk in chunks.items():
             rows, scored = rows + len(chunk.tokens), scored + len(chunk.scored)
             if chunk.wants_logits:
-                jobs.append(job := self._jobs[sequence.key])
-                job.tail.clear()  # It may have been preempted before its last one was checked.
-        # Within these, a step takes no more memory than the one that was measured at the start.
-        room = min(self._scheduler.budget - rows, MAX_SCORED_ROWS - scored)
+                jobs.append(self._jobs[sequence.key])
+        room = self._room(rows, scored)
         if room > 0 and (drafts := self._draft(jobs, rows, room)):
             counts = self._costs.worthwhile([each.chances for each in drafts.values()], rows, room)
             for (job, draft), count in zip(drafts.items(), counts, strict=True):
@@ -89,6 +123,8 @@ class Speculator:
 
     def keep_tails(self, chunks: dict[Sequence, Chunk], logits: Tensor) -> Tensor:
         """Take the drafts' rows from the logits of the step that `extend` saw. Return the rest."""
+        if len(chunks) >= self._costs.most_rows:
+            return logits
         seconds, rows, drafted = self._clock() - self._started, 0, 0
         for chunk in chunks.values():
             rows, drafted = rows + len(chunk.tokens), drafted + chunk.drafted
@@ -104,39 +140,42 @@ class Speculator:
                 own = logits[start : (start := start + chunk.drafted)]
                 # Waiting for a mask, a view would keep the whole step's logits alive.
                 own = own.clone() if job.generation.grammar else own
-                job.tail.extend(zip(chunk.tokens[-chunk.drafted :], own.unbind(), strict=True))
+                tail = zip(chunk.tokens[-chunk.drafted :], own.unbind(), strict=True)
+                self._tails[sequence.key] = deque(tail)
         return logits[:first]
 
     def verify(self, results: Iterable[Result]) -> dict[Generation, Tensor]:
         """Check sampled tokens against the tails. Return the next logits of the jobs that hit."""
         confirmed = {}
-        for result in results:
-            if not ((job := self._jobs.get(result.key)) and job.tail):
+        for result in results if self._tails else ():
+            if not (tail := self._tails.pop(result.key, None)):
                 continue
-            token, logits = job.tail.popleft()
+            generation, (token, logits) = self._jobs[result.key].generation, tail.popleft()
             if isinstance(result, Output) and result.token == token:
-                self._scheduler.commit({job.generation.sequence: 1})
-                confirmed[job.generation] = logits
+                self._scheduler.commit({generation.sequence: 1})
+                confirmed[generation] = logits
+                if tail:
+                    self._tails[result.key] = tail
             else:
-                job.tail.clear()
-                self._scheduler.reserve(job.generation.sequence, 0)
+                self._scheduler.reserve(generation.sequence, 0)
         self.accepted += len(confirmed)
         return confirmed
+
+    def _room(self, rows: int, scored: int = 0) -> int:
+        """Count the rows left for drafts. A step then takes no more memory than was measured."""
+        most = min(self._scheduler.budget, self._costs.most_rows)
+        return min(most - rows, MAX_SCORED_ROWS - scored)
 
     def _draft(self, jobs: list[_Job], rows: int, room: int) -> dict[_Job, Draft]:
         """Draft for each job from its grammar, or else its own tokens, or else the draft model."""
         wait_for_fresh_masks(job.generation.grammar for job in jobs)
         drafts, unsure = {}, {}
         for job in jobs:
-            generation = job.generation
-            left = generation.max_length - len(generation.sequence.tokens)
-            if (most := min(left - 1, MAX_DRAFT_TOKENS, room)) <= 0:
+            if (most := _most_for(job, room)) <= 0:
                 continue
             if self._drafter:
                 self._drafter.review(job.follower)
-            draft = job.lookup.draft(most)
-            if forced := generation.grammar and generation.grammar.forced_tokens()[:most]:
-                draft = Draft(forced, [1.0] * len(forced))
+            draft = _guess(job, most)
             if self._drafter and not (draft.tokens and draft.chances[0] >= GOOD_LOOKUP_CHANCE):
                 unsure[job.follower] = most
             if draft.tokens:
@@ -146,3 +185,15 @@ class Speculator:
                 if draft.tokens:
                     drafts[self._jobs[follower.sequence.key]] = draft
         return drafts
+
+
+def _most_for(job: _Job, room: int) -> int:
+    left = job.generation.max_length - len(job.generation.sequence.tokens)
+    return min(left - 1, MAX_DRAFT_TOKENS, room)
+
+
+def _guess(job: _Job, most: int) -> Draft:
+    draft, grammar = job.lookup.draft(most), job.generation.grammar
+    if forced := grammar and grammar.forced_tokens()[:most]:
+        return Draft(forced, [1.0] * len(forced))
+    return draft

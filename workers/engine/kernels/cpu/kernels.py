@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -170,12 +171,9 @@ def _attention_struct(options: Attention, sinks: Tensor | None) -> structs.Atten
 
 def _batch_struct(batch: StepBatch) -> structs.Batch:
     def describe() -> tuple[structs.Batch, object]:
-        spans, pages = array("i"), array("i")
-        for span in batch.spans:
-            spans.extend((span.first_row, span.rows, span.position, len(pages)))
-            pages.extend(span.pages)
+        spans = array("i", chain.from_iterable(zip(*batch.span_columns, strict=True)))
         slots = batch.columns.slots
-        addresses = [each.buffer_info()[0] for each in (spans, pages, slots)]
-        return structs.Batch(*addresses, len(batch.spans), len(slots)), (spans, pages)
+        addresses = [each.buffer_info()[0] for each in (spans, batch.pages, slots)]
+        return structs.Batch(*addresses, len(batch.span_columns[0]), len(slots)), spans
 
     return batch.once("native", describe)[0]

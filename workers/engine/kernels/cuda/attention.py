@@ -1,173 +1,226 @@
-"""Paged attention: one kernel for prefill and decode, and one that merges split contexts."""
+"""Paged attention whose result for a row has the same bits however the step is laid out.
+
+layout.py has the order of the sums. Every multiplication that meets an addition is spelled as an
+fma, or the compiler would fuse different ones in each kernel.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenspool.workers.engine.kernels.cuda.layout import ITEM_FIELDS, Work
+from tokenspool.workers.engine.kernels.cuda import layout
+from tokenspool.workers.engine.kernels.cuda.card import card_of
+from tokenspool.workers.engine.kernels.cuda.layout import Item, Tiling, Work
 from tokenspool.workers.engine.kernels.interface import Attention
 from tokenspool.workers.engine.pages import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-FIELDS = tl.constexpr(ITEM_FIELDS)
+FIELDS = tl.constexpr(len(Item._fields))
 # A running maximum starts here. From -inf, a block with no visible key would give NaN.
 LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
+CHUNK_KEYS = 512
 MIN_DOT_SIZE = 16
-MERGE_PARTS = 16
+# A graph's grids are fixed, so each program takes every so-manyth item, and some find none.
+MIN_WIDE_PROGRAMS, MIN_NARROW_PROGRAMS = 16, 64
+
+
+class Tile(NamedTuple):
+    queries: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    wide: Tile
+    narrow: Tile
+    tiling: Tiling
 
 
 @triton.jit
-def attend_kernel(
-    q, keys, values, sinks, items, pages, out, log_sums, q_stride, scale, softcap, window,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    CAPPED: tl.constexpr, PARTIAL: tl.constexpr,
-):  # fmt: skip
-    """Attend for one item and KV head. The group's heads are all queries, so KV is read once."""
-    item, kv_head = items + tl.program_id(0) * FIELDS, tl.program_id(1)
-    rows = tl.load(item + 1)
-    if rows == 0:
-        return
-    first_row, position, first_page = tl.load(item), tl.load(item + 2), tl.load(item + 3)
-    part, parts = tl.load(item + 4), tl.load(item + 5)
+def _empty(QUERIES: tl.constexpr, SIZE: tl.constexpr):
+    """Return the state of a softmax over no keys: its largest score, its sum and its mix."""
+    largest, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    return largest, total, tl.zeros([QUERIES, SIZE], tl.float32)
 
-    query = tl.arange(0, QUERIES)
-    row, head = query // GROUP, kv_head * GROUP + query % GROUP
-    real = row < rows
-    key_dim, value_dim = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
-    in_key, in_value = key_dim[None, :] < KEY_SIZE, value_dim[None, :] < VALUE_SIZE
-    q_at = (first_row + row).to(tl.int64) * q_stride + head * KEY_SIZE
-    queries = tl.load(q + q_at[:, None] + key_dim[None, :], mask=real[:, None] & in_key, other=0.0)
 
-    oldest = tl.maximum(position + 1 - window, 0)
-    share = tl.cdiv(tl.cdiv(position + rows - oldest, parts), KEYS) * KEYS
-    start = oldest + part * share
-    stop = tl.minimum(start + share, position + rows)
+@triton.jit
+def _fold(largest, total, mixed, own_largest, own_total, own_mixed):
+    larger = tl.maximum(largest, own_largest)
+    old, new = tl.exp2(largest - larger), tl.exp2(own_largest - larger)
+    total = tl.fma(total, old, own_total * new)
+    return larger, total, tl.fma(mixed, old[:, None], own_mixed * new[:, None])
 
-    largest = tl.full([QUERIES], LOWEST, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+
+@triton.jit
+def _finish(largest, total, mixed, sinks, head):
     if sinks is not None:
-        largest = tl.where(part == 0, tl.load(sinks + head).to(tl.float32), largest)
-        total = tl.where(part == 0, total + 1.0, total)
-    for block in range(start, stop, KEYS):
+        # Unlike a product, a quotient cannot be fused into the subtraction that follows.
+        sink = tl.div_rn(tl.load(sinks + head).to(tl.float32), 1 / LOG2_E)
+        one = tl.full(total.shape, 1.0, tl.float32)
+        largest, total, mixed = _fold(largest, total, mixed, sink, one, tl.zeros_like(mixed))
+    return mixed / total[:, None]
+
+
+@triton.jit
+def _one_chunk(
+    largest, total, mixed, queries, position, keys, values, pages, start, stop, scale, cap, window,
+    KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    key_dim = tl.arange(0, queries.shape[1])[None, :]
+    value_dim = tl.arange(0, mixed.shape[1])[None, :]
+    for block in range(start // KEYS * KEYS, stop, KEYS):
         place = block + tl.arange(0, KEYS)
-        # What lies past the end is never loaded: it may be a stranger's NaN, which no mask hides.
-        live = place < stop
-        page = tl.load(pages + first_page + place // PAGE, mask=live, other=0)
-        cell = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + kv_head)[:, None]
-        k = tl.load(keys + cell * KEY_SIZE + key_dim[None, :], live[:, None] & in_key, 0.0)
-        v = tl.load(values + cell * VALUE_SIZE + value_dim[None, :], live[:, None] & in_value, 0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-        if CAPPED:
-            scores = softcap * (2.0 * tl.sigmoid(2.0 * scores / softcap) - 1.0)  # tanh
-        distance = (position + row)[:, None] - place[None, :]
-        visible = live[None, :] & (distance >= 0) & (distance < window)
+        # What lies outside is never loaded: it may be a stranger's NaN, which no mask hides.
+        live, visible = place < stop, place[None, :] <= position[:, None]
+        if window is not None:
+            live &= place >= start
+            visible &= place[None, :] > position[:, None] - window
+        page = tl.load(pages + place // PAGE, live, 0)
+        cell = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + tl.program_id(0))[:, None]
+        k = tl.load(keys + cell * KEY_SIZE + key_dim, live[:, None] & (key_dim < KEY_SIZE), 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if cap is not None:
+            scores = tl.fma(1.0 / (tl.exp2(scores * cap) + 1.0), -2.0, 1.0)  # tanh
         scores = tl.where(visible, scores, float("-inf"))
-        larger = tl.maximum(largest, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - larger[:, None]), tl.exp(largest - larger)
-        total = total * fade + tl.sum(weights, 1)
+        larger = tl.maximum(largest, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(tl.fma(scores, scale, -larger[:, None])), tl.exp2(largest - larger)
+        total = tl.fma(total, fade, tl.sum(weights, 1))
+        inside = live[:, None] & (value_dim < VALUE_SIZE)
+        v = tl.load(values + cell * VALUE_SIZE + value_dim, inside, 0.0)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         largest = larger
+    return largest, total, mixed
 
-    total = tl.where(total == 0, 1.0, total)
-    if PARTIAL:
-        out_at = (tl.load(item + 6) + part).to(tl.int64) * (KV_HEADS * GROUP) + head
-        tl.store(log_sums + out_at, largest + tl.log(total), mask=real)
-    else:
-        out_at = (first_row + row).to(tl.int64) * (KV_HEADS * GROUP) + head
-    result = (mixed / total[:, None]).to(out.dtype.element_ty)
-    tl.store(
-        out + out_at[:, None] * VALUE_SIZE + value_dim[None, :], result, real[:, None] & in_value
-    )
+
+@triton.jit(do_not_specialize=["window"])
+def attend_kernel(
+    q, keys, values, sinks, words, positions, first_partials, out, partials, sums,
+    scale, cap, window,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
+    QUERIES: tl.constexpr, LIST: tl.constexpr, FOLDS: tl.constexpr,
+):  # fmt: skip
+    """Attend for one KV head. The group's heads are all queries, so KV is read once."""
+    first, last = tl.load(words + LIST) + tl.program_id(1) * FIELDS, tl.load(words + LIST + 1)
+    query = tl.arange(0, QUERIES)
+    key_dim, dim = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
+    head = tl.program_id(0) * GROUP + query % GROUP
+    for offset in range(first, last, tl.num_programs(1) * FIELDS):
+        item = words + offset
+        real, pages = query // GROUP < tl.load(item + 1), words + tl.load(item + 2)
+        start, stop = tl.load(item + 3), tl.load(item + 4)
+        row = tl.load(words + tl.load(item) + query // GROUP, real, 0)
+        at = (row.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None]
+        queries = tl.load(q + at * KEY_SIZE + key_dim, real[:, None] & (key_dim < KEY_SIZE), 0.0)
+        position = tl.load(positions + row, real, 0)
+        partial = tl.load(first_partials + row, real, 0) + (stop - 1) // CHUNK
+        slot = partial.to(tl.int64) * (KV_HEADS * GROUP) + head
+        if FOLDS:
+            largest, total, mixed = _empty(QUERIES, VALUE_BLOCK)
+            for chunk in range(start // CHUNK * CHUNK, stop, CHUNK):
+                a, b, c = _empty(QUERIES, VALUE_BLOCK)
+                a, b, c = _one_chunk(
+                    a, b, c, queries, position, keys, values, pages,
+                    tl.maximum(chunk, start), tl.minimum(chunk + CHUNK, stop), scale, cap, window,
+                    KV_HEADS, KEY_SIZE, VALUE_SIZE, KEYS,
+                )  # fmt: skip
+                largest, total, mixed = _fold(largest, total, mixed, a, b, c)
+        else:
+            begun = query // GROUP < tl.load(item + 1) * tl.load(item + 5)
+            largest = tl.load(sums + 2 * slot, begun, LOWEST)
+            total = tl.load(sums + 2 * slot + 1, begun, 0.0)
+            mixed = tl.load(partials + slot[:, None] * VALUE_BLOCK + dim, begun[:, None], 0.0)
+            largest, total, mixed = _one_chunk(
+                largest, total, mixed, queries, position, keys, values, pages,
+                start, stop, scale, cap, window, KV_HEADS, KEY_SIZE, VALUE_SIZE, KEYS,
+            )  # fmt: skip
+        if tl.load(item + 6) != 0:
+            result = _finish(largest, total, mixed, sinks, head).to(out.dtype.element_ty)
+            tl.store(out + at * VALUE_SIZE + dim, result, real[:, None] & (dim < VALUE_SIZE))
+        else:
+            tl.store(partials + slot[:, None] * VALUE_BLOCK + dim, mixed, real[:, None])
+            tl.store(sums + 2 * slot, largest, real)
+            tl.store(sums + 2 * slot + 1, total, real)
 
 
 @triton.jit
 def merge_kernel(
-    items, partials, log_sums, out,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    words, partials, sums, sinks, out,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, LIST: tl.constexpr,
 ):  # fmt: skip
-    """Merge one decode row's parts for one head, weighted by their shares of the softmax."""
-    item, head = items + tl.program_id(0) * FIELDS, tl.program_id(1)
-    parts = tl.load(item + 5)
-    if parts == 0:
-        return
-    first_partial = tl.load(item + 6)
-    dim = tl.arange(0, BLOCK)
-    largest = tl.full([], LOWEST, tl.float32)
-    total = tl.full([], 0.0, tl.float32)
-    mixed = tl.zeros([BLOCK], tl.float32)
-    for block in range(0, parts, PARTS):
-        part = block + tl.arange(0, PARTS)
-        live, at = part < parts, (first_partial + part) * HEADS + head
-        log_sum = tl.load(log_sums + at, mask=live, other=float("-inf"))
-        inside = live[:, None] & (dim[None, :] < SIZE)
-        partial = tl.load(partials + at[:, None] * SIZE + dim[None, :], mask=inside, other=0.0)
-        larger = tl.maximum(largest, tl.max(log_sum, 0))
-        weights, fade = tl.exp(log_sum - larger), tl.exp(largest - larger)
-        total = total * fade + tl.sum(weights, 0)
-        mixed = mixed * fade + tl.sum(weights[:, None] * partial, 0)
-        largest = larger
-    out_at = (tl.load(item).to(tl.int64) * HEADS + head) * SIZE
-    tl.store(out + out_at + dim, (mixed / total).to(out.dtype.element_ty), mask=dim < SIZE)
+    """Fold the partial results of rows that have several, for one head."""
+    head, dim = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, BLOCK)[None, :]
+    first, last = tl.load(words + LIST) + tl.program_id(1) * 3, tl.load(words + LIST + 1)
+    for offset in range(first, last, tl.num_programs(1) * 3):
+        entry = words + offset
+        largest, total, mixed = _empty(1, BLOCK)
+        for partial in tl.range(tl.load(entry + 1), tl.load(entry + 2), num_stages=4):
+            slot = head.to(tl.int64) + partial * HEADS
+            own = tl.load(partials + slot[:, None] * BLOCK + dim)
+            own_largest, own_total = tl.load(sums + 2 * slot), tl.load(sums + 2 * slot + 1)
+            largest, total, mixed = _fold(largest, total, mixed, own_largest, own_total, own)
+        result = _finish(largest, total, mixed, sinks, head).to(out.dtype.element_ty)
+        at = (tl.load(entry).to(tl.int64) * HEADS + head)[:, None] * SIZE
+        tl.store(out + at + dim, result, dim < SIZE)
 
 
-def tile_rows(keys: Tensor, values: Tensor, heads: int) -> int:
-    """Return how many rows of a prompt one program takes."""
-    group = heads // keys.shape[1]
-    return _tile_queries(keys, values, group) // group
+def choose_tiles(keys: Tensor, values: Tensor, heads: int) -> Tiles:
+    """Choose the tiles for these pools, which are [slots, KV heads, size].
+
+    Two tiles give the same bits only where each warp owns 16 whole rows on the tensor cores.
+    Everywhere else, both kinds of item get the same tile.
+    """
+    group, card = heads // keys.shape[1], card_of(keys.device)
+    line_bytes = _block(max(keys.shape[2], values.shape[2])) * keys.itemsize
+    block_keys = max(MIN_DOT_SIZE, min(64, 2**14 // line_bytes))
+    wanted = [Tile(128, 8, 5), Tile(64, 4, 3)]
+    if keys.itemsize != 2 or card.capability < 80 or line_bytes > 256 or group > 64:
+        wanted = [Tile(max(_block(group), min(64, 2**15 // line_bytes)), 4, 2)] * 2
+    wide, narrow = (
+        Tile(queries, warps, card.stages(stages, 2 * block_keys * line_bytes, queries * line_bytes))
+        for queries, warps, stages in wanted
+    )
+    tiling = Tiling(wide.queries // group, narrow.queries // group, block_keys, CHUNK_KEYS)
+    return Tiles(wide, narrow, tiling)
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, work: Work, options: Attention) -> Tensor:
     """Attend over the pools, which already hold the batch's keys and values.
 
-    q is [rows, heads, size], dense within a row. The pools are [slots, KV heads, size].
+    q is [rows, heads, size], and dense. The result's rows of padding are left unwritten.
     """
     (rows, heads, key_size), (_, kv_heads, value_size) = q.shape, values.shape
+    tiles = choose_tiles(keys, values, heads)
+    size, block, tiling = len(work.slots), _block(value_size), tiles.tiling
     out = q.new_empty(rows, heads, value_size)
-    group = heads // kv_heads
-    # No window is one that no context fills, so that both kinds of layer share a kernel.
-    scalars = (q.stride(0), float(options.scale), float(options.softcap), options.window or 2**30)
-    constants = {
-        "GROUP": group,
-        "KV_HEADS": kv_heads,
-        "KEY_SIZE": key_size,
-        "VALUE_SIZE": value_size,
-        "KEY_BLOCK": _block(key_size),
-        "VALUE_BLOCK": _block(value_size),
-        "KEYS": _lines(keys, values, 2**14),
-        "CAPPED": bool(options.softcap),
-        "num_stages": 2,
-    }
-    inputs = (q, keys, values, options.sinks)
-    if len(work.tiles):
-        attend_kernel[len(work.tiles), kv_heads](
-            *inputs, work.tiles, work.pages, out, None, *scalars,
-            QUERIES=_tile_queries(keys, values, group), PARTIAL=False, **constants,
+    room = (layout.partials_for(size), heads)
+    partials, sums = (q.new_empty(*room, width, dtype=torch.float32) for width in (block, 2))
+    # Scores are scaled for exp2. A softcap scales them before its tanh, and again after it.
+    scale = (options.softcap or options.scale) * LOG2_E.value
+    cap = 2 * LOG2_E.value * options.scale / options.softcap if options.softcap else None
+    launches = (
+        (layout.WIDE, tiles.wide, max(MIN_WIDE_PROGRAMS, 2 * size // tiling.wide_rows)),
+        (layout.NARROW, tiles.narrow, max(MIN_NARROW_PROGRAMS, min(size, 512))),
+    )
+    for which, tile, programs in launches:
+        attend_kernel[kv_heads, programs](
+            q, keys, values, options.sinks, work.words, work.positions, work.first_partials,
+            out, partials, sums, scale, cap, options.window or None,
+            heads // kv_heads, kv_heads, key_size, value_size, _block(key_size), block,
+            tiling.block_keys, tiling.chunk_keys, tile.queries, which, which == layout.WIDE,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-    if work.decode_rows:
-        partials = q.new_empty(len(work.parts), heads, value_size, dtype=torch.float32)
-        log_sums = q.new_empty(len(work.parts), heads, dtype=torch.float32)
-        attend_kernel[len(work.parts), kv_heads](
-            *inputs, work.parts, work.pages, partials, log_sums, *scalars,
-            QUERIES=_block(group), PARTIAL=True, **constants,
-        )  # fmt: skip
-        merge_kernel[work.decode_rows, heads](
-            work.parts, partials, log_sums, out, heads, value_size, _block(value_size), MERGE_PARTS
-        )
+    merge_kernel[heads, min(size, 128)](
+        work.words, partials, sums, options.sinks, out, heads, value_size, block, layout.MERGED,
+        num_warps=1,
+    )  # fmt: skip
     return out
 
 
 def _block(size: int) -> int:
     return max(MIN_DOT_SIZE, 1 << (size - 1).bit_length())
-
-
-def _lines(keys: Tensor, values: Tensor, max_bytes: int) -> int:
-    """Choose a block's number of keys or queries, so that wide heads fit in shared memory."""
-    line_bytes = _block(max(keys.shape[2], values.shape[2])) * keys.itemsize
-    return max(MIN_DOT_SIZE, min(64, max_bytes // line_bytes))
-
-
-def _tile_queries(keys: Tensor, values: Tensor, group: int) -> int:
-    return max(_lines(keys, values, 2**15), _block(group))

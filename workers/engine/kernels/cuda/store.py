@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenspool.workers.engine.kernels.cuda.products import Product, read
 from tokenspool.workers.engine.kernels.interface import DecoderLayer
 
 
@@ -23,28 +24,36 @@ def store_kernel(
 
 @triton.jit
 def _rotate(
-    source, target, live, cos, sin, norm, eps,
-    SIZE: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
+    product, row, first, head, target, cos, sin, norm, eps,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
+    REST_BLOCK: tl.constexpr, NORM_BLOCK: tl.constexpr, live,
 ):  # fmt: skip
     """Apply the head norm, if any, and RoPE, which turns the first HALF values with the next HALF.
 
-    The pointers and `live` are [heads, 1].
+    `head`, `target` and `live` are [heads, 1]. The HEADS start at the product's column `first`, and
+    with a NORM_BLOCK they have one norm together.
     """
-    dim = tl.arange(0, HALF_BLOCK)[None, :]
+    dim, column = tl.arange(0, cos.shape[1])[None, :], first + head * SIZE
     mask = live & (dim < HALF)
-    a = tl.load(source + dim, mask, 0.0).to(tl.float32)
-    b = tl.load(source + HALF + dim, mask, 0.0).to(tl.float32)
+    a = read(product, row, column + dim, mask, WIDTH)
+    b = read(product, row, column + HALF + dim, mask, WIDTH)
     squares = tl.sum(a * a + b * b, 1)
     if SIZE > 2 * HALF:
         rest = 2 * HALF + tl.arange(0, REST_BLOCK)[None, :]
-        unturned = tl.load(source + rest, live & (rest < SIZE), 0.0).to(tl.float32)
+        unturned = read(product, row, column + rest, live & (rest < SIZE), WIDTH)
         squares += tl.sum(unturned * unturned, 1)
     if norm is not None:
-        factor = tl.rsqrt(squares / SIZE + eps)[:, None]
-        a *= factor * tl.load(norm + dim, dim < HALF, 0.0).to(tl.float32)
-        b *= factor * tl.load(norm + HALF + dim, dim < HALF, 0.0).to(tl.float32)
+        if NORM_BLOCK:
+            every = tl.arange(0, NORM_BLOCK)
+            whole = read(product, row, first + every, every < HEADS * SIZE, WIDTH)
+            factor, own = tl.rsqrt(tl.sum(whole * whole, 0) / (HEADS * SIZE) + eps), head * SIZE
+        else:
+            factor, own = tl.rsqrt(squares / SIZE + eps)[:, None], head * 0
+        a *= factor * tl.load(norm + own + dim, mask, 0.0).to(tl.float32)
+        b *= factor * tl.load(norm + own + HALF + dim, mask, 0.0).to(tl.float32)
         if SIZE > 2 * HALF:
-            unturned *= factor * tl.load(norm + rest, rest < SIZE, 0.0).to(tl.float32)
+            weight = tl.load(norm + own + rest, live & (rest < SIZE), 0.0)
+            unturned *= factor * weight.to(tl.float32)
     tl.store(target + dim, (a * cos - b * sin).to(target.dtype.element_ty), mask)
     tl.store(target + HALF + dim, (b * cos + a * sin).to(target.dtype.element_ty), mask)
     if SIZE > 2 * HALF:
@@ -53,9 +62,10 @@ def _rotate(
 
 @triton.jit
 def rotate_and_store_kernel(
-    qkv, q, keys, values, slots, cosines, sines, query_norm, key_norm, eps,
+    qkv, row_scales, column_scales, bias, q, keys, values, slots, cosines, sines,
+    query_norm, key_norm, eps,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    ANGLES: tl.constexpr, FIRST_ANGLE: tl.constexpr, HALF: tl.constexpr,
+    ANGLES: tl.constexpr, FIRST_ANGLE: tl.constexpr, HALF: tl.constexpr, NORM_BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -65,23 +75,23 @@ def rotate_and_store_kernel(
     if slot < 0:
         return
     HEADS: tl.constexpr = GROUP * KV_HEADS
-    angle = tl.arange(0, HALF_BLOCK)[None, :]
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
+    product, angle = (qkv, row_scales, column_scales, bias), tl.arange(0, HALF_BLOCK)[None, :]
     cos = tl.load(cosines + row * ANGLES + FIRST_ANGLE + angle, angle < HALF, 0.0)
     sin = tl.load(sines + row * ANGLES + FIRST_ANGLE + angle, angle < HALF, 0.0)
-    source = qkv + row * (HEADS + 2 * KV_HEADS) * SIZE
     member, one = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, 1)[:, None]
-    head = (kv_head * GROUP + member) * SIZE
+    head, cell = kv_head * GROUP + member, (slot * KV_HEADS + kv_head) * SIZE
     _rotate(
-        source + head, q + row * HEADS * SIZE + head, member < GROUP, cos, sin, query_norm, eps,
-        SIZE, HALF, HALF_BLOCK, REST_BLOCK,
+        product, row, 0, head, q + (row * HEADS + head) * SIZE, cos, sin, query_norm, eps,
+        HEADS, SIZE, WIDTH, HALF, REST_BLOCK, NORM_BLOCK, member < GROUP,
     )  # fmt: skip
-    key, cell = source + (HEADS + kv_head) * SIZE, (slot * KV_HEADS + kv_head) * SIZE
     _rotate(
-        key + one, keys + cell + one, one == 0, cos, sin, key_norm, eps,
-        SIZE, HALF, HALF_BLOCK, REST_BLOCK,
+        product, row, HEADS * SIZE, kv_head + one, keys + cell + one, cos, sin, key_norm, eps,
+        KV_HEADS, SIZE, WIDTH, HALF, REST_BLOCK, NORM_BLOCK, one == 0,
     )  # fmt: skip
     dim = tl.arange(0, SIZE_BLOCK)
-    tl.store(values + cell + dim, tl.load(key + KV_HEADS * SIZE + dim, dim < SIZE), dim < SIZE)
+    value = read(product, row, (HEADS + KV_HEADS + kv_head) * SIZE + dim, dim < SIZE, WIDTH)
+    tl.store(values + cell + dim, value.to(values.dtype.element_ty), dim < SIZE)
 
 
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
@@ -92,7 +102,7 @@ def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> 
 
 
 def rotate_and_store(
-    qkv: Tensor,
+    qkv: Product,
     keys: Tensor,
     values: Tensor,
     slots: Tensor,
@@ -105,11 +115,14 @@ def rotate_and_store(
     `angles` are the cosines and sines of the model's frequencies.
     """
     heads, kv_heads, size = layer.attention.heads, layer.shape.kv_heads, layer.shape.key_size
-    q = qkv.new_empty(len(qkv), heads, size)
+    q = keys.new_empty(len(slots), heads, size)
+    is_one_norm = layer.query_norm is not None and len(layer.query_norm) > size
+    norm_block = triton.next_power_of_2(heads * size) if is_one_norm else 0
     group, half = heads // kv_heads, len(layer.rope)
     blocks = (triton.next_power_of_2(max(1, each)) for each in (group, size, half, size - 2 * half))
-    rotate_and_store_kernel[len(qkv), kv_heads](
-        qkv, q, keys, values, slots, *angles, layer.query_norm, layer.key_norm, eps,
-        group, kv_heads, size, angles[0].stride(0), layer.rope.start, half, *blocks, num_warps=1,
+    rotate_and_store_kernel[len(q), kv_heads](
+        *qkv, q, keys, values, slots, *angles, layer.query_norm, layer.key_norm, eps,
+        group, kv_heads, size, angles[0].stride(0), layer.rope.start, half, norm_block, *blocks,
+        num_warps=1,
     )  # fmt: skip
     return q

@@ -2,7 +2,9 @@
 
 import importlib
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton.language
@@ -24,6 +26,17 @@ def _loops_in_an_old_interpreter(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+@pytest.fixture(autouse=True)
+def _products_that_do_not_depend_on_their_tile(monkeypatch):
+    """numpy's BLAS sums a row by its place in a tile. In float64 that is lost in the rounding."""
+    from triton.runtime import interpreter
+
+    def matmul(a, b, dtype):
+        return (a.astype(np.float64) @ b).astype(dtype)
+
+    monkeypatch.setattr(interpreter, "np", SimpleNamespace(**vars(np) | {"matmul": matmul}))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -71,3 +84,17 @@ class CountingRecorder:
 @pytest.fixture
 def recorder() -> CountingRecorder:
     return CountingRecorder()
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_small_grids(monkeypatch):
+    """The interpreter runs a grid's programs one by one, the idle ones too."""
+    from tokenspool.workers.engine.kernels.cuda import attention, products
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(products, "_holds", {})
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(products, "SIZES", (2, 4, 8, 16, 24, 48, 96))
+        monkeypatch.setattr(products, "MIN_PROGRAMS", 1)
+        monkeypatch.setattr(attention, "MIN_WIDE_PROGRAMS", 1)
+        monkeypatch.setattr(attention, "MIN_NARROW_PROGRAMS", 1)

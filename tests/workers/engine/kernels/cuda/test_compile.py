@@ -1,4 +1,4 @@
-"""The kernels compile to machine code for an A100 and an H100, which needs neither."""
+"""The kernels compile to machine code for an A100, an RTX 4090 and an H100, which needs none."""
 
 import json
 import os
@@ -11,15 +11,15 @@ import pytest
 
 import tokenspool.workers.engine.kernels.cuda
 
-# What a block may use on the smallest cards since Ampere.
-SHARED_BYTES = 99 * 1024
-
 
 @pytest.mark.slow
-def test_every_kernel_compiles_in_bfloat16_for_sm_80_and_sm_90(tmp_path, pytestconfig):
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
+def test_every_kernel_compiles_and_fits(pytestconfig, capability, shared_kib):
+    card = (str(capability), str(shared_kib * 1024))
     done = subprocess.run(
-        [sys.executable, "-m", "tests.workers.engine.kernels.cuda.compile_for", "80", "90"],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        [sys.executable, "-m", "tests.workers.engine.kernels.cuda.compile_for", *card],
+        env=os.environ
+        | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(pytestconfig.cache.mkdir("triton"))},
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,
@@ -31,9 +31,13 @@ def test_every_kernel_compiles_in_bfloat16_for_sm_80_and_sm_90(tmp_path, pytestc
         name for path in sources for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
     }
     assert {(each["name"], each["capability"]) for each in compiled} == {
-        (name, capability) for name in names for capability in (80, 90)
+        (name, capability) for name in names
     }
     for each in compiled:
         assert each["binary_bytes"] > 0
-        assert each["shared_bytes"] <= SHARED_BYTES, each
-        assert each["tensor_cores"] == (each["name"] == "attend_kernel"), each
+        assert each["shared_bytes"] <= shared_kib * 1024, each
+        multiplies = each["name"] in ("attend_kernel", "product_kernel")
+        assert each["tensor_cores"] == multiplies, each
+        assert each["loads_ahead"] or not multiplies, each
+        if each["name"] == "attend_kernel" and each["head_size"] <= 128:
+            assert each["warps_in_a_row"] == 1, "two tiles would sum a row in different orders"

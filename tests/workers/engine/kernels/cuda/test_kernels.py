@@ -2,20 +2,23 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from torch import Tensor
 
 from tokenspool.workers.engine.batch import Chunk, StepBatch
-from tokenspool.workers.engine.kernels.cuda import layout, pointwise
-from tokenspool.workers.engine.kernels.cuda.graphs import DecodeGraphs
+from tokenspool.workers.engine.kernels.cuda import attention, layout, pointwise, products
+from tokenspool.workers.engine.kernels.cuda.graphs import Graphs
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
+from tokenspool.workers.engine.kernels.cuda.products import Product
 from tokenspool.workers.engine.kernels.interface import (
     Activation,
     Attention,
     DecoderLayer,
     KvShape,
+    Mixture,
     Mlp,
     Rope,
     rms_norm,
@@ -26,18 +29,10 @@ from tokenspool.workers.engine.pages import pages_for
 
 CPU = torch.device("cpu")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-# The random numbers wrap around on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+# The random numbers wrap around on purpose, and rows of padding compute on anything.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 PLAIN = PlainKernels(CPU, torch.float32)
-
-
-@pytest.fixture(autouse=True)
-def _seed_and_small_grids(monkeypatch, device):
-    torch.manual_seed(0)
-    if device.type == "cpu":
-        # The interpreter runs a grid's programs one by one, the idle ones too.
-        monkeypatch.setattr(layout, "MIN_SPARE_PARTS", 4)
 
 
 def assert_close(ours: Tensor, expected: Tensor) -> None:
@@ -87,7 +82,7 @@ def compare_attention(device, dtype, shape: KvShape, options: Attention, step: l
     assert written == sum(each.stop for each in step)
 
 
-MIXED = [range(0, 23), range(144, 145), range(60, 71), range(0, 1)]
+MIXED = [range(100, 135), range(144, 145), range(125, 131), range(0, 1)]
 VARIANTS = {
     "one head each": (KvShape(1, 16, 16), Attention(1, 0.25)),
     "a group of three, of an odd size": (KvShape(2, 24, 24), Attention(6, 0.2)),
@@ -100,51 +95,105 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_attention_matches_for_prompts_chunks_and_decode_tokens_together(device, dtype, variant):
+def test_attention_matches_for_prompts_drafts_and_decode_tokens_together(
+    device, dtype, variant, monkeypatch
+):
+    monkeypatch.setattr(attention, "CHUNK_KEYS", 128)
     compare_attention(device, dtype, *VARIANTS[variant], MIXED)
 
 
-@pytest.mark.parametrize("window", [0, 300])
-def test_a_context_split_into_many_parts_gives_the_same_attention(device, window, monkeypatch):
-    monkeypatch.setattr(layout, "MIN_SPARE_PARTS", 20)
-    step = [range(2300, 2301), range(5, 6)]
-    extent, words = layout.lay_out(batch_of(step, scattered([2301, 6])[0]), 1)
-    assert layout.Item(*extent.view(words).parts[0].tolist()).parts > 16
-    options = Attention(2, 1.0, window)
-    compare_attention(device, torch.float32, KvShape(1, 16, 16), options, step)
+@pytest.mark.parametrize("variant", ["a group of three, of an odd size", "everything"])
+def test_a_row_gets_the_same_bits_in_a_prompt_alone_in_a_draft_and_behind_a_shared_prefix(
+    device, dtype, variant, monkeypatch
+):
+    on_gpu = device.type == "cuda"
+    if not on_gpu:
+        monkeypatch.setattr(attention, "CHUNK_KEYS", 128)
+    length, rows, sinks = 2208 if on_gpu else 368, 40, torch.randn(4, device=device)
+    everything = KvShape(1, 128, 128), Attention(4, 0.1, length * 2 // 3, 5.0, sinks)
+    shape, options = VARIANTS.get(variant, everything)
+    count, first = pages_for(length), length - rows
+    kv = TritonKernels(device, dtype).kv_layer(shape, 2 * count)
+    for pool in kv.keys, kv.values:
+        pool[length:] = pool[:length].normal_()
+    q = torch.randn(length, options.heads, shape.key_size).to(device, dtype)
 
+    def attend(*spans):
+        """Each span is a start, a stop, and how many pages it takes from the first copy."""
+        tables = [[*range(common), *range(count + common, 2 * count)] for *_, common in spans]
+        batch = batch_of([range(*span[:2]) for span in spans], tables)
+        at = batch.positions
+        return at - first, kv.attend(q[at], kv.keys[at], kv.values[at], batch, options)
 
-def test_parts_never_outnumber_the_room_that_a_graph_has_for_them():
-    rng = random.Random(0)
-    for rows in [1, 2, 63, 64, 65, 256] * 5:
-        lengths = [int(2 ** rng.uniform(0, 17)) for _ in range(rows)]
-        batch = StepBatch(Chunk([0], n - 1, [0] * pages_for(n), True) for n in lengths)
-        extent, words = layout.lay_out(batch, 1, padding=rng.randrange(4))
-        work = extent.view(words)
-        items = [item for each in work.parts.tolist() if (item := layout.Item(*each)).rows]
-        assert sorted(item.first_partial + item.part for item in items) == list(range(len(items)))
-        assert len(items) == sum(item.parts for item in items[:rows])
-        assert len(work.pages) == sum(map(pages_for, lengths))
+    _, expected = attend((first, length, count))
+    crowd = [(length - n - 1, length - n, count - 3 - n % 2 * 9) for n in range(5)]
+    steps = [[(length - 1, length, 0)], [(first, first + 17, 0)], [*crowd, (first, first + 3, 5)]]
+    for room, step in [*((4096, step) for step in steps), (0, steps[-1])]:
+        monkeypatch.setattr(layout, "MAX_PARTIALS", room)
+        places, ours = attend(*step)
+        assert torch.equal(ours, expected[places]), (room, step)
 
 
 @pytest.mark.parametrize("width", [64, 100])
 def test_the_norm_adds_the_residual_in_place(device, dtype, width):
     hidden, change, weight = (torch.randn(*s).to(dtype) for s in [(3, width)] * 2 + [(width,)])
     ours = hidden.to(device, copy=True)
-    alone = pointwise.add_and_norm(ours, None, weight.to(device), 0.1)
+    alone = pointwise.add_and_norm(ours, None, weight.to(device), 0.1, dtype).values
     assert_close(alone, rms_norm(hidden.float(), weight.float(), 0.1))
     added = pointwise.add_and_norm(
-        ours, pointwise.Change(change.to(device)), weight.to(device), 0.1
-    )
+        ours, pointwise.Change(Product(change.to(device))), weight.to(device), 0.1, dtype
+    ).values
     assert_close(ours, hidden.float() + change.float())
     assert_close(added, rms_norm(hidden.float() + change.float(), weight.float(), 0.1))
 
 
-@pytest.mark.parametrize("activation", [Activation.SILU, Activation.GELU_TANH])
-def test_a_gated_linear_matches(device, dtype, activation):
+@pytest.mark.parametrize("activation", Activation)
+def test_a_linear_layer_matches(device, dtype, activation):
     weight, bias, x = torch.randn(2 * 1100, 8) / 3, torch.randn(2 * 1100), torch.randn(3, 8)
     ours = TritonKernels(device, dtype).linear(weight, bias, activation)(x.to(device, dtype))
     assert_close(ours, PLAIN.linear(weight, bias, activation)(x))
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (70, 300)])
+def test_triton_takes_over_a_product_whose_bits_depend_on_its_rows(
+    device, dtype, shape, monkeypatch
+):
+    weight, bias, x = torch.randn(shape) / 20, torch.randn(shape[0]), torch.randn(150, shape[1])
+    monkeypatch.setattr(torch, "mm", lambda x, weight: x @ weight + len(x) / 100)
+    ours = TritonKernels(device, dtype).linear(weight, bias)
+    together = ours(x.to(device, dtype))
+    assert_close(together, PLAIN.linear(weight, bias, Activation.NONE)(x))
+    for rows in (1, 33, 70):
+        assert torch.equal(ours(x[-rows:].to(device, dtype)), together[-rows:])
+
+
+def test_rows_are_padded_only_to_sizes_that_were_tried_and_that_the_warm_up_meets(monkeypatch):
+    monkeypatch.undo()
+    for rows in range(1, 5000):
+        size = products.padded(rows)
+        assert rows <= size <= max(32, rows * 3 // 2)
+        for most in products.SIZES[-1], products.MAX_WIDE_ROWS:
+            assert (size % most or most) in products.SIZES
+    assert all(large * 9 // 10 > small for small, large in pairwise(products.SIZES))
+
+
+def in_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(1) / 448
+    return (x / scales[:, None]).to(products.FP8), scales
+
+
+@pytest.mark.parametrize("has_cublas", [True, False])
+def test_an_fp8_layer_rounds_each_row_of_inputs_by_its_own_scale(device, has_cublas, monkeypatch):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    monkeypatch.setattr(products.Products, "_try_cublas", lambda *_: has_cublas)
+    # These are FP8's own values, so that no rounding can fall otherwise.
+    codes, scales = in_fp8(torch.randn(96, 160) * torch.rand(96, 1) / 8)
+    x = in_fp8(torch.randn(3, 160))[0].float() * 2.0 ** torch.tensor([[-14], [-8], [-6]])
+    bias, dtype = torch.randn(96), torch.bfloat16 if device.type == "cuda" else torch.float32
+    ours = TritonKernels(device, dtype).fp8_linear(codes, scales, bias, Activation.SILU)
+    plain = PLAIN.linear(codes.float() * scales[:, None], bias, Activation.SILU)
+    assert_close(ours(x.to(device, dtype)), plain(x))
 
 
 # A layer's part of 14 frequencies, its optional norms, and its residual scale.
@@ -154,44 +203,47 @@ LAYERS = {
     "head norms": (range(12), HEAD_NORMS, 1.0),
     "everything": (range(3, 12), HEAD_NORMS + OUTPUT_NORMS, 0.6),
     "no rope": (range(0), [], 0.6),
+    "experts, and one norm for all heads": (range(10), HEAD_NORMS, 0.6),
+    "experts, with a shared one": (range(12), [], 1.0),
 }
 
 
 class Stack:
     """One random layer on some kernels: 6 heads over 2, of size 24."""
 
-    def __init__(self, kernels, variant: str, pages: int):
+    def __init__(self, kernels, variant: str, pages: int, fp8: bool = False):
         rope, norms, scale = LAYERS[variant]
         random = torch.Generator().manual_seed(1)
 
-        def linear(outputs: int, inputs: int, activation=Activation.NONE):
+        def linear(outputs: int, inputs: int, activation=Activation.NONE, fp8=fp8):
             weight = torch.randn(outputs, inputs, generator=random) * inputs**-0.5
-            return kernels.linear(weight, None, activation)
+            bias = weight[:, 0] if "llama" not in variant else None
+            if fp8:
+                return kernels.fp8_linear(*in_fp8(weight), bias, activation)
+            return kernels.linear(weight, bias, activation)
 
         def norm(size: int) -> Tensor:
             return (torch.rand(size, generator=random) + 0.5).to(kernels.device, kernels.dtype)
 
-        shape = KvShape(2, 24, 24)
-        linears = (
-            linear(240, 40),
-            linear(40, 144),
-            linear(96, 40, Activation.SILU),
-            linear(40, 48),
-        )
-        more = {name: norm(24 if name in HEAD_NORMS else 40) for name in norms}
-        vectors = (norm(40).float(), norm(40), None, None)  # Gemma's are float32 in any model
-        layer = DecoderLayer(
-            *linears[:2], Mlp(*linears[2:]), *vectors, shape, Attention(6, 0.2), rope
-        )
+        shape, experts = KvShape(2, 24, 24), "experts" in variant
+        mlp, *others = (Mlp(linear(96, 48, Activation.SILU), linear(48, 48)) for _ in range(6))
+        if experts:
+            others = kernels.stack(others) if hasattr(kernels, "stack") else others
+            shared = (mlp, linear(1, 48, fp8=False)) if "shared" in variant else ()
+            mlp = Mixture(linear(5, 48, fp8=False), others, 2, not shared, *shared)
+        widths = dict(zip(HEAD_NORMS, (144, 48) if experts else (24, 24), strict=True))
+        more = {name: norm(widths.get(name, 48)) for name in norms}
+        vectors = (norm(48).float(), norm(48), None, None)  # Gemma's are float32 in any model
+        linears = linear(240, 48), linear(48, 144)
+        layer = DecoderLayer(*linears, mlp, *vectors, shape, Attention(6, 0.2), rope)
         layer = replace(layer, residual_scale=scale, **more)
         self.kernels, self.kv = kernels, kernels.kv_layer(shape, pages)
-        self._run = kernels.decoder_layers(
-            Rope(torch.logspace(0, -2, 14), torch.ones(14)), [layer], [self.kv], 1e-2
-        )
+        angles = Rope(torch.logspace(0, -2, 14), torch.ones(14))
+        self._run = kernels.decoder_layers(angles, [layer], [self.kv], 1e-2)
 
     def __call__(self, hidden: Tensor, batch: StepBatch) -> Tensor:
         device = self.kernels.device
-        return self._run(hidden.to(device, self.kernels.dtype), batch)[: len(hidden)]
+        return self._run(hidden.to(device, self.kernels.dtype), batch)
 
 
 @pytest.mark.parametrize("variant", LAYERS)
@@ -200,11 +252,11 @@ def test_a_layer_with_fused_rope_and_kv_write_matches(device, dtype, variant):
     plain, ours = (Stack(k, variant, count) for k in (PLAIN, TritonKernels(device, dtype)))
     for step in ([range(3)], [range(3, 4), range(1)]):
         batch = batch_of(step, pages)
-        hidden = torch.randn(len(batch.slots), 40)
+        hidden = torch.randn(len(batch.slots), 48)
         assert_close(ours(hidden, batch), plain(hidden, batch))
 
 
-@pytest.mark.parametrize("variant", ["everything", "no rope"])
+@pytest.mark.parametrize("variant", ["everything", "experts, with a shared one"])
 def test_replay_from_padded_buffers_matches_and_writes_no_other_slot(device, recorder, variant):
     pages, count = scattered([4] * 4)
     plain = Stack(PLAIN, variant, count)
@@ -214,7 +266,7 @@ def test_replay_from_padded_buffers_matches_and_writes_no_other_slot(device, rec
     written = 0
     for position, rows in enumerate([4, 3, 1]):
         batch = batch_of([range(position, position + 1)] * rows, pages)
-        hidden = torch.randn(rows, 40)
+        hidden = torch.randn(rows, 48)
         hidden[3:] = torch.nan  # what the padding row of the next step is left with
         live = slice(3)
         assert_close(ours(hidden, batch)[live], plain(hidden, batch)[live])
@@ -224,28 +276,41 @@ def test_replay_from_padded_buffers_matches_and_writes_no_other_slot(device, rec
     assert recorder.replays == 3
 
 
-def test_recording_writes_no_page(device):
-    seen = []
-    like = torch.zeros(8, device=device)
-    DecodeGraphs(lambda *args: seen.append(args[1][0]), lambda run: run(), like, 4, max_rows=5)
-    assert [work.decode_rows for work in seen] == [8, 4, 2, 1]
-    assert seen[-1].slots.tolist() == [layout.NO_SLOT]
-    assert not seen[-1].parts.any()
+@pytest.mark.parametrize("variant", ["everything", "experts, with a shared one"])
+def test_a_layer_in_fp8_is_within_its_rounding_of_one_in_floats(device, variant):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    pages, count = scattered([3])
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    batch, hidden = batch_of([range(3)], pages), torch.randn(3, 48)
+    ours = Stack(TritonKernels(device, dtype), variant, count, fp8=True)(hidden, batch)
+    expected = Stack(PLAIN, variant, count)(hidden, batch)
+    assert 0.01 < (ours.cpu() - expected).norm() / (expected - hidden).norm() < 0.15
 
 
-def test_a_batch_that_no_graph_fits_is_left_to_the_caller(monkeypatch):
-    monkeypatch.setattr("tokenspool.workers.engine.kernels.cuda.graphs.LAYOUT_WORDS", 600)
-    graphs = DecodeGraphs(lambda *_: None, lambda run: run, torch.zeros(8), 4, max_rows=2)
+def test_a_graph_is_recorded_once_on_a_step_that_writes_no_page():
+    seen, words = [], {0: torch.ones(50, dtype=torch.int32)}
+    graphs = Graphs(
+        lambda _, works: seen.append(works[0]), lambda run: run() or list, torch.zeros(8), [0]
+    )
+    graphs.run(torch.zeros(3, 8), words, 4)
+    graphs.run(torch.zeros(4, 8), words, 4)
+    graphs.run(torch.zeros(2, 8), {0: words[0][:0]}, 2)
+    assert [len(work.slots) for work in seen] == [4, 2]
+    assert seen[1].slots.tolist() == [layout.NO_SLOT] * 2
+    assert not seen[1].words[: layout.HEADER_WORDS].any()
 
-    def fits(step: list[range]) -> bool:
-        batch = batch_of(step, scattered([each.stop for each in step])[0])
-        rows = len(batch.slots)
-        return graphs.run(torch.zeros(rows, 8), batch, *torch.zeros(2, rows, 4)) is not None
 
-    assert fits([range(1)] * 2)
-    assert not fits([range(1)] * 3)
-    assert not fits([range(2)])
-    assert not fits([range(10_000, 10_001)])
+@pytest.mark.parametrize("limit", ["graphs.LAYOUT_WORDS", "products.SIZES"])
+def test_a_step_that_no_graph_holds_runs_without_one(device, recorder, monkeypatch, limit):
+    small = 20 if "WORDS" in limit else products.SIZES[:1]
+    monkeypatch.setattr(f"tokenspool.workers.engine.kernels.cuda.{limit}", small)
+    rows = products.SIZES[0] + 1
+    pages, count = scattered([rows])
+    batch, hidden = batch_of([range(rows)], pages), torch.randn(rows, 48)
+    ours = Stack(TritonKernels(device, torch.float32, recorder), "llama", count)
+    assert_close(ours(hidden, batch), Stack(PLAIN, "llama", count)(hidden, batch))
+    assert not recorder.replays
 
 
 @pytest.mark.parametrize("size", [5, 700, 20_000])
