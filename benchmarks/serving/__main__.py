@@ -24,7 +24,7 @@ from benchmarks.serving import (
 def _step_python(rig: Rig, scale: float) -> None:
     from benchmarks.serving.step_python import step_python  # It alone needs torch.
 
-    step_python(scale)
+    step_python(rig.folder, scale)
 
 
 MEASURES: dict[str, Callable[[Rig, float], Any]] = {

@@ -1,13 +1,17 @@
-"""What the engine's and the writer's Python cost for a step, with the device and Redis stubbed."""
+"""What a step's Python costs in the engine, the layout and the writer, with the rest stubbed."""
 
 import gc
 import itertools
+import json
 import random
 import statistics
 import string
+import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import Mock, patch
 
@@ -16,6 +20,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
+from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.serving.stage import report
 from tokenspool.tasks.jobs.leases import Claim, Leases
 from tokenspool.tasks.jobs.spec import JobSpec
@@ -40,11 +45,26 @@ WARM_UP_STEPS = 20
 WORDS_IN_USE = 5000
 TILING = Tiling(32, 16, 64, 512)  # Qwen3-8B's
 NOTE = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-KINDS: dict[str, tuple[dict[str, Any], int]] = {
-    "plain": ({}, 6),
-    "with a repetition penalty": ({"repetition_penalty": 1.1}, 8),
-    "with schemas": ({"grammar": f"start: {as_lark(NOTE)}"}, 8),
+KINDS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "with a repetition penalty": {"repetition_penalty": 1.1},
+    "with schemas": {"grammar": f"start: {as_lark(NOTE)}"},
 }
+ROUNDS = 3
+# The last release has this program too, but there it leaves the layout out.
+IN_LAST_RELEASE = """
+import sys
+from benchmarks.serving import step_python as program
+from tokenspool.workers.engine.kernels.cuda.layout import lay_out
+forward, program.Mock = program.Device.forward, lambda: lambda over: None
+program.Device.forward = lambda self, batch: lay_out(batch, 1) and forward(self, batch)
+tokenizer = program._tokenizer()
+vocabulary = program.Vocabulary(tokenizer)
+vocabulary.for_grammars()
+program.calm_garbage_collector()
+kinds = [fields for fields, _ in program.KINDS.values()]
+print([sum(program._measure(tokenizer, vocabulary, each, int(sys.argv[1]))) for each in kinds])
+"""
 
 
 class OnDevice:
@@ -88,9 +108,7 @@ class Device:
         pass
 
     def forward(self, batch: StepBatch) -> OnDevice:
-        started = time.thread_time()
         lay_out(batch, 0, TILING, len(batch.columns.slots))
-        self.layout_seconds = time.thread_time() - started
         return OnDevice(len(batch.logit_rows))
 
     def sample_async(self, logits: OnDevice, params: Sequence[SamplingParams]) -> Tensor:
@@ -111,18 +129,24 @@ class StubRedis:
         return lengths, range(len(lengths))
 
 
-def step_python(scale: float) -> None:
+def step_python(folder: Path, scale: float) -> None:
     tokenizer = _tokenizer()
     vocabulary = Vocabulary(tokenizer)
     vocabulary.for_grammars()
     calm_garbage_collector()
     pauses: list[float] = []
-    for kind, (fields, target) in KINDS.items():
+    release, steps, before, now = extract(LAST_RELEASE, folder), int(STEPS * scale) + 1, [], []
+    for _ in range(ROUNDS):
+        command = [sys.executable, "-c", IN_LAST_RELEASE, str(steps)]
+        printed = subprocess.check_output(command, cwd=release, text=True)
+        before.append(json.loads(printed))
         with _collections_timed(pauses):
-            engine, writer, masks = _measure(tokenizer, vocabulary, fields, int(STEPS * scale) + 1)
-        figure = f"{engine + writer + masks:.1f} ms: engine {engine:.1f}, writer {writer:.1f}"
-        figure += f", masks' thread {masks:.1f}" if "grammar" in fields else ""
-        report(f"Python for a step of {JOBS} jobs, {kind}", figure, f"{target} ms")
+            now.append(
+                [sum(_measure(tokenizer, vocabulary, each, steps)) for each in KINDS.values()]
+            )
+    for kind, old, new in zip(KINDS, np.median(before, 0), np.median(now, 0), strict=True):
+        what = f"Python for a step of {JOBS} jobs, {kind}, last release and now"
+        report(what, f"{old:.2f} ms, {new:.2f} ms: {old / new:.1f}x", "2x" * (kind == "plain"))
     report("The longest garbage collection", f"{max(pauses) * 1000:.0f} ms", "50 ms")
 
 
@@ -137,7 +161,7 @@ def _measure(
     device: Any = Device(dice.choices(words, cum_weights=weights, k=100_000))
     redis: Any = StubRedis()
     engine = Engine(device, JOBS * (PROMPT_TOKENS + steps + 100), JOBS * 1000)
-    writer = TokenWriter(Mock(), Leases(redis, "queue", Offer(1), "worker"), Mock())
+    writer = TokenWriter(Mock(), Leases(redis, "queue", Offer(1), "worker"), lambda over: None)
     logged = tokenizer.encode('{"text": "').ids if "grammar" in fields else []
     for n in range(JOBS):
         prompt = dice.choices(words, cum_weights=weights, k=PROMPT_TOKENS)

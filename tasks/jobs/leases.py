@@ -112,12 +112,12 @@ class Leases:
         """Log and publish tokens, and end the jobs that have a finish reason."""
         arguments: list[str | int] = []
         for each in appends:
-            entry = (*each[:3], each.after + each.tokens, each.entry, each.text)
-            if each.is_plain and each.tokens and not each.finish_reason:
-                arguments += ("plain", *entry)
-                continue
-            arguments += ("", *entry, compact(each.held), each.cached_tokens, each.staged_bytes)
-            arguments += (each.finish_reason or "", compact(each.error) if each.error else "")
+            job_id, lease, after, tokens, entry, text, held, cached, staged, reason, error, _ = each
+            form = "plain" if each.is_plain and tokens and not reason else ""
+            arguments += form, job_id, lease, after, after + tokens, entry, text
+            if not form:
+                arguments += compact(held), cached, staged, reason or ""
+                arguments.append(compact(error) if error else "")
         lengths, read = self._redis.run("jobs/append", *arguments)
         return Appended([None if n < 0 else n for n in lengths], set(read))
 

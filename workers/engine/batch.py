@@ -1,9 +1,9 @@
 """One step's input: chunks of several sequences, packed end to end."""
 
+import struct
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, compress, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -53,39 +53,41 @@ class StepBatch:
         A negative token is an index into `sampled`, whose values only the device knows yet.
         """
         self._chunks, self._sampled = list(chunks), sampled
-        own, starts, tables, wants_logits, scored, _, drafted = zip(*self._chunks, strict=True)
-        counts, tokens = list(map(len, own)), list(chain.from_iterable(own))
-        *firsts, _ = edges = list(accumulate(counts, initial=0))
-        positions, table_of_row = list(starts), tables
-        if any(count != 1 for count in set(counts)):
-            pairs = zip(starts, counts, strict=True)
-            positions = [place for start, count in pairs for place in range(start, start + count)]
-            table_of_row = tuple(chain.from_iterable(map(repeat, tables, counts)))
-        slots = [
-            table[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS
-            for table, place in zip(table_of_row, positions, strict=True)
-        ]
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        last_rows: list[int] = []
+        scored_rows: list[int] = []
+        draft_rows: list[int] = []
+        spans: list[int] = []
+        self.pages = tables = array("i")  # all the page tables, end to end
+        first_row = 0
+        for own, start, pages, wants_logits, scored, _, drafted in self._chunks:
+            end = first_row + (rows := len(own))
+            spans += first_row, rows, start, len(tables)
+            tables.extend(pages)
+            tokens += own
+            for place in (start,) if rows == 1 else range(start, start + rows):
+                positions.append(place)
+                slots.append(pages[place // PAGE_TOKENS] * PAGE_TOKENS + place % PAGE_TOKENS)
+            if scored:
+                scored_rows += [first_row + place - start for place in scored]
+            if wants_logits:
+                last_rows.append(end - 1 - drafted)
+            if drafted:
+                draft_rows += range(end - drafted, end)
+            first_row = end
         # Each kind of row is one slice of the logits, and those to sample come first.
-        ends = edges[1:]
-        wanted = list(
-            compress([e - 1 - d for e, d in zip(ends, drafted, strict=True)], wants_logits)
-        )
-        for n in compress(range(len(own)), scored):
-            wanted += [firsts[n] + place - starts[n] for place in scored[n]]
-        for n in compress(range(len(own)), drafted):
-            wanted += range(ends[n] - drafted[n], ends[n])
-        self.columns = Columns(*[array("q", each) for each in (tokens, positions, slots, wanted)])
-        self.pages = array("i")  # all the page tables, end to end
-        for table in tables:
-            self.pages.extend(table)
-        # Each chunk's first row, rows and position, and where its table starts in `pages`.
-        self.span_columns = firsts, counts, starts, [0, *accumulate(map(len, tables[:-1]))]
+        wanted = last_rows + scored_rows + draft_rows
+        self.columns = Columns(*[_packed("q", each) for each in (tokens, positions, slots, wanted)])
+        # For each chunk: its first row, its rows, its position, and where its table is in `pages`.
+        self.span_words = _packed("i", spans)
         self._derived: dict[Hashable, Any] = {}
 
     @cached_property
     def spans(self) -> list[Span]:
         tables = (list(chunk.pages) for chunk in self._chunks)
-        return list(map(Span, *self.span_columns[:3], tables))
+        return list(map(Span, *(self.span_words[field::4] for field in range(3)), tables))
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -135,6 +137,11 @@ class StepBatch:
             self._derived[key] = derive()
         derived: T = self._derived[key]
         return derived
+
+
+def _packed(code: str, numbers: list[int]) -> "array[int]":
+    """Make an array, in a third of the time that it takes from a list."""
+    return array(code, struct.pack(f"{len(numbers)}{code}", *numbers))
 
 
 def _as_tensor(column: "array[int]") -> Tensor:

@@ -14,8 +14,10 @@ class Completion:
         self._spec = spec
         self._eos_ids = eos_ids
         self._generated = 0
-        self._detokenizer = Detokenizer(vocabulary)
+        self._detokenizer, self._whole = Detokenizer(vocabulary), vocabulary.whole_pieces
         self._stops = AnswerStops(spec.stop, spec.markup)
+        self.held = ""  # what the text would end with, were the job to end now
+        self._is_plain = spec.grammar is None and not spec.stop
         self.fault = _fault_in(spec.prompt, vocabulary.size)  # why the job cannot start
         self.grammar: Grammar | None = None
         if spec.grammar is not None:
@@ -27,22 +29,21 @@ class Completion:
             except Exception as error:
                 self.fault = f"the grammar failed: {first_line(error)}"
 
-    @property
-    def held(self) -> str:
-        """Return what the text would end with, were the job to end now."""
-        return "" if self._stops.found else self._stops.held + self._detokenizer.unfinished
-
     def advance(self, token: int) -> tuple[str, str | None]:
         """Append a token. Return the text that it adds, and the finish reason if any."""
-        spec, grammar, stops = self._spec, self.grammar, self._stops
         self._generated += 1
         is_eos = token in self._eos_ids
+        # Most tokens of most jobs are whole characters that nothing watches.
+        if self._is_plain and not (is_eos or self.held) and (text := self._whole.get(token)):
+            return text, "length" if self._generated >= self._spec.max_tokens else None
+        spec, grammar, stops = self._spec, self.grammar, self._stops
         ended = grammar.accept(token) if grammar else is_eos and not spec.ignore_eos
         if grammar and self._generated == spec.min_tokens:
             grammar.is_eos_allowed = not spec.ignore_eos
         text = "" if ended and is_eos else self._detokenizer.push(token)
         if spec.stop:
             text = stops.push(text, token, may_stop=self._generated >= spec.min_tokens)
+        self.held = "" if stops.found else stops.held + self._detokenizer.unfinished
         if stops.found:
             ended = not grammar or grammar.cut()
         if ended:

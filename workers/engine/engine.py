@@ -140,7 +140,7 @@ class Engine:
         """Plan the step, with a placeholder for each token that is still on the device."""
         with pending.placeholders() if pending else contextlib.nullcontext():
             plan = self.scheduler.plan()
-            chunks = dict(zip(plan, map(_chunk, plan, plan.values()), strict=True))
+            chunks = _chunks(plan)
         if self._parked:
             # One that was preempted gets its logits again when it is recomputed.
             self._parked = {g: row for g, row in self._parked.items() if not g.sequence.uncomputed}
@@ -282,13 +282,15 @@ class Engine:
         return []
 
 
-def _chunk(sequence: Sequence, count: int) -> Chunk:
-    known, start = sequence.tokens, sequence.computed
-    tokens, is_last = known[start : start + count], start + count == len(known)
-    scored = sequence.unscored and sequence.scored_by(count)
-    # Chunk's own constructor would take as long as all the rest.
-    fields = (tokens, start, sequence.pages, is_last, scored, sequence.window_pages, 0)
-    return tuple.__new__(Chunk, fields)
+def _chunks(plan: Schedule) -> dict[Sequence, Chunk]:
+    chunks, new = {}, tuple.__new__  # Chunk's own constructor would take as long as all the rest.
+    for sequence, count in plan.items():
+        known, start = sequence.tokens, sequence.computed
+        tokens, is_last = known[start : start + count], start + count == len(known)
+        scored = sequence.unscored and sequence.scored_by(count)
+        fields = (tokens, start, sequence.pages, is_last, scored, sequence.window_pages, 0)
+        chunks[sequence] = new(Chunk, fields)
+    return chunks
 
 
 def _sampler(kernels: Kernels) -> Sample:

@@ -34,7 +34,7 @@ class Generation:
         self.sampler = Sampler(spec, eos_ids, self.grammar)
         self._prompt_logprobs: list[Logprobs] | None = None
         for token in logged:
-            self._advance(token)
+            self.accept(token)
         if spec.prompt_logprobs and len(self.sequence.tokens) == len(spec.prompt):
             self.sequence.unscored = range(len(spec.prompt) - 1)
             self._prompt_logprobs = []
@@ -57,13 +57,12 @@ class Generation:
 
         If the job goes on under a grammar, the caller starts its next mask.
         """
-        text, reason = self._advance(token)
-        held, cached = self._completion.held, self.sequence.cached
-        cached = min(cached, len(self.spec.prompt)) if cached else 0
-        of_prompt, self._prompt_logprobs = self._prompt_logprobs, None
-        return Output(self.sequence.key, token, text, held, cached, reason, logprobs, of_prompt)
-
-    def _advance(self, token: int) -> tuple[str, str | None]:
-        self.sequence.tokens.append(token)
+        sequence, completion = self.sequence, self._completion
+        sequence.tokens.append(token)
         self.sampler.record(token)
-        return self._completion.advance(token)
+        text, reason = completion.advance(token)
+        cached = min(sequence.cached, len(self.spec.prompt)) if sequence.cached else 0
+        of_prompt, self._prompt_logprobs = self._prompt_logprobs, None
+        # Output's own constructor would take as long as all the rest.
+        fields = (sequence.key, token, text, completion.held, cached, reason, logprobs, of_prompt)
+        return tuple.__new__(Output, fields)

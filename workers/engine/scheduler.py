@@ -87,9 +87,9 @@ class Scheduler:
         prompts, preemptions = [], self.preemptions
         for sequence in self.sequences:
             known, held = len(sequence.tokens), len(sequence.pages) * PAGE_TOKENS
-            if not held or known - sequence.computed > 1:
+            if not held or (left := known - sequence.computed) > 1:
                 prompts.append(sequence)
-            elif known == sequence.computed or len(plan) == most:
+            elif not left or len(plan) == most:
                 continue
             elif (known <= held and not self.windows) or self._grow(sequence):
                 plan[sequence] = 1
@@ -225,14 +225,13 @@ class Scheduler:
         for sequence, count in plan.items():
             if sequence.unscored:
                 sequence.unscored = sequence.unscored[len(sequence.scored_by(count)) :]
-            full_before = sequence.computed // PAGE_TOKENS
-            sequence.computed += count
-            full = sequence.computed // PAGE_TOKENS
-            if full > full_before:
-                for index in range(full_before, full):
+            sequence.computed = computed = sequence.computed + count
+            if computed % PAGE_TOKENS < count or self.windows:
+                filled = range((computed - count) // PAGE_TOKENS, computed // PAGE_TOKENS)
+                for index in filled:
                     self.pages.cache(sequence.pages[index], sequence.page_hashes()[index])
-            if self.windows:
-                self.windows.slide(sequence, range(full_before, full))
+                if self.windows:
+                    self.windows.slide(sequence, filled)
 
     def shrink(self, plan: Schedule) -> None:
         """Halve the budget after the plan ran out of memory. It grows back by one a step."""

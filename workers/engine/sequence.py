@@ -38,18 +38,14 @@ class Sequence:
     def has_turn(self) -> bool:
         return len(self.tokens) < self.turn_ends
 
-    def drop_last(self) -> None:
-        if len(self.tokens) == len(self._hashes) * PAGE_TOKENS:
-            self._hashes.pop()
-        self.tokens.pop()
-
     def scored_by(self, count: int) -> range:
         """Return the unscored prompt positions among the next `count` to be computed."""
         return self.unscored[: max(0, self.computed + count - self.unscored.start)]
 
     def page_hashes(self) -> list[bytes]:
         """Hash each full page, together with the scope and all the tokens before it."""
-        for page in range(len(self._hashes), len(self.tokens) // PAGE_TOKENS):
+        known = len(self.tokens) - (self.tokens[-1:] < [0])  # A placeholder is not known yet.
+        for page in range(len(self._hashes), known // PAGE_TOKENS):
             tokens = array("i", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
             before = self._hashes[-1] if page else self._salt
             self._hashes.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())

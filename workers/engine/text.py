@@ -29,6 +29,7 @@ class Vocabulary:
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_size = len(tokenizer.decode(self._anchor))
         self._pieces: dict[int, str] = {}
+        self.whole_pieces: dict[int, str] = {}  # those so far that end in a whole character
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(self._anchor + tokens, skip_special_tokens=True)
@@ -38,6 +39,8 @@ class Vocabulary:
         """Decode one token. Most tokens are read alone, so the answer is kept."""
         if (text := self._pieces.get(token)) is None:
             text = self._pieces[token] = self.decode([token])
+            if not text.endswith(INCOMPLETE):
+                self.whole_pieces[token] = text
         return text
 
     def special_tokens(self) -> list[int]:

@@ -60,16 +60,16 @@ class Attempt:
     def record(self, result: Report) -> bool:
         """Keep a result. Return whether it is the attempt's last."""
         if isinstance(result, Output):
-            self._token_ids.append(result.token)
-            self._texts.append(result.text)
-            self.last = result
-            if result.held:
+            _, token, text, held, _, finish_reason, logprobs, prompt_logprobs = self.last = result
+            self._token_ids.append(token)
+            self._texts.append(text)
+            if held:
                 self._plain_after = self._before + len(self._token_ids)
-            if result.logprobs:
-                self._logprobs.append(result.logprobs)
-            if result.prompt_logprobs and not self._before:
-                self.scores = PromptScores(self._prompt, result.prompt_logprobs, self._with_bytes)
-            return result.finish_reason is not None
+            if logprobs:
+                self._logprobs.append(logprobs)
+            if prompt_logprobs and not self._before:
+                self.scores = PromptScores(self._prompt, prompt_logprobs, self._with_bytes)
+            return finish_reason is not None
         if isinstance(result, Interruption):
             self.interruption = result
         elif isinstance(result, Failure):
@@ -99,7 +99,7 @@ class Attempt:
         reason = "error" if self._error else last and last.finish_reason
         if reason == "length" and self._is_cut_short:
             reason = "outgrown"  # The store looks for a worker with a longer context.
-        return Append(
+        fields = (
             self.claim.job_id,
             self.claim.lease,
             self.logged,
@@ -113,6 +113,7 @@ class Attempt:
             self._error,
             self.logged > self._plain_after,
         )
+        return tuple.__new__(Append, fields)
 
     def confirm(self, logged: int) -> bool:
         """Note how many tokens the log has. False if it lacks some that are no longer here."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import cast
+from typing import Any
 
 from tokenspool.tasks.errors import RedisAwayError
 from tokenspool.tasks.jobs.events import check_after
@@ -48,7 +48,7 @@ class TokenWriter:
         return spec, logged
 
     def deliver(self, results: Results) -> None:
-        is_urgent = any(map(_is_first_or_last, results))
+        is_urgent = _has_first_or_last(results)
         self._inbox.put(results)
         if is_urgent:
             self._hurry.set()
@@ -95,7 +95,7 @@ class TokenWriter:
             return
         self._interval.count(len(item))
         for result in item:
-            attempt = cast(Attempt, result.key)
+            attempt: Any = result.key
             is_first = attempt.last is None
             (self._due if attempt.record(result) or is_first else self._waiting)[attempt] = None
 
@@ -131,7 +131,11 @@ class TokenWriter:
         return attempt.is_written and attempt.interruption is not None
 
 
-def _is_first_or_last(result: Report) -> bool:
-    if not isinstance(result, Output) or result.finish_reason:
-        return True
-    return cast(Attempt, result.key).last is None
+def _has_first_or_last(results: Results) -> bool:
+    for result in results:
+        if not isinstance(result, Output) or result.finish_reason:
+            return True
+        attempt: Any = result.key
+        if attempt.last is None:
+            return True
+    return False

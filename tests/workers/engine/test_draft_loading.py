@@ -1,16 +1,12 @@
 """Where a worker drafts, and what it asks of a draft model."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import save_tiny_model, sentencepiece_tokenizer
 from tests.workers.engine.test_source_start import _no_collection, generate, start  # noqa: F401
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.engine.drafts.loading import may_draft
 
 
 def test_a_draft_model_changes_no_token_and_no_identity_and_its_memory_counts(tiny_model, tmp_path):
@@ -22,6 +18,7 @@ def test_a_draft_model_changes_no_token_and_no_identity_and_its_memory_counts(ti
     before, after = plain.report(), drafting.report()
     assert (before["speculate"], before["draft_model"]) == ("off", None)
     assert (after["speculate"], after["draft_model"]) == ("lookup", str(small))
+    assert after["exact"]
     assert "draft_tokens" in after.keys() - before.keys()
     assert after["kv_bytes"] == before["kv_bytes"] * 3 // 2
     own_weights = (small / "model.safetensors").stat().st_size
@@ -47,14 +44,9 @@ def test_a_draft_model_that_is_not_there_is_named_as_the_cause(tiny_model, tmp_p
 
 
 def test_kernels_whose_logits_depend_on_the_batch_do_not_draft(tiny_model, caplog):
-    assert start(tiny_model, kernels="plain", draft_model="small").report()["speculate"] == "off"
-    assert "--draft-model small is not loaded: drafts need the native kernels" in caplog.text
-
-
-def test_a_gpu_does_not_draft(caplog):
-    model = SimpleNamespace(name="fused", kernels=SimpleNamespace(device=torch.device("cuda:0")))
-    assert not may_draft(model, WorkerSettings(draft_model="small"))
-    assert "off on a GPU" in caplog.text
+    report = start(tiny_model, kernels="plain", draft_model="small").report()
+    assert (report["exact"], report["speculate"]) == (False, "off")
+    assert "--draft-model small is not loaded: drafts need an exact worker" in caplog.text
 
 
 def test_an_outside_engine_refuses_a_draft_model():

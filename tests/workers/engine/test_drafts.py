@@ -21,7 +21,7 @@ from tests.workers.engine.rig import (
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.drafts import speculator
-from tokenspool.workers.engine.drafts.costs import LearnedCosts
+from tokenspool.workers.engine.drafts.costs import LearnedCosts, MeasuredCosts
 from tokenspool.workers.engine.drafts.draft import Draft
 from tokenspool.workers.engine.drafts.lookup import Lookup
 from tokenspool.workers.engine.drafts.model import DraftModel
@@ -29,6 +29,7 @@ from tokenspool.workers.engine.drafts.speculator import Speculation
 from tokenspool.workers.engine.results import Failure
 from tokenspool.workers.engine.sampling import grammar as grammar_module
 from tokenspool.workers.engine.sampling.grammar import Grammar
+from tokenspool.workers.engine.sampling.pending import PendingTokens
 
 SCHEMA = {
     "type": "object",
@@ -41,6 +42,7 @@ PHRASES = 'start: (" the cat" | " said hello" | /[0-9]/)+'
 GRAMMARS = [FORM, PHRASES, GrammarNotes(is_wide=True).attach(PHRASES)]
 # A large bias leaves two tokens to choose from, so that the job repeats itself, but not exactly.
 REPETITIVE = {70: 30.0, 71: 30.0}
+GPU = {1: 0.007, 128: 0.0075}  # a step's seconds by its rows
 LOOP = JobSpec(random_prompt(10), 60, logit_bias={70: 100.0})
 
 
@@ -166,8 +168,9 @@ def seen(outputs):
         ("Q8_0 experts", "answers"),
     ],
 )
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain steps", "overlapped"])
 def test_any_mix_of_jobs_gives_the_same_outputs_with_drafts_as_without(
-    rig_of, twin, machine, monkeypatch, tmp_path, name, source
+    rig_of, twin, machine, monkeypatch, tmp_path, name, source, overlap
 ):
     special = {"bfloat16": lambda: twin, "Q4_0": lambda: quantized(tmp_path, name)}
     special["Q8_0 experts"] = lambda: quantized(tmp_path, "Q8_0", "granitemoe")
@@ -176,8 +179,10 @@ def test_any_mix_of_jobs_gives_the_same_outputs_with_drafts_as_without(
     if source == "answers":
         guess_from_the_answers(monkeypatch, cases, dice)
     machine.runs(rig.model, lambda rows: dice.uniform(1, 1.2))
-    speculation = Speculation(as_draft(twin) if source == "model" else None, machine)
-    engine = rig.engine(160, 40, window_tokens=112, speculation=speculation)
+    speculation = Speculation(
+        as_draft(twin) if source == "model" else None, machine, GPU if overlap else None
+    )
+    engine = rig.engine(160, 40, overlap=overlap, window_tokens=112, speculation=speculation)
     # Masks come when they come, so no two runs are quite alike, and one may lack a mishap.
     for _ in range(10):
         outputs, takeovers = run_with_takeovers(rig, engine, [spec for spec, _ in cases], dice)
@@ -370,3 +375,26 @@ def test_a_full_batch_gets_only_the_drafts_that_are_nearly_sure():
     drafts = [[0.5, 0.3]] * 14 + [[0.98, 0.96, 0.94, 0.92], [1.0] * 3]
     assert LearnedCosts().worthwhile(drafts, 16, 64) == [0] * 14 + [4, 3]
     assert LearnedCosts().worthwhile(drafts[:1], 1, 64) == [2]
+
+
+def test_on_a_gpu_long_shots_go_into_free_rows_if_together_they_repay_the_wait():
+    costs, long_shot = MeasuredCosts(GPU), [[0.3, 0.1, 0.06]]
+    assert costs.worthwhile(long_shot, 1, 64) == [3]
+    assert costs.worthwhile([[1.0]], 30, 64) == [0]
+    assert MeasuredCosts({1: 0.001, 128: 0.001}).worthwhile(long_shot, 1, 64) == [0]
+    assert MeasuredCosts({1: 0.007, 2: 0.009, 4: 0.013}).worthwhile([[0.9, 0.2]], 1, 2) == [1]
+
+
+@pytest.mark.parametrize(
+    ("specs", "drafts"),
+    [([LOOP], True), ([JobSpec([5], 12, frequency_penalty=99.0)], False), ([LOOP] * 65, False)],
+    ids=["a loop", "nothing to look up", "a full batch"],
+)
+def test_steps_stop_overlapping_only_for_drafts(rig, monkeypatch, specs, drafts):
+    events, forward, read = [], rig.model.forward, PendingTokens.results
+    monkeypatch.setattr(rig.model, "forward", lambda batch: events.append("run") or forward(batch))
+    monkeypatch.setattr(PendingTokens, "results", lambda self: events.append("read") or read(self))
+    engine = rig.engine(8192, 1024, overlap=True, speculation=Speculation(step_seconds=GPU))
+    steps = len(rig.together(specs, engine)[0])
+    overlapped = ["run", *["run", "read"] * (steps - 1), "read"]
+    assert (events != overlapped, events.count("run") < steps / 3) == (drafts, drafts)

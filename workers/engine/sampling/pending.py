@@ -11,11 +11,12 @@ from tokenspool.errors import first_line
 from tokenspool.workers.engine.generation import Generation
 from tokenspool.workers.engine.kernels.sampling import NO_TOKEN, SamplingParams
 from tokenspool.workers.engine.kernels.transfer import Download, upload
-from tokenspool.workers.engine.results import Failure, Logprobs, Output, Result
+from tokenspool.workers.engine.results import Failure, Logprobs, Result
 from tokenspool.workers.engine.sampling import logprobs
 from tokenspool.workers.engine.sampling.grammar import Grammar, GrammarError
-from tokenspool.workers.engine.sampling.sampler import GREEDY, Sampler, adjust
+from tokenspool.workers.engine.sampling.sampler import GREEDY, adjust
 
+NOT_FINITE = "sampling failed: the logits are not finite"
 # It gives a tensor where the tokens stay on a device.
 Sample = Callable[[Tensor, Sequence[SamplingParams]], Tensor | list[int]]
 
@@ -28,27 +29,20 @@ class PendingTokens:
 
         `ready` has each row's generation, or None where it has ended.
         """
-        self._rows = {each: row for row, each in enumerate(ready) if each}
-        self._asked = {
-            row: each.spec.logprobs
-            for each, row in self._rows.items()
-            if each.spec.logprobs is not None
-        }
+        self._rows: dict[Generation, int] = {}
+        self._asked: dict[int, int] = {}  # how many top logprobs, by row
+        params, edited = [GREEDY] * len(ready), {}
+        for row, generation in enumerate(ready):
+            if generation:
+                self._rows[generation], params[row] = row, generation.sampler.params
+                if generation.spec.logprobs is not None:
+                    self._asked[row] = generation.spec.logprobs
+                if not generation.sampler.is_plain and _prepare(generation, logits.shape[1]):
+                    edited[row] = generation.sampler
         if self._asked:
             asked = upload(torch.tensor(list(self._asked)), logits.device)
             raw = logits.index_select(0, asked)
-        params = [GREEDY] * len(ready)
-        samplers: dict[int, Sampler] = {}
-        size = logits.shape[1]
-        for generation, row in self._rows.items():
-            try:
-                params[row] = generation.sampler.prepare(size)
-                samplers[row] = generation.sampler
-            except GrammarError as error:
-                generation.fault = str(error)
-            except Exception as error:
-                generation.fault = f"sampling failed: {first_line(error)}"
-        adjust(logits, samplers)
+        adjust(logits, edited)
         self._sampled, self._device = sample(logits, params), logits.device
         wanted = [] if isinstance(self._sampled, list) else [self._sampled]
         if self._asked:
@@ -71,15 +65,14 @@ class PendingTokens:
         """
         going_on, count = [], len(self.tokens)
         for generation, row in self._rows.items():
-            sequence = generation.sequence
-            if len(sequence.tokens) + 1 < generation.max_length:
-                sequence.tokens.append(row - count)
-                going_on.append(sequence)
+            if len(tokens := generation.sequence.tokens) + 1 < generation.max_length:
+                tokens.append(row - count)
+                going_on.append(tokens)
         try:
             yield
         finally:
-            for sequence in going_on:
-                sequence.drop_last()
+            for tokens in going_on:
+                tokens.pop()
 
     def results(self) -> list[Result]:
         """Wait for the tokens, and hand each to its generation.
@@ -88,28 +81,33 @@ class PendingTokens:
         """
         measured = list(self._download.wait()) if self._download else []
         tokens = self._sampled if isinstance(self._sampled, list) else measured.pop(0).tolist()
-        scores: dict[int, Logprobs] = {}
+        scores: list[Logprobs | None] = [None] * len(tokens)
         if measured:
             reported = logprobs.report(measured, list(self._asked.values()))
-            scores.update(zip(self._asked, reported, strict=True))
-        results = [_accept(each, tokens[row], scores.get(row)) for each, row in self._rows.items()]
-        Grammar.start_masks(
-            [
-                each.grammar
-                for each, result in zip(self._rows, results, strict=True)
-                if each.grammar and isinstance(result, Output) and not result.finish_reason
-            ]
-        )
+            for row, score in zip(self._asked, reported, strict=True):
+                scores[row] = score
+        results: list[Result] = []
+        grammars = []
+        for generation, row in self._rows.items():
+            token, fault = tokens[row], generation.fault
+            if not fault and token != NO_TOKEN:
+                try:
+                    results.append(output := generation.accept(token, scores[row]))
+                    if generation.grammar and not output.finish_reason:
+                        grammars.append(generation.grammar)
+                    continue
+                except Exception as error:
+                    fault = f"decoding failed: {first_line(error)}"
+            results.append(Failure(generation.sequence.key, fault or NOT_FINITE))
+        Grammar.start_masks(grammars)
         return results
 
 
-def _accept(generation: Generation, token: int, scores: Logprobs | None) -> Result:
-    key = generation.sequence.key
-    if generation.fault:
-        return Failure(key, generation.fault)
-    if token == NO_TOKEN:
-        return Failure(key, "sampling failed: the logits are not finite")
+def _prepare(generation: Generation, size: int) -> bool:
     try:
-        return generation.accept(token, scores)
+        generation.sampler.prepare(size)
+    except GrammarError as error:
+        generation.fault = str(error)
     except Exception as error:
-        return Failure(key, f"decoding failed: {first_line(error)}")
+        generation.fault = f"sampling failed: {first_line(error)}"
+    return not generation.fault

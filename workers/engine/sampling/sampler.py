@@ -59,11 +59,15 @@ class Sampler:
             self.edits.set(token, OFFSET, math.inf)
         edited = [0, *spec.logit_bias, *penalised, *self._banned]
         self._lowest, self._highest = min(edited), max(edited)
+        # Its logits go to the kernels as they are, and its past is only a count.
+        self.is_plain = len(edited) == 1 and not (grammar or self._counts_tokens)
 
     def record(self, token: int) -> None:
         """Count a generated token towards the penalties and `min_tokens`."""
-        spec = self._spec
         self.params.index += 1
+        if self.is_plain:
+            return
+        spec = self._spec
         if self.params.index == spec.min_tokens:
             for banned in self._banned:
                 self.edits.set(banned, OFFSET, 0.0)
@@ -74,8 +78,8 @@ class Sampler:
             self._penalised.add(token)
             self.edits.set(token, FACTOR, spec.repetition_penalty)
 
-    def prepare(self, size: int) -> SamplingParams:
-        """Take the grammar's mask, and return how to sample the job's row of `size` logits.
+    def prepare(self, size: int) -> None:
+        """Take the grammar's mask, and check the edits against a row of `size` logits.
 
         This is the part that can fail for one job alone. `adjust` does the rest for the batch.
         """
@@ -85,7 +89,6 @@ class Sampler:
             raise IndexError(f"index {token} is outside the vocabulary of {size}")
         if self._grammar:
             self.mask = self._grammar.bits()
-        return self.params
 
     def params_after(self, tokens: int) -> SamplingParams:
         """Return how the token is drawn that comes so many after the next."""

@@ -31,9 +31,9 @@ def adjusted(spec, generated=(), eos_ids=(), device=CPU):
     sampler, logits = Sampler(spec, eos_ids), LOGITS[None].to(device, copy=True)
     for token in generated:
         sampler.record(token)
-    params = sampler.prepare(logits.shape[1])
+    sampler.prepare(logits.shape[1])
     adjust(logits, {0: sampler})
-    return params, logits
+    return sampler.params, logits
 
 
 def test_many_biases_stay_on_the_device_and_give_the_same_logits(monkeypatch):

@@ -1,10 +1,8 @@
 """Kernels in C for the CPU. Weights and KV keep their type; activations are float32."""
 
 import ctypes
-from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref
-from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -170,10 +168,7 @@ def _attention_struct(options: Attention, sinks: Tensor | None) -> structs.Atten
 
 
 def _batch_struct(batch: StepBatch) -> structs.Batch:
-    def describe() -> tuple[structs.Batch, object]:
-        spans = array("i", chain.from_iterable(zip(*batch.span_columns, strict=True)))
-        slots = batch.columns.slots
-        addresses = [each.buffer_info()[0] for each in (spans, batch.pages, slots)]
-        return structs.Batch(*addresses, len(batch.span_columns[0]), len(slots)), spans
-
-    return batch.once("native", describe)[0]
+    """Describe a batch, which must outlive the description."""
+    spans, slots = batch.span_words, batch.columns.slots
+    addresses = [each.buffer_info()[0] for each in (spans, batch.pages, slots)]
+    return structs.Batch(*addresses, len(spans) // 4, len(slots))

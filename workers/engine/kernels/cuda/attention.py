@@ -26,7 +26,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 CHUNK_KEYS = 512
 MIN_DOT_SIZE = 16
 # A graph's grids are fixed, so each program takes every so-manyth item, and some find none.
-MIN_WIDE_PROGRAMS, MIN_NARROW_PROGRAMS = 16, 64
+MIN_WIDE_PROGRAMS, MIN_NARROW_PROGRAMS = 16, 128
 
 
 class Tile(NamedTuple):
@@ -110,7 +110,8 @@ def attend_kernel(
     query = tl.arange(0, QUERIES)
     key_dim, dim = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
     head = tl.program_id(0) * GROUP + query % GROUP
-    for offset in range(first, last, tl.num_programs(1) * FIELDS):
+    # What the compiler would hoist out of this loop would crowd the sums out of the registers.
+    for offset in tl.range(first, last, tl.num_programs(1) * FIELDS, disable_licm=True):
         item = words + offset
         real, pages = query // GROUP < tl.load(item + 1), words + tl.load(item + 2)
         start, stop = tl.load(item + 3), tl.load(item + 4)

@@ -84,14 +84,14 @@ def lay_out(batch: StepBatch, window: int, tiling: Tiling, size: int) -> NDArray
     prompts, runs = _cut_into_runs(batch, window, tiling)
     columns = np.zeros((3, size), np.int32)
     columns[0, count:] = NO_SLOT
-    columns[:2, :count] = batch.columns.slots, batch.columns.positions
+    columns[0, :count], columns[1, :count] = batch.columns.slots, batch.columns.positions
 
     first_chunk, parts = _chunks(runs, tiling.chunk_keys, partials_for(size))
     run, nth = _expand(runs.rows)
     rows, own_parts = runs.row[run] + nth, parts[run]
     last_partials = own_parts.cumsum()
     columns[2, rows] = last_partials - own_parts - first_chunk[run]
-    merged = np.array([rows, last_partials - own_parts, last_partials]).T[own_parts > 1]
+    merged = np.array([rows, last_partials - own_parts, last_partials]).compress(own_parts > 1, 1).T
 
     own, shared = _split(runs, first_chunk, parts, pages, tiling)
     grouped, members = _group(shared, pages, tiling.wide_rows, count)
@@ -105,14 +105,14 @@ def lay_out(batch: StepBatch, window: int, tiling: Tiling, size: int) -> NDArray
         fields.members[:] += starts[MEMBERS]
         fields.pages[:] += starts[-1]
         # The longest go first, so that the short ones fill in around them.
-        lists[index] = items.T[np.argsort(fields.start - fields.stop)]
+        lists[index] = items.take(np.argsort(fields.start - fields.stop), 1).T
     everything = [starts[:HEADER_WORDS], columns, *lists, pages]
     return np.concatenate(everything, axis=None, dtype=np.int32, casting="same_kind")
 
 
 def _cut_into_runs(batch: StepBatch, window: int, tiling: Tiling) -> tuple[_Runs, _Runs]:
     """Return the runs of the prompts, and those of the other sequences."""
-    first_row, rows, position, table = np.array(batch.span_columns)
+    first_row, rows, position, table = np.array(batch.span_words, np.int64).reshape(-1, 4).T
     is_prompt = rows > MAX_SPLIT_ROWS
     span, offset, own = _cut(rows, np.where(is_prompt, tiling.wide_rows, tiling.narrow_rows))
     first = position[span] + offset
@@ -120,7 +120,7 @@ def _cut_into_runs(batch: StepBatch, window: int, tiling: Tiling) -> tuple[_Runs
     runs = np.array(
         [first_row[span] + offset, own, table[span], oldest, first + own, position[span]]
     )
-    return _Runs(*runs[:, is_prompt[span]]), _Runs(*runs[:, ~is_prompt[span]])
+    return _Runs(*runs.compress(is_prompt[span], 1)), _Runs(*runs.compress(~is_prompt[span], 1))
 
 
 def _chunks(runs: _Runs, chunk_keys: int, room: int) -> tuple[Ints, Ints]:
@@ -141,7 +141,7 @@ def _split(
     edge = (first_chunk[run] + nth) * tiling.chunk_keys
     start = np.where(nth, edge, runs.oldest[run])
     stop = np.minimum(edge + tiling.chunk_keys, runs.end[run])
-    shared = _shared_keys(runs, pages) // tiling.block_keys * tiling.block_keys
+    shared = _shared_keys(runs, pages) & -tiling.block_keys
     middle = np.where(start < edge, stop, np.minimum(np.maximum(shared[run], start), stop))
     rows, is_begun, never = (
         (runs.row[run], runs.rows[run], runs.table[run]),
@@ -150,12 +150,12 @@ def _split(
     )
     own = np.array([*rows, middle, stop, is_begun, parts[run] == 1])
     others = np.array([*rows, start, middle, never, never])
-    return Item(*own[:, middle < stop]), Item(*others[:, is_begun])
+    return Item(*own.compress(middle < stop, 1)), Item(*others.compress(is_begun, 1))
 
 
 def _shared_keys(runs: _Runs, pages: NDArray[np.int32]) -> Ints:
     """Return the position up to which each run's pages are also another sequence's."""
-    private = np.append(np.flatnonzero(np.bincount(pages)[pages] == 1), len(pages))
+    private = np.append((np.bincount(pages) == 1).take(pages), True).nonzero()[0]
     first = private[private.searchsorted(runs.table + runs.oldest // PAGE_TOKENS)]
     keys: Ints = np.minimum((first - runs.table) * PAGE_TOKENS, runs.position)
     return keys

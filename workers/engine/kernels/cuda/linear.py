@@ -32,11 +32,12 @@ class TritonLinear:
         return self.products(x, self.matrix)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not (rows := len(x)):
-            return x.new_empty(0, len(self.matrix.values) // (2 if self.activation else 1))
+        shape = (*x.shape[:-1], len(self.matrix.values) // (2 if self.activation else 1))
+        if not (rows := len(x := x.flatten(0, -2))):
+            return x.new_empty(shape)
         with current(x.device):
             product = self.multiply(self.take(functional.pad(x, (0, 0, 0, padded(rows) - rows))))
-            return pointwise.activate(product, self.activation, x.dtype).values[:rows]
+            return pointwise.activate(product, self.activation, x.dtype).values[:rows].view(shape)
 
     def rows(self, indices: Tensor) -> Tensor:
         return functional.embedding(indices, self.matrix.values)

@@ -89,12 +89,13 @@ def recorder() -> CountingRecorder:
 @pytest.fixture(autouse=True)
 def _seed_and_small_grids(monkeypatch):
     """The interpreter runs a grid's programs one by one, the idle ones too."""
-    from tokenspool.workers.engine.kernels.cuda import attention, products
+    from tokenspool.workers.engine.kernels.cuda import attention, experts, products
 
     torch.manual_seed(0)
     monkeypatch.setattr(products, "_holds", {})
     if not torch.cuda.is_available():
         monkeypatch.setattr(products, "SIZES", (2, 4, 8, 16, 24, 48, 96))
         monkeypatch.setattr(products, "MIN_PROGRAMS", 1)
+        monkeypatch.setattr(experts, "SORT_BLOCK", 4)
         monkeypatch.setattr(attention, "MIN_WIDE_PROGRAMS", 1)
         monkeypatch.setattr(attention, "MIN_NARROW_PROGRAMS", 1)

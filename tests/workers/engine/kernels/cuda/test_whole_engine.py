@@ -1,5 +1,6 @@
 """Tiny models through loader, self-check and engine on the Triton kernels."""
 
+import random
 import sys
 from dataclasses import replace
 from functools import partial
@@ -9,17 +10,21 @@ import torch
 
 from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import KERNEL_DIR, Rig, drain, random_prompt, tokens_of
+from tests.workers.engine.test_drafts import cases_for, run_with_takeovers, seen
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.engine.kernels.cuda import attention, layout
+from tokenspool.workers.engine.drafts.speculator import Speculation
+from tokenspool.workers.engine.kernels.cuda import attention, pointwise, products
 from tokenspool.workers.engine.kernels.cuda import kernels as triton_kernels
 from tokenspool.workers.engine.kernels.cuda.kernels import TritonKernels
-from tokenspool.workers.engine.loading import loader, selfcheck
+from tokenspool.workers.engine.kernels.interface import Activation
+from tokenspool.workers.engine.loading import exactness, loader, selfcheck
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
 from tokenspool.workers.engine.memory.sizing import size_engine
+from tokenspool.workers.engine.models.families import FAMILIES
 
-# The random numbers wrap around on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+# The random numbers wrap around on purpose, and rows of padding compute on anything.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 BASE = JobSpec(random_prompt(15), 4)
 SPECS = [
@@ -34,7 +39,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
 @pytest.fixture(autouse=True)
 def _small_grids(monkeypatch, device):
     if device.type == "cpu":
-        monkeypatch.setattr(layout, "MIN_SPARE_PARTS", 2)
+        monkeypatch.setattr(exactness, "TRIAL", exactness.Trial(3, 4))
         monkeypatch.setattr(selfcheck, "GPU_LENGTHS", (6, 5, 7))
 
 
@@ -61,9 +66,9 @@ def test_the_fused_pass_with_graphs_and_overlap_gives_the_plain_tokens(
     try_with_graphs(monkeypatch, recorder)
     rig = Rig(folder, "triton", device=device)
     assert rig.model.kernels.name == "triton with graphs"
-    assert recorder.replays == 1, "the self-check covers a graph"
+    assert recorder.replays == 3, "the self-check covers the graphs"
     assert tokens(rig) == tokens(Rig(folder, "plain"))
-    assert recorder.replays > 2
+    assert recorder.replays > 4
 
 
 @pytest.mark.slow
@@ -73,7 +78,7 @@ def test_another_family_passes_the_self_check_with_graphs(
 ):
     try_with_graphs(monkeypatch, recorder)
     model = Rig(checkpoint(family), "triton", device=device).model
-    assert (model.name, model.kernels.name, recorder.replays) == ("fused", "triton with graphs", 1)
+    assert (model.name, model.kernels.name, recorder.replays) == ("fused", "triton with graphs", 3)
 
 
 @pytest.mark.slow
@@ -107,11 +112,15 @@ def test_float16_passes_with_graphs_and_a_scale_that_is_a_tenth_off_does_not(
     assert Rig(one_layer, "triton", "float16", device).model.kernels.name == "plain torch"
 
 
+def with_gelu(product, activation, dtype, sound=pointwise.activate):
+    return sound(product, activation and Activation.GELU_TANH, dtype)
+
+
 @pytest.mark.parametrize(
     ("name", "broken", "reason"),
     [
-        ("pointwise.gate", lambda x, _: x.chunk(2, -1)[0], "its layer 0 differs"),
-        ("pointwise.gate", lambda *_: 1 / 0, "ZeroDivisionError"),
+        ("pointwise.activate", with_gelu, "its layer 0 differs"),
+        ("pointwise.activate", lambda *_: 1 / 0, "ZeroDivisionError"),
         ("kernels.sample", lambda logits, params: logits.argmax(1), "it samples the tokens"),
     ],
 )
@@ -214,3 +223,52 @@ def test_windowed_layers_read_their_own_pages(tmp_path, device, recorder, monkey
         assert output.token == expected.token
         assert output.logprobs.logprob == pytest.approx(expected.logprobs.logprob, abs=1e-3)
     assert (recorder.replays > 1) == (family == "gemma3_text")
+
+
+def load_exactly(folder, device, dtype="float32"):
+    return exactness.load_exactly(
+        partial(load, folder, LoadOptions(device, KERNEL_DIR, dtype, "triton"))
+    )
+
+
+@pytest.mark.slow
+def test_a_model_is_loaded_again_without_cublas_if_its_bits_change_only_in_the_whole(
+    one_layer, device, recorder, monkeypatch, caplog
+):
+    try_with_graphs(monkeypatch, recorder)
+    monkeypatch.setattr(products.Products, "_try_cublas", lambda *_: True)
+    monkeypatch.setattr(torch, "mm", lambda x, weight: x @ weight * (1 + len(x) * 1e-7))
+    loaded, is_exact = load_exactly(one_layer, device)
+    assert (loaded.model.kernels.name, is_exact) == ("triton with graphs", True)
+    assert "loading it again with Triton's product" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_fused_family_is_exact_on_a_gpu(checkpoint, device, family):
+    loaded, is_exact = load_exactly(checkpoint(family), device, "bfloat16")
+    assert (loaded.model.kernels.name, is_exact) == ("triton with graphs", True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+def test_any_mix_of_jobs_with_drafts_and_takeovers_gives_what_each_gives_alone(
+    checkpoint, device, name
+):
+    rig, dice = Rig(checkpoint(name), dtype="bfloat16", device=device), random.Random(0)
+    cases = cases_for(rig, dice, 24)
+    # Beside a tiny model's real steps, no draft would repay the wait for the host.
+    engine = rig.engine(160, 40, window_tokens=112, speculation=Speculation(step_seconds={1: 1.0}))
+    outputs, takeovers = run_with_takeovers(rig, engine, [spec for spec, _ in cases], dice)
+    assert [seen(outputs[key]) for key in range(24)] == [seen(each) for _, each in cases]
+    assert takeovers
+    assert engine.speculator.accepted
+
+
+@pytest.mark.gpu
+def test_after_the_warm_up_no_step_records_a_graph(checkpoint, device, monkeypatch):
+    rig = Rig(checkpoint("llama"), dtype="bfloat16", device=device)
+    engine = rig.engine(8192, 600, warms_up=True, speculation=Speculation())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
+    specs = [JobSpec(random_prompt(n + 1, n), n % 30 + 1) for n in range(0, 200, 3)]
+    assert all(map(tokens_of, rig.together(specs, engine)))
