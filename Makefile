@@ -6,6 +6,7 @@
 # make test-arm   run the NEON kernels under qemu; as root, unless it and the cross compiler are there
 # make test-gpu   the tests that need a GPU, then the race; its options go in RACE="--only 8B"
 # make test-torch TORCH=2.11.0   the workers' tests on that torch, in an environment that it then deletes
+# make test-triton TRITON=3.6.0   the GPU kernels' tests on that Triton, in a folder that it then deletes
 # make docs   rewrite docs/configuration.md from the settings
 # TORCH_INDEX=URL, with any of them, takes torch from that index: for the CPU, or an older CUDA
 
@@ -18,7 +19,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install -c $(VENV)/constraints.txt
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: run test test-slow test-vllm test-images test-arm test-gpu test-torch lint setup setup-dev docs lock
+.PHONY: run test test-slow test-vllm test-images test-arm test-gpu test-torch test-triton lint setup setup-dev docs lock
 
 run: setup
 	@exec $(BIN)/tokenspool up $(ARGS)
@@ -53,6 +54,12 @@ test-torch:
 	$$env/bin/pip install --quiet 'torch==$(TORCH)' && $(MAKE) VENV=$$env TORCH_INDEX= setup-dev && \
 	$$env/bin/pip freeze | grep -F 'torch==$(TORCH)' && \
 	$$env/bin/pytest --numprocesses 2 -m "not arm" tests/workers $(ARGS)
+
+test-triton: $(VENV)/dev-installed
+	@test -n "$(TRITON)" || { echo "Name a version of Triton, as in TRITON=3.6.0" >&2; exit 1; }
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(PIP) install --no-deps --target $$folder 'triton==$(TRITON)' && \
+	PYTHONPATH=$$folder $(BIN)/pytest tests/workers/engine/kernels/cuda $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

@@ -281,7 +281,7 @@ def test_a_fault_in_the_middle_of_a_draft_comes_after_the_tokens_before_it(rig, 
     monkeypatch.setattr(Lookup, "draft", lambda _, most: Draft([70] * most, [1.0] * most))
     engine, job = rig.engine(speculation=Speculation()), rig.job(0, LOOP)
     pieces = iter("abc")
-    monkeypatch.setattr(job._completion._detokenizer, "push", lambda token: next(pieces))
+    monkeypatch.setattr(job._completion, "advance", lambda token: (next(pieces), None))
     engine.add(job)
     *outputs, failure = engine.step()
     assert (text_of(outputs), type(failure)) == ("abc", Failure)
