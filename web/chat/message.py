@@ -1,8 +1,9 @@
-"""A job's log as an assistant's message, whole or in deltas, in the form of chat completions."""
+"""A chat's messages: the parts of one that is sent, and a job's log as the assistant's."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal, NotRequired, cast
+from typing import Any, ClassVar, Literal, NotRequired, Self, cast
 
 from typing_extensions import TypedDict
 
@@ -13,6 +14,44 @@ from tokenspool.web.chat.turn.parser import OutputParser
 
 # Clients know the reasoning under one of these names: DeepSeek's, or vLLM's and OpenRouter's.
 REASONING = ("reasoning_content", "reasoning")
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in any dialect's message or tool result, as it was sent: nothing is decoded yet."""
+
+    kind: ClassVar[str] = "images"
+
+    source: Literal["data", "url", "file"]
+    value: str = field(repr=False)  # its bytes in base64, its URL, or an uploaded file's id
+    media_type: str = ""  # what the client says that its bytes are
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        """Make the image at a URL. A `data:` URL holds its bytes."""
+        head, is_inline, data = url.partition(";base64,")
+        if is_inline and head.startswith("data:"):
+            return cls("data", data, head.removeprefix("data:"))
+        return cls("url", url)
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Something that no model here can take."""
+
+    kind: Literal["files", "audio"]
+
+
+Part = str | Image | Attachment
+# The `content` of a message that is given to `plan_chat`.
+Content = str | list[Part]
+
+
+def joined(parts: Iterable[Part]) -> Content:
+    """Make a message's content, which is plain text unless a part is something else."""
+    listed = list(parts)
+    texts = [part for part in listed if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(listed) else listed
 
 
 class FunctionCallJson(TypedDict):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from tokenspool.web.chat.media import with_media_settled
 from tokenspool.web.chat.turn.plan import SANITIZE, Turn, plan_turn
 from tokenspool.web.chat.turn.tools import ToolSet
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
@@ -62,7 +63,7 @@ def plan_chat(
 
     If no number of them does, all go that may, and the job's spec has the last word.
     """
-    tools = asked.tool_set()
+    tools, messages = asked.tool_set(), with_media_settled(messages, params[0])
     if asked.truncation != "auto":
         return plan_turn(model, messages, tools, schema, variables, params, owner)
     turns = droppable_turns(messages)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from tokenspool.tasks.pacing import paced
+from tokenspool.web.chat.parts import SentContent, read_content
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet, past_call
-from tokenspool.web.http.request.fields import Message, Strict
+from tokenspool.web.http.request.fields import Strict
 from tokenspool.web.http.services.models import ServedModel
 
 
@@ -23,7 +24,13 @@ class ToolCall(Strict):
     function: CalledFunction
 
 
-class ChatMessage(Message):
+class ChatMessage(Strict):
+    """Fields beyond these, such as `name`, go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: SentContent | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: CalledFunction | None = Field(None, description="The older form of one call.")
 
@@ -34,7 +41,11 @@ class ChatMessage(Message):
         ]
         if self.function_call and not calls:
             calls = [past_call("", self.function_call.name, self.function_call.arguments)]
-        return super().for_template() | ({"tool_calls": calls} if calls else {})
+        extra = {k: v for k, v in (self.model_extra or {}).items() if v is not None}
+        refusal = extra.get("refusal")
+        content = read_content(self.content or (refusal if isinstance(refusal, str) else ""))
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        return extra | {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})
 
 
 class ChatTool(Strict):

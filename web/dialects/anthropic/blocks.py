@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tokenspool.tasks.pacing import paced
+from tokenspool.web.chat.message import Attachment, Image, Part, joined
 from tokenspool.web.chat.turn.tools import past_call
 from tokenspool.web.http.request.fields import MAX_MESSAGES, Strict
 
@@ -17,21 +18,75 @@ class TextBlock(Strict):
     type: Literal["text"]
     text: str
 
+    def parts(self) -> list[Part]:
+        return [self.text]
 
-class TextSource(Strict):
-    type: Literal["text"]
+
+class InlineSource(Strict):
+    type: Literal["base64", "text"]
     data: str
+    media_type: str = ""
+
+
+class UrlSource(Strict):
+    type: Literal["url"]
+    url: str
+
+
+class FileSource(Strict):
+    type: Literal["file"]
+    file_id: str
+
+
+class ImageBlock(Strict):
+    type: Literal["image"]
+    source: Annotated[InlineSource | UrlSource | FileSource, BY_TYPE]
+
+    def parts(self) -> list[Part]:
+        if isinstance(source := self.source, InlineSource):
+            return [Image("data", source.data, source.media_type)]
+        return [Image.at(source.url) if source.type == "url" else Image("file", source.file_id)]
+
+
+class ContentSource(Strict):
+    type: Literal["content"]
+    content: str | Annotated[list[Annotated[TextBlock | ImageBlock, BY_TYPE]], SEVERAL]
 
 
 class DocumentBlock(Strict):
     type: Literal["document"]
-    source: TextSource
+    source: Annotated[InlineSource | UrlSource | FileSource | ContentSource, BY_TYPE]
     title: str | None = None
     context: str | None = None
 
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+    def parts(self) -> list[Part]:
+        head: list[Part] = [each for each in (self.title, self.context) if each]
+        if isinstance(source := self.source, ContentSource):
+            return head + parts_of(source.content)
+        return [*head, source.data if source.type == "text" else Attachment("files")]
+
+
+class SearchResultBlock(Strict):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: Annotated[list[TextBlock], SEVERAL]
+
+    def parts(self) -> list[Part]:
+        return [self.title, self.source, *parts_of(self.content)]
+
+
+class ToolReferenceBlock(Strict):
+    """A search for tools found this one. The model is shown all of them, deferred or not."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def parts(self) -> list[Part]:
+        return [f"The tool {self.tool_name} is available."]
+
+
+ShownBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 
 
 class ThinkingBlock(Strict):
@@ -51,21 +106,21 @@ class ToolUseBlock(Strict):
 class ToolResultBlock(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: (
-        str | Annotated[list[Annotated[TextBlock | DocumentBlock, BY_TYPE]], SEVERAL] | None
-    ) = None
+    content: str | Annotated[list[Annotated[ShownBlock, BY_TYPE]], SEVERAL] | None = None
     is_error: bool | None = None
     # `running` goes with Anthropic's own tool for waiting, and would read as a final result here.
     status: Literal["completed", "failed"] | None = None
 
     def for_template(self) -> dict[str, Any]:
-        # Templates have no place for the flag, and a failure must not read as a result.
-        has_failed = self.is_error or self.status == "failed"
-        text = ("Error: " if has_failed else "") + text_of(self.content or "")
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        parts = parts_of(self.content or "")
+        if self.is_error or self.status == "failed":
+            # Templates have no place for the flag, and a failure must not read as a result.
+            first = parts.pop(0) if isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": joined(parts)}
 
 
-Block = TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+Block = ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class InputMessage(Strict):
@@ -78,7 +133,7 @@ class InputMessage(Strict):
         results = [
             each.for_template() for each in paced(blocks) if isinstance(each, ToolResultBlock)
         ]
-        own: dict[str, Any] = {"role": self.role, "content": text_of(self.content)}
+        own: dict[str, Any] = {"role": self.role, "content": joined(parts_of(self.content))}
         if self.role != "assistant":
             return [*results, own] if own["content"] or not results else results
         calls = [
@@ -89,7 +144,7 @@ class InputMessage(Strict):
         return [*results, own | {name: value for name, value in more.items() if value}]
 
 
-def text_of(content: str | Iterable[Block]) -> str:
+def parts_of(content: str | Iterable[Block]) -> list[Part]:
     if isinstance(content, str):
-        return content
-    return "\n".join(each.text for each in content if isinstance(each, TextBlock | DocumentBlock))
+        return [content]
+    return [part for each in content if isinstance(each, ShownBlock) for part in each.parts()]

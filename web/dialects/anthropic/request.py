@@ -10,7 +10,7 @@ from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, Name, ToolSet
-from tokenspool.web.dialects.anthropic.blocks import SEVERAL, InputMessage, TextBlock, text_of
+from tokenspool.web.dialects.anthropic.blocks import SEVERAL, InputMessage, TextBlock
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest
 from tokenspool.web.dialects.openai.jobs import JobFactory
 from tokenspool.web.http.access.callers import caller
@@ -132,7 +132,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
     def _chat(self) -> list[dict[str, Any]]:
         system = self.system or ""
         if isinstance(system, list):
-            system = text_of(each for each in system if not each.text.startswith(BILLING_BLOCK))
+            system = "\n".join(b.text for b in system if not b.text.startswith(BILLING_BLOCK))
         first = [{"role": "system", "content": system}] if system else []
         return first + [each for message in paced(self.messages) for each in message.for_template()]
 

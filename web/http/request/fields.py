@@ -1,11 +1,10 @@
 """The request fields that dialects share, each with its limit."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
-    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -101,30 +100,6 @@ class Strict(BaseModel):
     def model_post_init(self, context: Any) -> None:
         """Let streams run between a body's objects, since all of its validation is one call."""
         pace()
-
-
-class TextPart(Strict):
-    type: Literal["text", "input_text", "output_text", "refusal"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
-
-
-class Message(Strict):
-    """Fields beyond these, such as `name` or `tool_calls`, go to the chat template as they are."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        refusal = (self.model_extra or {}).get("refusal")
-        parts = self.content or (refusal if isinstance(refusal, str) else "")
-        content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        extra = {
-            name: value for name, value in (self.model_extra or {}).items() if value is not None
-        }
-        return {**extra, "role": role, "content": content}
 
 
 class JobOptions(Strict):

@@ -40,7 +40,7 @@ def spec_of(http, shared_deployment):
         ({"prompt": None, "messages": [{"role": "robot"}]}, "messages[0].role"),
         (
             {"prompt": None, "messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content[0].type",
+            "messages[0].content[0]",
         ),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),

@@ -93,7 +93,7 @@ def test_bodies_as_clients_really_send_them_work(http):
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
+        ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0]"),
         ({"n": 129}, "n"),
         ({"priority": False}, "priority"),
         ({"max_tokens": 9000}, "max_tokens"),

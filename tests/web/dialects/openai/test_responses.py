@@ -239,7 +239,7 @@ def test_an_idempotency_key_gives_the_same_background_response(http):
     [
         ({"input": None}, "input"),
         ({"input": [{"type": "web_search_call"}]}, "input[0]"),
-        ({"input": user([{"type": "input_image"}])}, "input[0].content[0].type"),
+        ({"input": user([{"type": "input_image"}])}, "input[0].content[0]"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "middle"}, "truncation"),

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Tag, TypeAdapter
 
+from tokenspool.web.chat.message import Attachment, Content, Part, joined
+from tokenspool.web.chat.parts import SentContent, SentPart, read_content
 from tokenspool.web.chat.turn.tools import past_call
-from tokenspool.web.http.request.fields import Strict, TextPart
+from tokenspool.web.http.request.fields import Strict
 
 ID_PREFIXES = {
     "message": "msg",
@@ -14,16 +16,18 @@ ID_PREFIXES = {
     "reasoning": "rs",
 }
 KINDS = (*ID_PREFIXES, "item_reference")
+SENT_PART: TypeAdapter[SentPart] = TypeAdapter(SentPart)
 
 
 class MessageItem(Strict):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: SentContent
 
     def kept(self) -> dict[str, Any]:
-        part = output_text if self.role == "assistant" else _input_text
-        content = [part(text) for text in _texts(self.content)]
+        sent = self.content
+        parts: list[Part] = [sent] if isinstance(sent, str) else [each.as_part() for each in sent]
+        content = [_kept_part(part, self.role) for part in parts]
         return {"type": "message", "role": self.role, "content": content}
 
 
@@ -40,10 +44,12 @@ class CallItem(Strict):
 class ResultItem(Strict):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: SentContent
 
     def kept(self) -> dict[str, Any]:
-        return self.model_dump() | {"output": "\n".join(_texts(self.output))}
+        content = read_content(self.output)
+        output = content if isinstance(content, str) else [_kept_part(each) for each in content]
+        return {"type": self.type, "call_id": self.call_id, "output": output}
 
 
 class ReasoningText(Strict):
@@ -91,11 +97,10 @@ def as_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Turn items into a chat. An assistant's reasoning, text and calls become one message."""
     messages: list[dict[str, Any]] = []
     for item in items:
-        text = "\n".join(part["text"] for part in item.get("content", ()))
+        text = _content(item.get("content") or item.get("output") or "")
         last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
         if item["type"] == "function_call_output":
-            result = {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-            messages.append(result)
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": text})
         elif item["type"] == "reasoning":
             messages.append({"role": "assistant", "content": "", "reasoning_content": text})
         elif item["type"] == "function_call":
@@ -123,9 +128,19 @@ def reasoning_text(text: str) -> dict[str, Any]:
     return {"type": "reasoning_text", "text": text}
 
 
-def _input_text(text: str) -> dict[str, Any]:
-    return {"type": "input_text", "text": text}
+def _kept_part(part: Part, role: str = "user") -> dict[str, Any]:
+    if isinstance(part, str):
+        return output_text(part) if role == "assistant" else {"type": "input_text", "text": part}
+    if isinstance(part, Attachment):
+        return {"type": "input_audio" if part.kind == "audio" else "input_file"}
+    head = f"data:{part.media_type};base64," if part.source == "data" else ""
+    name = "file_id" if part.source == "file" else "image_url"
+    return {"type": "input_image", "detail": "auto", name: head + part.value}
 
 
-def _texts(content: str | list[TextPart]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
+def _content(kept: str | list[dict[str, Any]]) -> Content:
+    return kept if isinstance(kept, str) else joined(map(_part, kept))
+
+
+def _part(kept: dict[str, Any]) -> Part:
+    return str(kept["text"]) if "text" in kept else SENT_PART.validate_python(kept).as_part()

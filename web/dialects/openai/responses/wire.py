@@ -41,8 +41,12 @@ ResponseStatus = Literal["queued", "in_progress", "completed", "incomplete", "fa
 
 
 class ContentPartJson(TypedDict):
-    type: Literal["input_text", "output_text", "reasoning_text"]
-    text: str
+    type: Literal[
+        "input_text", "output_text", "reasoning_text", "input_image", "input_file", "input_audio"
+    ]
+    text: NotRequired[str | None]
+    image_url: NotRequired[str | None]
+    file_id: NotRequired[str | None]
     logprobs: NotRequired[list[LogprobJson] | None]
 
 
@@ -55,7 +59,7 @@ class ResponseItemJson(TypedDict):
     call_id: NotRequired[str | None]
     name: NotRequired[str | None]
     arguments: NotRequired[str | None]
-    output: NotRequired[str | None]
+    output: NotRequired[str | list[ContentPartJson] | None]
 
 
 class ResponseUsageJson(TypedDict):
