@@ -1,12 +1,13 @@
 """The models that are known at one moment, and which of them a request means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.models.model import Offer
+from tokenspool.tasks.models.status import Status
 
 CHOOSE_DEFAULT = " An admin can choose a default with `tokenspool models default`."
 
@@ -29,6 +30,10 @@ class WrongTaskError(ModelChoiceError):
 
 class ModelLoadingError(ModelChoiceError):
     """The model that is meant has never been served, but may soon be."""
+
+
+class ModelFailedError(ModelChoiceError):
+    """The model that is meant has never been served, since it cannot be loaded."""
 
 
 class Listing(NamedTuple):
@@ -69,14 +74,37 @@ class Catalog:
     models: dict[str, Listing]
     loading: frozenset[str] = frozenset()
     chosen: str | None = None  # as the default
+    supervised: dict[str, str] = field(default_factory=dict)  # each one's status, as stored
+    added: frozenset[str] = frozenset()  # to the list that outlasts a restart
+
+    @property
+    def names(self) -> list[str]:
+        """Return every name, also of the models that take no jobs yet."""
+        return sorted({*self.models, *self.loading, *self.supervised, *self.added})
+
+    def status(self, name: str) -> Status:
+        """Say where a model stands, by its whole name."""
+        stored, listing = self.supervised.get(name), self.models.get(name)
+        if stored:
+            return Status.loads(stored)
+        if listing and listing.workers:
+            return Status("loaded")
+        return Status("loading" if name in self.loading else "unloaded")
+
+    def is_served(self, name: str) -> bool:
+        """Tell whether a job would run: the model has a worker, or gets one on demand."""
+        listing, stored = self.models.get(name), self.supervised.get(name, "failed")
+        return bool(listing and (listing.workers or not stored.startswith("failed")))
 
     def find(self, name: str | None) -> Listing:
         """Find a model by its name or the last part of it. With no name, find the default."""
-        if not (self.models or self.loading):
+        if not (self.models or self.loading or self.supervised):
             raise ModelLoadingError("No worker has loaded a model yet. Try again shortly.")
         names = [self.whole_name(name)] if name else self._defaults()
         # Of several that are loading, all but one may turn out to do another task.
         if names[0] not in self.models:
+            if (status := self.status(names[0])).state == "failed":
+                raise ModelFailedError(f"{names[0]} cannot be loaded: {status.reason}")
             raise ModelLoadingError(f"{names[0]} is loading. Try again shortly.")
         return self.models[_only(names, CHOOSE_DEFAULT)]
 
@@ -96,11 +124,12 @@ class Catalog:
         """Leave out the models that are known to do another task."""
         others = {name for name, each in self.models.items() if each.task != task}
         models = {name: each for name, each in self.models.items() if name not in others}
-        return Catalog(models, self.loading - others, self.chosen)
+        supervised = {name: each for name, each in self.supervised.items() if name not in others}
+        return replace(self, models=models, loading=self.loading - others, supervised=supervised)
 
     def whole_name(self, name: str) -> str:
         """Find the known or loading model that a name means. Of several, a live one is meant."""
-        names = sorted({*self.models, *self.loading})
+        names = self.names
         matches = [name] if name in names else [each for each in names if short_name(each) == name]
         if not matches:
             known = f"These are: {', '.join(names)}." if names else "None is."
@@ -144,17 +173,19 @@ class Catalog:
         return list(map(self.describe, self.ranked()))
 
     def _live(self) -> list[str]:
-        return [each.name for each in self.models.values() if each.workers]
+        return list(filter(self.is_served, self.models))
 
     def _defaults(self) -> list[str]:
         """Return the names that a request without one may mean."""
-        if self.chosen and (self.chosen in self.models or self.chosen in self.loading):
+        if self.chosen and self.chosen in {*self.models, *self.loading, *self.supervised}:
             return [self.chosen]
         if live := self._live():
-            return live
+            # Adding a model must not break the requests that name none.
+            return [name for name in live if name not in self.added] or live
         # While one model loads in place of another, a job for the other would wait for ever.
-        likely = [m for m in self.models.values() if not self.loading or m.name in self.loading]
-        return [max(likely, key=lambda m: m.served_at).name] if likely else sorted(self.loading)
+        coming = self.loading or self.supervised.keys()
+        likely = [m for m in self.models.values() if not coming or m.name in coming]
+        return [max(likely, key=lambda m: m.served_at).name] if likely else sorted(coming)
 
 
 def short_name(name: str) -> str:

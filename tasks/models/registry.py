@@ -74,7 +74,7 @@ class Registry:
 
     def catalog(self) -> Catalog:
         """Point each name to its newest identity with a worker, else to the last that had one."""
-        chosen, loading, queues = self._redis.run("models/catalog")
+        chosen, loading, queues, supervised, added = self._redis.run("models/catalog")
         ranked, queued = [], Counter[str]()
         for name, queue, edition, offered, workers, waiting, seen, order, *makes in queues:
             queued[name] += waiting
@@ -85,7 +85,9 @@ class Registry:
             m.name: m._replace(queued=queued[m.name], is_loading=m.name in loading)
             for _, m in sorted(ranked, key=lambda pair: pair[0])
         }
-        return Catalog(models, frozenset(loading), chosen or None)
+        return Catalog(
+            models, frozenset(loading), chosen or None, dict(supervised), frozenset(added)
+        )
 
     def choose_default(self, name: str | None) -> None:
         """Send the requests that name no model to this one. None undoes the choice."""
@@ -97,7 +99,11 @@ class Registry:
 
     def remove(self, name: str) -> Removal:
         """Forget a name, and fail the jobs that wait for it."""
-        name, failed = self.catalog().whole_name(name), 0
+        return self.forget(self.catalog().whole_name(name))
+
+    def forget(self, name: str) -> Removal:
+        """Do as `remove`, for a whole name, which need not be known any more."""
+        failed = 0
         while some := self._redis.run("models/remove", name):
             if some < 0:
                 raise ModelInUseError(name)

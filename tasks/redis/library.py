@@ -17,6 +17,7 @@ SUBJECTS = Path(__file__).parent.parent
 SHARED = (
     "redis/prelude",
     "models/offers",
+    "models/supervisors",
     "keys/storage",
     "jobs/lanes",
     "jobs/transitions",

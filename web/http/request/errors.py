@@ -18,10 +18,13 @@ from tokenspool.tasks.errors import (
 )
 from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
+    ModelFailedError,
     ModelLoadingError,
     UnknownModelError,
     WrongTaskError,
 )
+from tokenspool.tasks.models.on_demand import NotOnDemandError
+from tokenspool.tasks.models.options import ModelOptionError
 from tokenspool.tasks.models.registry import ModelInUseError
 from tokenspool.web.http.request.hangup import HungUpError
 
@@ -106,6 +109,12 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(404, "file_not_found", "The file has expired or been deleted.", "file_id")
     if isinstance(error, ModelLoadingError):
         return ApiError(503, "no_model", str(error))
+    if isinstance(error, ModelFailedError):
+        return ApiError(503, "model_failed", str(error), None, {"x-should-retry": "false"})
+    if isinstance(error, ModelOptionError):
+        return invalid("model", f"{error}.")
+    if isinstance(error, NotOnDemandError):
+        return ApiError(409, "not_on_demand", str(error), None, {"x-should-retry": "false"})
     if isinstance(error, UnknownModelError):
         return ApiError(404, "model_not_found", str(error), "model")
     if isinstance(error, AmbiguousModelError):

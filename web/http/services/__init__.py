@@ -6,6 +6,7 @@ from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.jobs.reaper import start_reaper
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.keys.store import REFRESH_EVERY
+from tokenspool.tasks.models.on_demand import OnDemand
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.pacing import set_pacer
 from tokenspool.tasks.periodic import repeat
@@ -30,6 +31,7 @@ class Services:
         self.dispatcher = Dispatcher(create_celery(address))
         self.store = Store(self.redis, self.dispatcher.send, combined)
         self.registry = Registry(self.redis)
+        self.on_demand = OnDemand(self.redis)
         self.models = Models(self.registry)
         self.relay = Relay(self.redis, self.store)
         self.keyring = Keyring(self.redis, settings)

@@ -1,0 +1,30 @@
+"""Where a model stands, as the supervisor that loads it on demand reports that."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from tokenspool.tasks.redis.records import compact, load_record
+
+State = Literal["loaded", "loading", "downloading", "unloaded", "failed"]
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str | None = None  # why it failed, or what its load waits for
+    downloaded_bytes: int = 0  # of `size_bytes`
+    size_bytes: int = 0  # of its files; 0 until that is known
+    memory_bytes: int = 0  # that its workers hold
+    gpu_bytes: int = 0  # the part of that which is on GPUs
+    unloads_at: float | None = None  # in Unix time, unless a job comes. None is "when needed".
+    is_configured: bool = False  # by a supervisor's command line or config, and not added
+    order: int = 0  # the last one that the supervisor has acted on
+
+    def dumps(self) -> str:
+        """Put the state first, where Lua reads it."""
+        return f"{self.state} {compact(vars(self))}"
+
+    @classmethod
+    def loads(cls, stored: str) -> Self:
+        return load_record(cls, json.loads(stored.partition(" ")[2]))
