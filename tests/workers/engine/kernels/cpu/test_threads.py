@@ -1,18 +1,10 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tokenspool.workers.engine.kernels.cpu.build import FLAGS, SOURCES
-
-
-def compiled(name, folder):
-    source, program = Path(__file__).with_name(name), folder / "run"
-    flags = FLAGS.replace("-shared", "").split()
-    subprocess.run(["cc", *flags, "-I", SOURCES, source, "-o", program], check=True)
-    return program
+from tests.workers.engine.kernels.cpu.programs import compiled
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

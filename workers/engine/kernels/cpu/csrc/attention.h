@@ -1,18 +1,21 @@
 /* Causal attention over a paged KV pool, read in place.
 
-   For each head, a page holds keys as [step of the head's size][token] and then values as
-   [step of the tokens][column]. Both products are then tiles. A tile's rows are the query heads
-   that share a KV head, for as many neighbouring tokens as fit, so they share each read. */
+   A thread takes some queries of one KV head together: a token's heads, neighbouring tokens, and
+   jobs that share a prefix. It reads each of their pages once, for all the queries that see it.
+   A query's sums still run through its own pages in their order, so sharing changes no bit. */
 #pragma once
-#include "threads.h"
-#include "tile.h"
+#include "fetcher.h"
+#include "sharing.h"
 
-#define PAGE 16
-
-typedef struct {
-    word *pool;
-    long kv_heads, key_size, value_size, bf16;
-} KvLayer;
+/* The most queries that a thread takes together. More would write more scores than they save. */
+#define MAX_TILES 4
+#define MAX_QUERIES (MAX_TILES * TILE_ROWS)
+/* A thread takes fewer together if it would otherwise not get so many items. */
+#define ITEMS_A_THREAD 3
+/* So many pages' values stay in the L1 cache while the tiles pass them. */
+#define BLOCK_PAGES 8
+/* Keys are fetched so many pages before their turn, and values a block before. */
+#define KEY_LEAD_PAGES 4
 
 typedef struct {
     long heads, window; /* a window of 0 is none */
@@ -20,62 +23,44 @@ typedef struct {
     const float *sinks;
 } Attention;
 
-typedef struct { int32_t first_row, rows, position, first_page; } Span;
-
+/* A row of the batch. In the order of the sorted spans, their queries for one KV head are numbered
+   token by token, head by head. */
 typedef struct {
-    const Span *spans;
     const int32_t *pages;
-    const int64_t *slots;
-    long span_count, rows;
-} Batch;
+    int32_t row, position;
+} Token;
 
-INLINE long key_words(const KvLayer *kv) { return steps_for(kv->key_size, kv->bf16) * PAGE; }
-INLINE long value_stride(const KvLayer *kv) { return ROUND_UP(kv->value_size, 2 * LANES); }
-INLINE long head_words(const KvLayer *kv) {
-    return key_words(kv) + steps_for(PAGE, kv->bf16) * value_stride(kv);
-}
-
-static void write_kv(const KvLayer *kv, long slot, long head, const float *key,
-                     const float *value) {
-    long token = slot % PAGE, stride = value_stride(kv);
-    word *keys = kv->pool + (slot / PAGE * kv->kv_heads + head) * head_words(kv);
-    word *values = keys + key_words(kv);
-    if (!kv->bf16) {
-        for (long i = 0; i < kv->key_size; i++) ((float *)keys)[i * PAGE + token] = key[i];
-        memcpy(values + token * stride, value, kv->value_size * sizeof(float));
-        return;
-    }
-    for (long i = 0; i < kv->key_size; i += 2) {
-        uint32_t second = i + 1 < kv->key_size ? to_bf16(key[i + 1]) : 0;
-        keys[i / 2 * PAGE + token] = to_bf16(key[i]) | second << 16;
-    }
-    /* An even token clears its partner: what the page's last user left there may be NaN, which
-       a weight of zero would not hide. So the two must be written in order. */
-    word *pairs = values + token / 2 * stride;
-    if (token % 2)
-        for (long i = 0; i < kv->value_size; i++)
-            pairs[i] = (pairs[i] & 0xffff) | (uint32_t)to_bf16(value[i]) << 16;
-    else
-        for (long i = 0; i < kv->value_size; i++) pairs[i] = to_bf16(value[i]);
-}
-
-/* A span's queries for one KV head are numbered token by token, head by head. */
-typedef struct { int32_t span, kv_head, first, count; } Queries;
+typedef struct { int32_t kv_head, first, count, ends_group; } Queries;
 
 typedef struct {
     const KvLayer *kv;
     const Attention *options;
-    const Batch *batch;
+    const Token *tokens;
     const Queries *items;
     const float *q;
     float *out, *scratch;
-    long q_stride, query_stride, score_stride;
+    long q_stride, query_stride, score_stride, thread_floats;
 } AttentionCall;
 
-/* Turn scores into unnormalised weights, zero outside [from, to). Returns their sum. */
-static float softmax_weights(float *scores, long size, long from, long to, float softcap,
-                             float sink) {
-    long begin = from / LANES * LANES, end = ROUND_UP(to, LANES);
+/* An item's KV head, and a row for each of its queries in each of three tables. */
+typedef struct {
+    const word *pool;
+    float *staged, *scores, *mixed;
+} Tables;
+
+/* Turn a few vectors of scores into staged weights, and add those to `sum`. */
+INLINE void weigh(vec *sum, float *scores, long at, float max, int count, long bf16) {
+    vec weights[EXPONENTIALS];
+    EACH(i, count) weights[i] = AT(scores + at + i * LANES) - max;
+    exponentials(weights, count);
+    EACH(i, count) *sum += weights[i], stage_vector(scores, at + i * LANES, weights[i], bf16);
+}
+
+/* Turn scores into unnormalised weights, which are zero outside [from, to) in the pages that it
+   touches, and stage them. Returns their sum. */
+static float softmax_weights(float *scores, long from, long to, float softcap, float sink,
+                             long bf16) {
+    long begin = from / PAGE * PAGE, end = ROUND_UP(to, PAGE);
     if (softcap)
         for (long i = begin; i < end; i += LANES)
             AT(scores + i) =
@@ -85,114 +70,167 @@ static float softmax_weights(float *scores, long size, long from, long to, float
     vec largest = splat(sink), sum = {0};
     for (long i = begin; i < end; i += LANES) largest = larger(AT(scores + i), largest);
     float max = max_of(largest);
-    for (long i = begin; i < end; i += LANES)
-        sum += AT(scores + i) = exponential(AT(scores + i) - max);
-    memset(scores, 0, begin * sizeof(float));
-    if (size > end) memset(scores + end, 0, (size - end) * sizeof(float));
+    for (; begin + EXPONENTIALS * LANES <= end; begin += EXPONENTIALS * LANES)
+        weigh(&sum, scores, begin, max, EXPONENTIALS, bf16);
+    for (; begin < end; begin += LANES) weigh(&sum, scores, begin, max, 1, bf16);
     return sum_of(sum) + expf(sink - max);
+}
+
+/* Cut a run's queries into tiles that are as even as can be. Returns how many there are. */
+INLINE long cut_tiles(long *starts, Run run) {
+    long tiles = CEIL_DIV(run.count, TILE_ROWS);
+    for (long t = 0; t <= tiles; t++) starts[t] = run.first + run.count * t / tiles;
+    return tiles;
+}
+
+/* A run of one tile waits on memory, and gets no pages here: the tile's own `lead` does better. */
+INLINE Fetcher fetcher_for(const KvLayer *kv, Run run, const word *start, long words, long lead) {
+    long end = CEIL_DIV(run.to, PAGE);
+    long first = run.count > TILE_ROWS ? MIN(end, run.from / PAGE + lead) : end;
+    return (Fetcher){start, run.pages + first, run.pages + end, words_a_page(kv), words};
+}
+
+/* The scores may run on past the run's end, into what a later run writes. */
+static void score_run(const AttentionCall *call, Tables tables, Run run) {
+    const KvLayer *kv = call->kv;
+    long starts[MAX_TILES + 1], tiles = cut_tiles(starts, run), vecs = run.count <= FEW_ROWS ? 4 : 2;
+    Tile tile = {.row_stride = call->query_stride, .column_stride = PAGE,
+                 .steps = steps_for(kv->key_size, kv->bf16), .out_stride = call->score_stride,
+                 .scale = call->options->scale, .lead = tiles == 1 ? key_words(kv) : 0};
+    Fetcher keys = fetcher_for(kv, run, tables.pool, key_words(kv), KEY_LEAD_PAGES);
+    long share = CEIL_DIV(tile.steps * vecs * LANES, tiles);
+    for (long at = run.from; at < run.to; at += vecs * LANES) {
+        for (long v = 0; v < vecs; v++) {
+            long first = at + v * LANES < run.to ? at + v * LANES : at;
+            tile.columns[v] = tables.pool + run.pages[first / PAGE] * keys.page_words + first % PAGE;
+        }
+        for (long t = 0; t < tiles; t++) {
+            fetch(&keys, share);
+            tile.rows = tables.staged + starts[t] * call->query_stride;
+            float *scores = tables.scores + starts[t] * call->score_stride + at;
+            multiply(scores, &tile, starts[t + 1] - starts[t], vecs, kv->bf16, KV);
+        }
+    }
+}
+
+/* Add the run's weighted values to what its queries have mixed so far. */
+static void mix_run(const AttentionCall *call, Tables tables, Run run, int fetches_next_head) {
+    const KvLayer *kv = call->kv;
+    const word *start = tables.pool + key_words(kv);
+    long starts[MAX_TILES + 1], tiles = cut_tiles(starts, run), stride = value_stride(kv);
+    long value_words = head_words(kv) - key_words(kv);
+    Tile tile = {.row_stride = call->score_stride, .column_stride = stride, .out_stride = stride,
+                 .scale = 1, .page_words = words_a_page(kv), .page_steps = steps_for(PAGE, kv->bf16),
+                 .lead = tiles == 1 && fetches_next_head ? value_words : 0};
+    Fetcher values = fetcher_for(kv, run, start, value_words, BLOCK_PAGES);
+    long share = CEIL_DIV(BLOCK_PAGES * tile.page_steps * 2 * LANES, tiles);
+    for (long from = run.from; from < run.to; from += BLOCK_PAGES * PAGE) {
+        const float *weights = tables.scores + staged_floats(from, kv->bf16);
+        tile.pages = run.pages + from / PAGE;
+        tile.steps = steps_for(MIN(run.to - from, BLOCK_PAGES * PAGE), kv->bf16);
+        for (long at = 0, vecs; at < stride; at += vecs * LANES) {
+            vecs = run.count <= FEW_ROWS && at + 4 * LANES <= stride ? 4 : 2;
+            for (long v = 0; v < vecs; v++) tile.columns[v] = start + at + v * LANES;
+            for (long t = 0; t < tiles; t++) {
+                fetch(&values, share);
+                tile.rows = weights + starts[t] * call->score_stride;
+                float *mixed = tables.mixed + starts[t] * stride + at;
+                multiply(mixed, &tile, starts[t + 1] - starts[t], vecs, kv->bf16, KV);
+            }
+        }
+    }
 }
 
 static void attend_queries(const void *context, long item, int thread) {
     const AttentionCall *call = context;
     const KvLayer *kv = call->kv;
     const Attention *options = call->options;
-    const Queries queries = call->items[item];
-    const Span span = call->batch->spans[queries.span];
-    long group = options->heads / kv->kv_heads, rows = queries.count, window = options->window;
-    long page_words = kv->kv_heads * head_words(kv), vecs = rows <= FEW_ROWS ? 4 : 2;
-    const word *pool = kv->pool + queries.kv_head * head_words(kv);
-    float *staged = call->scratch + thread * TILE_ROWS * (call->query_stride + call->score_stride);
-    float *scores = staged + TILE_ROWS * call->query_stride;
+    const Queries own = call->items[item];
+    long group = options->heads / kv->kv_heads, count = own.count, stride = value_stride(kv);
+    Tables tables = {kv->pool + own.kv_head * head_words(kv)};
+    tables.staged = call->scratch + thread * call->thread_floats;
+    tables.mixed = tables.staged + count * call->query_stride;
+    tables.scores = tables.mixed + count * stride;
 
-    long token[TILE_ROWS], head[TILE_ROWS];
-    for (long r = 0; r < rows; r++) {
-        token[r] = (queries.first + r) / group;
-        head[r] = queries.kv_head * group + (queries.first + r) % group;
-        const float *q =
-            call->q + (span.first_row + token[r]) * call->q_stride + head[r] * kv->key_size;
-        float *row = staged + r * call->query_stride;
-        memcpy(row, q, kv->key_size * sizeof(float));
-        stage(row, kv->key_size, kv->bf16);
+    Query queries[MAX_QUERIES];
+    for (long r = 0; r < count; r++) {
+        Token token = call->tokens[(own.first + r) / group];
+        long head = own.kv_head * group + (own.first + r) % group;
+        long from = first_seen(token.position, options->window);
+        queries[r] = (Query){token.pages, token.row, head, from, token.position + 1, from / PAGE};
+        const float *q = call->q + token.row * call->q_stride + head * kv->key_size;
+        stage(tables.staged + r * call->query_stride, q, kv->key_size, kv->bf16);
     }
-    /* Positions count from the first page that any of these queries sees. */
-    long skipped = window ? MAX(0, span.position + token[0] + 1 - window) / PAGE : 0;
-    long position = span.position - skipped * PAGE, size = position + token[rows - 1] + 1;
-    const int32_t *pages = call->batch->pages + span.first_page + skipped;
+    Run run;
+    while (take_run(&run, queries, count)) score_run(call, tables, run);
 
-    /* A span's first queries read its pages from memory. Their keys fetch the values, and their
-       values the next head's keys. */
-    int is_first = !queries.first, has_next = queries.kv_head + 1 < kv->kv_heads;
-    Sums sums;
-    Tile tile = {.rows = staged, .row_stride = call->query_stride, .column_stride = PAGE,
-                 .steps = steps_for(kv->key_size, kv->bf16), .lead = is_first ? key_words(kv) : 0};
-    float scale = options->scale;
-    for (long at = 0; at < size; at += vecs * LANES) {
-        for (long v = 0; v < vecs; v++) {
-            long first = at + v * LANES < size ? at + v * LANES : at;
-            tile.columns[v] = pool + pages[first / PAGE] * page_words + first % PAGE;
-        }
-        multiply(sums, &tile, rows, vecs, kv->bf16, KV);
-        for (long r = 0; r < rows; r++)
-            for (long v = 0; v < vecs; v++)
-                AT(scores + r * call->score_stride + at + v * LANES) = sums[r][v] * scale;
+    float totals[MAX_QUERIES];
+    for (long r = 0; r < count; r++) {
+        Query *query = queries + r;
+        float sink = options->sinks ? options->sinks[query->head] : -INFINITY;
+        totals[r] = softmax_weights(tables.scores + r * call->score_stride, query->from, query->to,
+                                    options->softcap, sink, kv->bf16);
+        query->next = query->from / PAGE;
     }
 
-    float totals[TILE_ROWS];
-    for (long r = 0; r < rows; r++) {
-        long to = position + token[r] + 1, from = window ? MAX(0, to - window) : 0;
-        float *row = scores + r * call->score_stride;
-        float sink = options->sinks ? options->sinks[head[r]] : -INFINITY;
-        totals[r] = softmax_weights(row, size, from, to, options->softcap, sink);
-        stage(row, size, kv->bf16);
-    }
-
-    tile = (Tile){.rows = scores, .row_stride = call->score_stride,
-                  .column_stride = value_stride(kv), .steps = steps_for(size, kv->bf16),
-                  .pages = pages, .page_words = page_words,
-                  .page_steps = steps_for(PAGE, kv->bf16),
-                  .lead = is_first && has_next ? head_words(kv) - key_words(kv) : 0};
-    for (long at = 0; at < kv->value_size; at += vecs * LANES) {
-        if (at + vecs * LANES > value_stride(kv)) vecs = 2;
-        for (long v = 0; v < vecs; v++) tile.columns[v] = pool + key_words(kv) + at + v * LANES;
-        multiply(sums, &tile, rows, vecs, kv->bf16, KV);
-        for (long r = 0; r < rows; r++) {
-            long query = (span.first_row + token[r]) * options->heads + head[r];
-            float *out = call->out + query * kv->value_size;
-            for (long v = 0, column = at; v < vecs; v++, column += LANES)
-                store_some(out + column, sums[r][v] / totals[r], kv->value_size - column);
-        }
+    /* In a lone tile, keys fetch their values, and a group's last values the next head's keys. */
+    int fetches = own.ends_group && own.kv_head + 1 < kv->kv_heads;
+    memset(tables.mixed, 0, count * stride * sizeof(float));
+    while (take_run(&run, queries, count)) mix_run(call, tables, run, fetches);
+    for (long r = 0; r < count; r++) {
+        long query = queries[r].row * options->heads + queries[r].head;
+        float *out = call->out + query * kv->value_size;
+        for (long i = 0; i < kv->value_size; i += LANES)
+            store_some(out + i, AT(tables.mixed + r * stride + i) / totals[r], kv->value_size - i);
     }
 }
 
-/* Attend over a pool that already holds the batch's KV. Returns 0 when out of memory. */
-static int attend(const KvLayer *kv, const Attention *options, const Batch *batch, const float *q,
-                  long q_stride, float *out) {
-    static Scratch item_scratch, thread_scratch;
-    long group = options->heads / kv->kv_heads, count = 0, longest = 0;
-    long most = kv->kv_heads * (batch->rows * group / TILE_ROWS + batch->span_count);
-    Queries *items = reserve(&item_scratch, most * sizeof(Queries));
-    if (!items) return 0;
-    for (long s = 0; s < batch->span_count; s++)
-        for (long head = 0; head < kv->kv_heads; head++) {
-            long queries = batch->spans[s].rows * group;
-            longest = MAX(longest, batch->spans[s].position + batch->spans[s].rows);
-            for (long first = 0; first < queries; first += TILE_ROWS)
-                items[count++] = (Queries){s, head, first, MIN(TILE_ROWS, queries - first)};
+/* Divide a group's queries [first, end) into items of up to `most_tiles`. Returns their end. */
+static Queries *divide_group(Queries *items, long kv_heads, long first, long end, long most_tiles) {
+    long tiles = CEIL_DIV(end - first, TILE_ROWS), parts = CEIL_DIV(tiles, most_tiles);
+    for (long head = 0; head < kv_heads; head++)
+        for (long part = 0, from = first, to; part < parts; part++, from = to) {
+            to = MIN(end, first + tiles * (part + 1) / parts * TILE_ROWS);
+            *items++ = (Queries){head, from, to - from, to == end};
         }
+    return items;
+}
+
+/* Attend over a pool that already holds the batch's KV. `sorted` is from `sort_spans`, for these
+   spans with any pages. Returns 0 when out of memory. */
+static int attend(const KvLayer *kv, const Attention *options, const Batch *batch,
+                  const PageTable *sorted, const float *q, long q_stride, float *out) {
+    static Scratch token_scratch, item_scratch, thread_scratch;
+    long group = options->heads / kv->kv_heads, threads = thread_pool.threads;
+    long tiles = kv->kv_heads * CEIL_DIV(batch->rows * group, TILE_ROWS);
+    long most_tiles = MAX(1, MIN(MAX_TILES, tiles / (ITEMS_A_THREAD * threads)));
+    Token *tokens = reserve(&token_scratch, batch->rows * sizeof *tokens);
+    long most_items = tiles + kv->kv_heads * batch->span_count;
+    Queries *items = reserve(&item_scratch, most_items * sizeof *items);
+    if (!sorted || !tokens || !items) return 0;
+    Queries *end = items;
+    long longest = 0;
+    for (long s = 0, first = 0, rows = 0; s < batch->span_count; s++) {
+        Span span = batch->spans[sorted[s].span];
+        const int32_t *pages = batch->pages + span.first_page;
+        for (long r = 0; r < span.rows; r++)
+            tokens[rows++] = (Token){pages, span.first_row + r, span.position + r};
+        longest = MAX(longest, span.position + span.rows);
+        int is_last = s + 1 == batch->span_count;
+        if (!is_last && are_grouped(batch, span, batch->spans[sorted[s + 1].span], options->window))
+            continue;
+        end = divide_group(end, kv->kv_heads, first * group, rows * group, most_tiles);
+        first = rows;
+    }
     AttentionCall call = {
-        .kv = kv, .options = options, .batch = batch, .items = items, .q = q, .q_stride = q_stride,
-        .out = out, .query_stride = ROUND_UP(kv->key_size + 1, 16),
-        .score_stride = ROUND_UP(longest, 64) + 16,
+        .kv = kv, .options = options, .tokens = tokens, .items = items, .q = q, .q_stride = q_stride,
+        .out = out, .query_stride = ROUND_UP(kv->key_size, 16),
+        /* Room for a tile past the end, and an odd number of cache lines. */
+        .score_stride = ROUND_UP(longest, 32) + 80,
     };
-    long floats = TILE_ROWS * (call.query_stride + call.score_stride);
-    if (!(call.scratch = reserve(&thread_scratch, thread_pool.threads * floats * 4))) return 0;
-    parallel(count, attend_queries, &call);
+    long row_floats = call.query_stride + value_stride(kv) + call.score_stride;
+    call.thread_floats = ROUND_UP(most_tiles * TILE_ROWS * row_floats, 16);
+    if (!(call.scratch = reserve(&thread_scratch, threads * call.thread_floats * 4))) return 0;
+    parallel(end - items, attend_queries, &call);
     return 1;
-}
-
-/* Rows [first, last) of an item that writes KV: pairs of tokens that share a word stay together. */
-#define ROWS_TO_WRITE 8
-INLINE long write_boundary(const Batch *batch, long item) {
-    long row = MIN(batch->rows, item * ROWS_TO_WRITE);
-    return row > 0 && row < batch->rows && batch->slots[row] % 2 ? row + 1 : row;
 }

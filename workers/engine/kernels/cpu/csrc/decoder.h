@@ -111,8 +111,8 @@ static int add_product(AddCall call, const Linear *last, const float *x) {
 }
 
 /* Write a layer's KV, and return what its attention mixes, or NULL when out of memory. */
-static float *start_layer(const DecoderLayer *layer, const Batch *batch, const float *hidden,
-                          Angles angles, float eps) {
+static float *start_layer(const DecoderLayer *layer, const Batch *batch, const PageTable *sorted,
+                          const float *hidden, Angles angles, float eps) {
     static Scratch qkv_scratch, mixed_scratch;
     long rows = batch->rows;
     float *qkv = reserve(&qkv_scratch, rows * layer->qkv.outputs * 4);
@@ -121,7 +121,8 @@ static float *start_layer(const DecoderLayer *layer, const Batch *batch, const f
         return NULL;
     RotateCall call = {layer, batch, angles, qkv, eps};
     parallel(CEIL_DIV(rows, ROWS_TO_WRITE), rotate_and_write, &call);
-    return attend(&layer->kv, &layer->attention, batch, qkv, layer->qkv.outputs, mixed) ? mixed : NULL;
+    long stride = layer->qkv.outputs;
+    return attend(&layer->kv, &layer->attention, batch, sorted, qkv, stride, mixed) ? mixed : NULL;
 }
 
 /* Run the rest of a layer on `hidden`, in place. Returns 0 when out of memory. */
@@ -216,10 +217,12 @@ static int run_decoder(const Decoder *model, const Batch *batch, const Batch *wi
     Angles angles = {cos, cos + angle_count, model->frequency_count};
     parallel(rows, begin_row, &(BeginCall){model, tokens, positions, hidden, angles});
     exchange(model->tap, hidden, rows, width, NULL);
+    /* A window's table lacks the pages that it has passed, so all layers take this order. */
+    const PageTable *sorted = sort_spans(batch);
     for (long i = 0; i < model->layer_count; i++) {
         const DecoderLayer *layer = model->layers + i;
         const Batch *own = layer->attention.window ? windowed : batch;
-        float *mixed = start_layer(layer, own, hidden, angles, model->eps);
+        float *mixed = start_layer(layer, own, sorted, hidden, angles, model->eps);
         int is_last = i + 1 == model->layer_count;
         /* Once the last layer has its KV, nothing reads the rows that give no logits. */
         if (mixed && is_last) {

@@ -22,9 +22,9 @@ static void stage_rows(const DenseCall *dense, long item) {
     long inputs = call->layer->inputs;
     for (long r = item * ROWS_TO_STAGE; r < MIN(call->rows, (item + 1) * ROWS_TO_STAGE); r++) {
         float *row = dense->staged + r * dense->stride;
-        if (call->norm) rms_norm(row, input_row(call, r), call->norm, inputs, call->eps);
-        else memcpy(row, input_row(call, r), inputs * sizeof(float));
-        stage(row, inputs, call->layer->bf16);
+        const float *x = input_row(call, r);
+        if (call->norm) rms_norm(row, x, call->norm, inputs, call->eps), x = row;
+        stage(row, x, inputs, call->layer->bf16);
     }
 }
 
@@ -65,7 +65,7 @@ static void multiply_pair(const DenseCall *dense, long item, int is_last) {
             tile.ahead =
                 (const char *)(weights + panels * panel_words) + t * steps * tile.ahead_stride;
             if (is_last && panel + panels == 2 * pair + 2) tile.ahead = (const char *)weights;
-            multiply(sums, &tile, count, 2 * panels, layer->bf16, WEIGHTS);
+            multiply((float *)sums, &tile, count, 2 * panels, layer->bf16, WEIGHTS);
             for (long r = 0; r < count; r++)
                 for (long p = 0; p < panels; p++)
                     finish_panel(call, row + r, panel + p, sums[r] + 2 * p);

@@ -11,7 +11,7 @@
 
 EXPORT long lanes(void) { return LANES; }
 
-EXPORT long page_words(const KvLayer *kv) { return kv->kv_heads * head_words(kv); }
+EXPORT long page_words(const KvLayer *kv) { return words_a_page(kv); }
 
 EXPORT long linear(const Linear *layer, const float *x, long rows, float *out) {
     LOCKED(apply(layer, x, rows, NULL, 0, out, 0));
@@ -22,7 +22,7 @@ EXPORT long attention(const KvLayer *kv, const Attention *options, const Batch *
     for (long i = 0; i < batch->rows * kv->kv_heads; i++)
         write_kv(kv, batch->slots[i / kv->kv_heads], i % kv->kv_heads, k + i * kv->key_size,
                  v + i * kv->value_size);
-    LOCKED(attend(kv, options, batch, q, options->heads * kv->key_size, out));
+    LOCKED(attend(kv, options, batch, sort_spans(batch), q, options->heads * kv->key_size, out));
 }
 
 EXPORT long decoder(const Decoder *model, const Batch *batch, const Batch *windowed,

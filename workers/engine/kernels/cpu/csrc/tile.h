@@ -9,10 +9,6 @@
 #pragma once
 #include "vector.h"
 
-#ifdef __AVX512BF16__
-#include <immintrin.h>
-#endif
-
 #ifndef PAIR_DOT
 #define PAIR_DOT 0
 #endif
@@ -32,7 +28,11 @@ typedef struct {
     long row_stride;
     const word *columns[4];
     long column_stride, steps;
-    /* For KV: when set, the steps run through these pages, `page_steps` in each. */
+    /* For KV: the sums are scaled, and their rows are so far apart. Those of weights are Sums. */
+    long out_stride;
+    float scale;
+    /* For KV: when set, the steps run through these pages, `page_steps` in each, and the sums
+       go on from what the output holds. */
     const int32_t *pages;
     long page_words, page_steps;
     /* For KV: what lies so many words after each column is needed next, and is fetched behind the
@@ -48,16 +48,27 @@ typedef vec Sums[TILE_ROWS][4];
 
 INLINE long steps_for(long size, long bf16) { return bf16 ? CEIL_DIV(size, 2) : size; }
 
-/* Make `size` floats ready to be a tile's row, in place. There must be room for one more. */
-INLINE void stage(float *row, long size, long bf16) {
-    if (!bf16) return;
-    if (size % 2) row[size] = 0;
-    for (long i = 0; PAIR_DOT && i < size; i += 64) {
-        uint16_t narrow[64];
-        long count = MIN(64, ROUND_UP(size, 2) - i);
-        for (long j = 0; j < count; j++) narrow[j] = to_bf16(row[i + j]);
-        memcpy((half *)row + i, narrow, count * 2);
+/* The room that an even number of a row's elements take. */
+INLINE long staged_floats(long size, long bf16) { return bf16 && PAIR_DOT ? size / 2 : size; }
+
+/* Put a vector in a tile's row, from element `at` on. It may have come from there. */
+INLINE void stage_vector(float *row, long at, vec x, long bf16) {
+    if (!bf16 || !PAIR_DOT) {
+        AT(row + at) = x;
+        return;
     }
+#ifdef __AVX512BF16__
+    __m256bh narrow = _mm512_cvtneps_pbh((__m512)x);
+#else
+    uint16_t narrow[LANES];
+    for (int i = 0; i < LANES; i++) narrow[i] = to_bf16(x[i]);
+#endif
+    memcpy((half *)row + at, &narrow, sizeof narrow);
+}
+
+/* Make `size` floats a tile's row, which has room for whole vectors. It may be `x` itself. */
+INLINE void stage(float *row, const float *x, long size, long bf16) {
+    for (long i = 0; i < size; i += LANES) stage_vector(row, i, load_some(x + i, size - i, 0), bf16);
 }
 
 INLINE vec first_of(words pairs) { return (vec)(pairs << 16); }
@@ -101,13 +112,19 @@ INLINE vec pair_dot(vec sum, words a, words b) {
         }                                                                         \
     }
 
-INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int bf16, int kv) {
+INLINE void multiply_fixed(float *out, const Tile *given, int rows, int vecs, int bf16, int kv) {
     const Tile copy = *given, *tile = &copy;
     long row_bytes = tile->row_stride * sizeof(float);
     const char *ahead = tile->ahead, *thirds[3];
     EACH(i, 3) thirds[i] = (const char *)tile->rows + 3 * i * row_bytes;
     Sums sums;
     EACH(r, rows) EACH(v, vecs) sums[r][v] = splat(0);
+    const float *before = out;
+    if (kv && tile->pages) EACH(r, rows) {
+        OPAQUE(before);
+        EACH(v, vecs) sums[r][v] = AT(before + v * LANES);
+        before += tile->out_stride;
+    }
     for (long page = 0, left = tile->steps; left > 0; page++) {
         long steps = kv && tile->pages ? MIN(left, tile->page_steps) : left;
         long at = kv && tile->pages ? tile->pages[page] * tile->page_words : 0;
@@ -145,7 +162,10 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
             }
         }
     }
-    EACH(r, rows) EACH(v, vecs) out[r][v] = sums[r][v];
+    EACH(r, rows) {
+        EACH(v, vecs) AT(out + v * LANES) = sums[r][v] * (kv ? given->scale : 1);
+        out += kv ? tile->out_stride : 4 * LANES;
+    }
 }
 
 /* Each shape is a function of its own, so its loops unroll and it has all the registers. */
@@ -153,7 +173,7 @@ INLINE void multiply_fixed(Sums out, const Tile *given, int rows, int vecs, int 
     X(1, 4, kv) X(2, 4, kv) X(3, 4, kv) X(4, 4, kv) X(1, 2, kv) X(2, 2, kv) X(3, 2, kv) X(4, 2, kv) \
     X(5, 2, kv) X(6, 2, kv) X(7, 2, kv) X(8, 2, kv)
 #define DEFINE_AS(name, rows, vecs, bf16, kv)                                                 \
-    static void name(Sums out, const Tile *tile) {                                            \
+    static void name(float *out, const Tile *tile) {                                          \
         if (rows <= (vecs == 4 ? FEW_ROWS : TILE_ROWS))                                       \
             multiply_fixed(out, tile, rows, vecs, bf16, kv);                                  \
     }
@@ -166,8 +186,8 @@ SHAPES(DEFINE, WEIGHTS)
 SHAPES(DEFINE, KV)
 
 /* Multiply a tile of WEIGHTS or of KV. `vecs` is 2, or 4 for at most FEW_ROWS. */
-INLINE void multiply(Sums out, const Tile *tile, long rows, long vecs, long bf16, int kind) {
-    static void (*const shapes[2][9][2][2])(Sums, const Tile *) = {SHAPES(ENTRY, WEIGHTS)
-                                                                   SHAPES(ENTRY, KV)};
+INLINE void multiply(float *out, const Tile *tile, long rows, long vecs, long bf16, int kind) {
+    static void (*const shapes[2][9][2][2])(float *, const Tile *) = {SHAPES(ENTRY, WEIGHTS)
+                                                                      SHAPES(ENTRY, KV)};
     shapes[kind][rows][vecs / 4][bf16](out, tile);
 }

@@ -5,6 +5,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -26,7 +30,13 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ints mask, vec yes, vec no) {
     return (vec)((mask & (ints)yes) | (~mask & (ints)no));
 }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec larger(vec a, vec b) {
+#if defined(__AVX512F__) && LANES == 16
+    return _mm512_max_ps(a, b); /* the same, NaN too, in half the time */
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 INLINE ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -59,22 +69,30 @@ INLINE void store_some(float *to, vec v, long count) {
 }
 
 /* e^x = 2^n * e^r with |r| <= ln(2) / 2, where a Taylor series reaches float precision.
-   Results under 1e-30 are zero: denormal floats are very slow, and a masked score must give 0. */
-INLINE vec exponential(vec x) {
+   Results under 1e-30 are zero: denormal floats are very slow, and a masked score must give 0.
+   It is a long chain, so up to EXPONENTIALS vectors take turns, in place. */
+#define EXPONENTIALS (LANES == 16 ? 4 : 2)
+INLINE void exponentials(vec *x, int count) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits */
-    ints vanishes = x < -69.0f;
-    x = choose(x > 88.0f, splat(88.0f), x);
-    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec series = r * (1.0f / 5040) + 1.0f / 720;
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    series = series * r + 1.0f;
-    series = series * r + 1.0f;
-    vec power = (vec)(((words)shifted + 127) << 23);
-    return choose(vanishes, splat(0), series * power);
+    const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec r[EXPONENTIALS], shifted[EXPONENTIALS], series[EXPONENTIALS];
+    EACH(i, count) r[i] = choose(x[i] > 88.0f, splat(88.0f), x[i]);
+    EACH(i, count) shifted[i] = r[i] * 1.44269504f + rounder;
+    EACH(i, count) {
+        vec n = shifted[i] - rounder;
+        r[i] = r[i] - n * 0.693359375f + n * 2.12194440e-4f;
+    }
+    EACH(i, count) series[i] = r[i] * (1.0f / 5040) + 1.0f / 720;
+    EACH(term, 6) EACH(i, count) series[i] = series[i] * r[i] + terms[term];
+    EACH(i, count) {
+        vec power = (vec)(((words)shifted[i] + 127) << 23);
+        x[i] = choose(x[i] < -69.0f, splat(0), series[i] * power);
+    }
+}
+
+INLINE vec exponential(vec x) {
+    exponentials(&x, 1);
+    return x;
 }
 
 /* Round to the nearest bfloat16, ties to even. */
