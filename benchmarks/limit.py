@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,21 +54,25 @@ def measure_machine() -> Machine:
 
 
 def limit(machine: Machine, model: str, work: Workload) -> float:
-    """Compute the most tokens a second for a Llama-shaped model in bfloat16, or in a GGUF file.
+    """Compute the most tokens a second for a Llama or a mixture, in bfloat16 or in a GGUF file.
 
     A step takes the longer of reading its weights and KV and of its arithmetic. A prompt takes its
-    arithmetic, with a shared prefix computed and read once.
+    arithmetic, with a shared prefix computed and read once. A step reads the experts that its
+    tokens would choose at random, which is more than tokens that are alike choose.
     """
     files = find_model(model)
     config = open_checkpoint(files).config
     prompt = len(prompt_encoder(files)(work.prompts("limit")[0]))
     layers, width = config.num_hidden_layers, config.hidden_size
-    queries, keys = (
-        config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
-    )
-    body = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-    weights = body + width * config.vocab_size
+    head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = head_size * config.num_attention_heads, head_size * config.num_key_value_heads
 
+    def body_of(tokens: float) -> float:
+        """Count the weights of the layers that so many tokens go through."""
+        return float(layers * width * (2 * queries + 2 * keys + _mlp_rows(config, tokens)))
+
+    body, head = body_of(1), width * config.vocab_size
+    weights = body_of(math.inf) + head
     stored = files.stat().st_size if files.is_file() else 2 * weights
     bits = 8 * stored / weights
     ops = machine.flops if bits >= 16 else machine.integer_ops[8 if bits >= 8 else 4]
@@ -79,11 +83,24 @@ def limit(machine: Machine, model: str, work: Workload) -> float:
 
     shared, context = work.shared_words, prompt + work.output_tokens / 2
     prompts = prefill(0, shared) + work.requests * prefill(shared, prompt)
-    read = stored + 4 * layers * keys * (shared + work.clients * (context - shared))
-    computed = work.clients * (2 * weights / ops + 4 * layers * queries * context / machine.flops)
+    read = (body_of(work.clients) + head) * bits / 8
+    read += 4 * layers * keys * (shared + work.clients * (context - shared))
+    attention = 4 * layers * queries * context / machine.flops
+    computed = work.clients * (2 * (body + head) / ops + attention)
     step = max(read / machine.bytes_per_s, computed)
     steps = work.requests / work.clients * (work.output_tokens - 1)
     return float(work.requests * work.output_tokens / (prompts + steps * step))
+
+
+def _mlp_rows(config: Any, tokens: float) -> float:
+    """Count an MLP's weights that so many tokens go through, in rows as wide as the model."""
+    if not (chosen := getattr(config, "num_experts_per_tok", 0)):
+        return float(3 * config.intermediate_size)
+    experts = getattr(config, "num_local_experts", 0) or config.num_experts
+    size = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    shared = getattr(config, "shared_expert_intermediate_size", 0)
+    used = experts * (1 - (1 - chosen / experts) ** tokens)
+    return float(experts + 3 * (used * size + shared))
 
 
 def _compile_probe() -> ctypes.CDLL:

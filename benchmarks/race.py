@@ -3,12 +3,13 @@
     python -m benchmarks.race --generate --work solo,crowd
     python -m benchmarks.race --peer llama-server=http://127.0.0.1:8001 --engine --only engine=crowd
     python -m benchmarks.race --work chat,edit --ours drafts= --ours none="--speculate off"
+    python -m benchmarks.race --work sheet --release
 
 Contenders take turns on the same prompts, so a drift in the machine's speed falls on all alike.
 Each figure, and each ratio to the first of ours, is the median of the rounds.
 
-solo, crowd, long and prefix make a model loop, so our servers run them without drafts; a peer
-should too. chat, edit, summary and chats (16 at once) are natural, and end by themselves.
+solo, crowd, long, prefix and sheet make a model loop, so our servers run them without drafts; a
+peer should too. chat, edit, summary and chats (16 at once) are natural, and end by themselves.
 """
 
 import argparse
@@ -27,7 +28,8 @@ import psutil
 from benchmarks import contenders
 from benchmarks.chart import draw_chart
 from benchmarks.contenders import Contender, Sampling
-from benchmarks.rig import TOKENSPOOL, Rig
+from benchmarks.releases import LAST_RELEASE, extract
+from benchmarks.rig import ROOT, TOKENSPOOL, Rig
 from benchmarks.workloads import WORKLOADS, Figures, Workload, summarise
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
 
@@ -43,9 +45,10 @@ Field = dict[str, tuple[Contender, Sampling]]
 Rounds = dict[str, list[Figures]]
 
 
-def start_ours(rig: Rig, name: str, options: list[str]) -> str:
+def start_ours(rig: Rig, name: str, options: list[str], code: Path = ROOT) -> str:
     where = ("--port", "0", "--data-dir", str(rig.folder / str(len(rig.processes))))
-    url = rig.run(*TOKENSPOOL, "up", *where, *options).says(r"is ready at (\S+)\. ", 1800)[1]
+    server = rig.run(*TOKENSPOOL, "up", *where, *options, env={"PYTHONPATH": str(code)}, cwd=code)
+    url = server.says(r"is ready at (\S+)\. ", 1800)[1]
     worker = worker_at(url)
     resident, weights = psutil.Process(worker["pid"]).memory_info().rss, worker["weights_bytes"]
     print(
@@ -125,6 +128,9 @@ def run_workloads(
             name: start_ours(rig, name, [*common, *shlex.split(own), *last])
             for name, own in arguments.ours or [("tokenspool", "")]
         }
+        if arguments.release:
+            code = extract(LAST_RELEASE, rig.folder)
+            urls["last release"] = start_ours(rig, "last release", [*common, *last], code)
         field = gather_field(arguments, urls, "lookup" if is_natural else "off")
         race(field, WARM_UP, 1)
         print(f"\n{HEADINGS}")
@@ -167,6 +173,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ours", **pairs, metavar="NAME=OPTIONS", help="an `up` with these too")
     parser.add_argument("--peer", **pairs, metavar="NAME=URL")
     parser.add_argument("--only", **pairs, metavar="NAME=WORK,WORK")
+    parser.add_argument("--release", action="store_true", help="the last release's `up`")
     parser.add_argument("--generate", action="store_true", help="transformers' generate()")
     parser.add_argument("--engine", action="store_true", help="our engine with no server")
     parser.add_argument("--sampled", action="store_true", help=f"ours also with {SAMPLED}")

@@ -46,6 +46,7 @@ WORKLOADS = {
     "crowd": Workload(clients=16, requests=32, own_words=32, output_tokens=128),
     "long": Workload(clients=8, requests=8, own_words=1000, output_tokens=256),
     "prefix": Workload(clients=8, requests=16, own_words=16, output_tokens=32, shared_words=1000),
+    "sheet": Workload(clients=16, requests=16, own_words=16, output_tokens=128, shared_words=4000),
     "chat": Workload(1, 2, 0, 200, corpus=corpora.chats),
     "edit": Workload(1, 2, 0, 200, corpus=corpora.edits),
     "summary": Workload(1, 2, 0, 200, corpus=corpora.summaries),
