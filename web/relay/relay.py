@@ -73,7 +73,7 @@ class Relay:
             Cursor(self._store, job_id, after, wake, sees, shortcut, index)
             for index, job_id in enumerate(job_ids)
         ]
-        with self._reading(wake, hangup, resumable), self._subscriptions.serving(cursors):
+        with self.reading(wake, hangup, resumable), self._subscriptions.serving(cursors):
             while True:
                 wake.clear()
                 if hangup.happened or (resumable and self._is_closing):
@@ -112,7 +112,7 @@ class Relay:
         waiter.heard += () if are_new else job_ids
         self.ends.add(waiter, job_ids)
         try:
-            with self._reading(waiter.wake, hangup, resumable):
+            with self.reading(waiter.wake, hangup, resumable):
                 while not stop_at or time.monotonic() < stop_at:
                     if not waiter.heard:
                         waiter.wake.wait(stop_at and stop_at - time.monotonic())
@@ -125,7 +125,8 @@ class Relay:
             self.ends.remove(waiter, job_ids)
 
     @contextmanager
-    def _reading(self, wake: Signal, hangup: Hangup, resumable: bool) -> Iterator[None]:
+    def reading(self, wake: Signal, hangup: Hangup, resumable: bool) -> Iterator[None]:
+        """Count a waiting client among the readers, and watch for its leaving."""
         self.readers += 1
         self.readers_of[hangup.owner] += 1
         if resumable:

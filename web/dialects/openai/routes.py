@@ -23,10 +23,9 @@ from tokenspool.web.dialects.openai.choices import (
 from tokenspool.web.dialects.openai.completions.request import CompletionRequest, prepare_completion
 from tokenspool.web.dialects.openai.completions.wire import CompletionJson, TextChoice
 from tokenspool.web.dialects.openai.jobs import Prepare
-from tokenspool.web.http.access.callers import caller
+from tokenspool.web.http.access.callers import caller, require_admin
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body, validate
-from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.request.fields import Strict, Text
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call, Deferred
@@ -84,7 +83,7 @@ def model(name: str) -> ModelJson:
 @routes.delete("/models/<model:name>")
 def delete_model(name: str) -> RemovedModelJson:
     """Remove a model that has no worker, and fail its waiting jobs; for admins."""
-    _require_admin()
+    require_admin()
     return services().registry.remove(name).describe()
 
 
@@ -92,14 +91,9 @@ def delete_model(name: str) -> RemovedModelJson:
 @takes(DefaultModelRequest)
 def default_model() -> ModelsJson:
     """Choose the model of the requests that name none; for admins."""
-    _require_admin()
+    require_admin()
     services().registry.choose_default(validate(DefaultModelRequest, read_body()).model)
     return models()
-
-
-def _require_admin() -> None:
-    if not caller().sees_all:
-        raise ApiError(403, "admin_required", "Only an admin key may change the models.")
 
 
 def _complete(

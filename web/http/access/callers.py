@@ -27,6 +27,11 @@ def caller() -> Caller:
     return found
 
 
+def require_admin(action: str = "change the models") -> None:
+    if not caller().sees_all:
+        raise ApiError(403, "admin_required", f"Only an admin key may {action}.")
+
+
 def no_such_job(job_id: str) -> ApiError:
     message = f"There is no job {quoted(job_id)}. It may have expired or been deleted."
     return ApiError(404, "job_not_found", message)
