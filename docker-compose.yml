@@ -83,6 +83,8 @@ services:
       TOKENSPOOL_API_KEY: ""
       HF_TOKEN: ${HF_TOKEN:-}
     volumes: ["redis:/redis:ro", "cache:/cache"]
+    # A limit, which only a vLLM that the worker has installed comes near.
+    shm_size: 2gb
     healthcheck:
       test: [CMD, tokenspool, health]
       interval: 15s

@@ -12,8 +12,8 @@ from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError
 
 OUTSIDE_OPTIONS = ("adapter", "engine_args")
 BUILTIN_OPTIONS = ("quantize", "draft_model", "kernels")
-# The self-check's words for a fault that any engine would have, unseen.
-OVERFLOW = "overflow float16"
+# Where the self-check names this, the fault is the type's, and another engine would hide it.
+PRECISION_CURE = "--dtype float32"
 
 
 class Choice(NamedTuple):
@@ -78,7 +78,7 @@ def choose_after_refusal(
     from tokenspool.workers.checkpoints.task import embeds
 
     refusal, outside = error.__cause__, _outside_for(settings)
-    if not isinstance(refusal, NeedsOtherEngineError) or OVERFLOW in str(refusal):
+    if not isinstance(refusal, NeedsOtherEngineError) or PRECISION_CURE in str(refusal):
         raise error
     if given := ["--engine builtin"] * (settings.engine == "builtin") + _needing_builtin(settings):
         raise StartError(f"{error}; without {' and '.join(given)}, {outside} takes it") from error

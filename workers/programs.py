@@ -29,7 +29,7 @@ SECONDS_BETWEEN_REPORTS = 2
 COMPLETE = "complete"
 UV_VERSION = ">=0.12,<1"
 # The lines of an installer that are shown. uv has one for each large package, with its size.
-PROGRESS = re.compile(r"Downloading |Downloaded \d|(Resolved|Prepared|Installed) \d+ packages")
+PROGRESS = re.compile(r"Download(ing|ed) |(Resolved|Prepared|Installed) \d+ packages")
 
 
 def programs_folder() -> Path:
@@ -58,12 +58,14 @@ def install(package: str, constraint: str = "", suffix: str = "") -> Path:
 
 def install_with_uv(name: str, arguments: Sequence[str]) -> Path:
     """Make the Python environment `name` by `uv pip install ARGUMENTS`. Return its bin."""
-    folder, uv = programs_folder() / name, str(install("uv", UV_VERSION) / "uv")
+    folder = programs_folder() / name
     with _alone(name, f"{name} could not be installed by uv") as lock:
         if not (folder / COMPLETE).exists():
+            # In the current folder, it would read the settings of the user's own project.
+            uv = [str(install("uv", UV_VERSION) / "uv"), "--directory", str(folder.parent)]
             shutil.rmtree(folder, ignore_errors=True)
-            _run([uv, "venv", "--python", sys.executable, str(folder)], lock)
-            _run([uv, "pip", "install", "--python", str(folder), *arguments], lock)
+            _run([*uv, "venv", "--python", sys.executable, str(folder)], lock)
+            _run([*uv, "pip", "install", "--python", str(folder), *arguments], lock)
             (folder / COMPLETE).touch()
     return folder / "bin"
 
@@ -86,13 +88,12 @@ def _alone(name: str, failure: str) -> Iterator[IO[str]]:
 
 def _run(command: list[str], lock: IO[str]) -> list[str]:
     """Run an installer, log its progress, and return its other lines. It ends if we do."""
-    group, said = ProcessGroup(), []
+    group, said, began_at = ProcessGroup(), [], time.monotonic()
     deadline = threading.Timer(MAX_INSTALL_SECONDS, group.signal, [signal.SIGKILL])
     deadline.start()
     try:
         installer = subprocess.Popen(
             command,
-            cwd=programs_folder(),  # uv would read the settings of a project in the current one.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -109,10 +110,10 @@ def _run(command: list[str], lock: IO[str]) -> list[str]:
                     said.append(line)
         installer.wait()
     finally:
-        is_late = deadline.finished.is_set()
         deadline.cancel()
         group.kill()
     if installer.returncode < 0:
+        is_late = time.monotonic() - began_at >= MAX_INSTALL_SECONDS
         raise OSError(f"it took over {MAX_INSTALL_SECONDS} s" if is_late else "it was killed")
     if installer.returncode:
         first = next((i for i, line in enumerate(said) if line.startswith(("error", "\xd7"))), -1)
