@@ -160,6 +160,8 @@ async def _from_conda_forge(package: str, constraint: str, suffix: str) -> Path:
 
 if __name__ == "__main__":
     try:
-        print(asyncio.run(_from_conda_forge(*sys.argv[1:])))
+        outcome, status = str(asyncio.run(_from_conda_forge(*sys.argv[1:]))), 0
     except Exception as error:
-        sys.exit(f"error: {error}")
+        outcome, status = f"error: {error}", 1
+    print(outcome, flush=True)
+    os._exit(status)  # rattler's threads can crash an interpreter that is shutting down.
