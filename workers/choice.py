@@ -117,10 +117,13 @@ def _slowness(settings: WorkerSettings, files: Path) -> str | None:
             read_config(files)
         return None
 
+    from tokenspool.workers.engine.loading.snapshot import Snapshot
     from tokenspool.workers.engine.models.fused import can_fuse
-    from tokenspool.workers.engine.source import choose_devices, open_model
+    from tokenspool.workers.engine.source import CPU, choose_devices, open_model
 
-    config = open_model(files, settings, choose_devices(settings.device))[0].config
+    if (devices := choose_devices(settings.device)) == [CPU] and Snapshot(files, settings).exists():
+        return None
+    config = open_model(files, settings, devices)[0].config
     return None if can_fuse(config) else f"'{config.model_type}' has no fused forward pass"
 
 

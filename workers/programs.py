@@ -32,9 +32,12 @@ UV_VERSION = ">=0.12,<1"
 PROGRESS = re.compile(r"Download(ing|ed) |(Resolved|Prepared|Installed) \d+ packages")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tokenspool").absolute()
+
+
 def programs_folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "tokenspool", "programs").absolute()
+    return cache_folder() / "programs"
 
 
 def search_path(environments: str = "*") -> list[str]:

@@ -259,7 +259,13 @@ class WorkerSettings(ServingSettings):
         "", "a small model with the same vocabulary, which drafts where lookup cannot", metavar="M"
     )
     kernel_dir: str = option(
-        "~/.cache/tokenspool", "where compiled kernels are kept", metavar="FOLDER"
+        "~/.cache/tokenspool", "where compiled kernels and snapshots are kept", metavar="FOLDER"
+    )
+    snapshot_space: int = option(
+        20 * 2**30,
+        "the disk for snapshots, from which a CPU worker starts again quickly; 0 keeps none",
+        size(),
+        metavar="SIZE",
     )
     celery_events: bool = option(False, "answer `celery inspect`, and appear in Flower")
 

@@ -121,7 +121,7 @@ def test_a_failed_self_check_goes_to_vllm_unless_float16_is_at_fault(tiny_model,
 
     def after_loading(**options):
         with pytest.raises(StartError) as refusal:
-            source._load(tiny_model, replace(settings, **options), [torch.device("cpu")], 1)
+            source._prepare(tiny_model, replace(settings, **options), [torch.device("cpu")], 1)
         return choose_after_refusal(replace(settings, kernels="auto"), tiny_model, refusal.value)
 
     monkeypatch.setattr("gc.collect", lambda: 0)

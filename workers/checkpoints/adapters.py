@@ -60,7 +60,7 @@ def apply_adapter(base: Model, settings: WorkerSettings) -> tuple[Model, WorkerS
     if not (path := own_adapter(settings)):
         return base, settings
     # Supervisors import this module, and have no other use for the hub's client.
-    from tokenspool.workers.checkpoints.files import digest_files
+    from tokenspool.workers.checkpoints.digests import digest_files
 
     name = base.name
     if settings.engine == "vllm":

@@ -4,9 +4,7 @@ A model is a checkpoint, a GGUF file, or a PEFT adapter that names the checkpoin
 """
 
 import contextlib
-import hashlib
 import json
-import re
 import shlex
 from collections.abc import Iterable
 from fnmatch import fnmatch
@@ -29,6 +27,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenspool.errors import StartError, first_line
+from tokenspool.workers.checkpoints.digests import digest_files, digest_parts, sha256
 from tokenspool.workers.checkpoints.gguf.files import find_gguf, is_gguf
 from tokenspool.workers.checkpoints.gguf.header import MAGIC
 from tokenspool.workers.engine.loading import adapter_config
@@ -41,7 +40,6 @@ COPIES = "consolidated*"
 NOT_NEEDED = ["onnx/*", "original/*", "coreml/*", "metal/*", "runs/*", COPIES]
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-MAX_LINKS = 8
 USUAL_GGUF = "Q4_K_M"
 
 
@@ -138,14 +136,10 @@ def revision_of(folder: Path) -> str:
     """Digest the configuration and the weights, the same wherever they are kept."""
     if not (base := base_of(folder)):
         return digest_files([folder / "config.json", *weights_in(folder)])
-    weights = _sha256(adapter_config.weights_file(folder))
+    weights = sha256(adapter_config.weights_file(folder))
     return digest_parts(
         [revision_of(base.folder), AdapterConfig.read(folder).arithmetic(), weights]
     )
-
-
-def digest_files(files: list[Path]) -> str:
-    return digest_parts(map(_sha256, files))
 
 
 def outside_command(model: str, folder: Path, revision: str | None, devices: str) -> str:
@@ -299,21 +293,3 @@ def _missing_weights(folder: Path) -> str | None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         is_sharded = any("-of-" in file.name for file in files)
         return f"a readable {index.name}" if is_sharded else None
-
-
-def digest_parts(parts: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:24]
-
-
-def _sha256(file: Path) -> str:
-    # The hub's cache names a large file by this digest, which saves reading gigabytes. That name
-    # may be a link in turn, to one that is Xet's own hash.
-    target = file
-    for _ in range(MAX_LINKS):
-        if not target.is_symlink():
-            break
-        target = target.parent / target.readlink()
-        if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-            return target.name
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

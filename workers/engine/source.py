@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import math
-from collections.abc import Hashable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,13 +41,14 @@ from tokenspool.workers.engine.loading.loader import (
     open_checkpoint,
     prepare,
 )
+from tokenspool.workers.engine.loading.snapshot import Prepared, Snapshot
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.engine.memory.devices import (
     is_out_of_memory,
     meter_for,
     return_free_blocks,
 )
-from tokenspool.workers.engine.memory.sizing import Sizing, size_engine
+from tokenspool.workers.engine.memory.sizing import Sizing, StepPeaks, size_engine
 from tokenspool.workers.engine.models.config import context_length, has_longrope
 from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.pages import PAGE_TOKENS
@@ -57,9 +59,11 @@ from tokenspool.workers.hardware import check_gpus, count_cores, parse_device
 
 log = logging.getLogger(__name__)
 
+CPU = torch.device("cpu")
 MIN_PREFILL_TOKENS = 16
 # At about this depth, a small model's attention takes as long as the rest of a prompt's token.
 CPU_DOUBLING_CONTEXT = 3072
+GRAMMARS_AFTER = 2  # seconds
 PLAIN_CURE = "try --kernels plain, or --engine vllm"
 
 
@@ -72,9 +76,8 @@ class BuiltinSource:
         check_devices(devices)
         self.enter_thread()
         with self._gpu_faults_explained():
-            loaded, is_exact = load_exactly(partial(_load, folder, settings, devices, threads))
-        model = loaded.model
-        self.model = _describe(folder, settings, loaded)
+            (loaded, self.model, peaks), save = _prepare(folder, settings, devices, threads)
+        model, is_exact = loaded.model, loaded.is_exact
         tokenizer = Tokenizer.from_str(self.model.identity.tokenizer)
         speculation = Speculation() if drafting.may_draft(is_exact, settings) else None
         if speculation and settings.draft_model:
@@ -84,15 +87,19 @@ class BuiltinSource:
             self._torch_threads = 1
             self.enter_thread()
         with self._gpu_faults_explained():
-            self._engine, sizing = _start_engine(loaded, settings, speculation)
+            self._engine, sizing = _start_engine(loaded, settings, speculation, peaks)
         _check_context(sizing.context_length, loaded, settings)
         self.slots, self.offer = sizing.concurrency, Offer(sizing.context_length)
         self._vocabulary = Vocabulary(tokenizer, loaded.vocabulary_size)
         self._token_bytes = TokenBytes(tokenizer)
-        # Built on first use, this would stall a batch. If it fails, only jobs with a grammar do.
-        with contextlib.suppress(Exception):
-            self._vocabulary.for_grammars()
-        return_free_blocks()
+        # Built on first use, this would stall a batch. After a quick start, a job waits already.
+        if save:
+            self._prepare_grammars()
+            save()
+        else:
+            later = threading.Timer(GRAMMARS_AFTER, self._prepare_grammars)
+            later.daemon = True
+            later.start()
         self._facts = {
             "device": "+".join(map(str, devices)),
             "dtype": str(model.kernels.dtype).removeprefix("torch."),
@@ -113,6 +120,11 @@ class BuiltinSource:
         weights = "%(quantization)s and " if loaded.quantization else ""
         log.info("Loaded in " + weights + how + ", exact" * is_exact, self._facts)
         log.info("%s", sizing.describe())
+
+    def _prepare_grammars(self) -> None:
+        with contextlib.suppress(Exception):  # Then only jobs with a grammar fail.
+            self._vocabulary.for_grammars()
+        return_free_blocks()
 
     @contextlib.contextmanager
     def _gpu_faults_explained(self) -> Iterator[None]:
@@ -216,16 +228,24 @@ def open_model(
     return checkpoint, options, adapter
 
 
-def _load(
+def _prepare(
     folder: Path, settings: WorkerSettings, devices: list[torch.device], threads: int
-) -> LoadedModel:
+) -> tuple[Prepared, Callable[[], object] | None]:
+    """Load a model. Unless it came from its snapshot, also return how to save one."""
+    if devices == [CPU] and (found := Snapshot(folder, settings).load(threads)):
+        name = replace(found.description.name, id=settings.served_name)
+        return found._replace(description=replace(found.description, name=name)), None
     opened = open_model(folder, settings, devices, threads)
     fetch_weights(settings.model, folder)
+    snapshot = Snapshot(folder, settings)
     with refusals_explained(settings):
-        loaded = load_from(*opened)
+        loaded = load_exactly(partial(load_from, *opened))
     if reason := _slow_on_gpu(loaded.model):
         log.warning("%s will be slow here, as %s; try an outside --engine", settings.model, reason)
-    return replace(loaded, context_length=settings.context or loaded.context_length)
+    loaded = replace(loaded, context_length=settings.context or loaded.context_length)
+    snapshot.accept(loaded)
+    prepared = Prepared(loaded, _describe(folder, settings, loaded), {})
+    return prepared, partial(snapshot.save, prepared)
 
 
 def _describe(folder: Path, settings: WorkerSettings, loaded: LoadedModel) -> Description:
@@ -245,12 +265,14 @@ def _add_draft_model(
     own = replace(settings, model=settings.draft_model, name=None, revision=None, context=None)
     try:
         files = find_model(own.model)
-        draft = _load(files, own, [loaded.model.kernels.device], threads)
-        its_tokenizer = Tokenizer.from_str(_describe(files, own, draft).identity.tokenizer)
+        (draft, described, _), save = _prepare(files, own, [loaded.model.kernels.device], threads)
+        its_tokenizer = Tokenizer.from_str(described.identity.tokenizer)
     except StartError as error:
         # No other engine would draft for this one.
         raise StartError(f"--draft-model: {error}") from error
     drafting.check_vocabulary(tokenizer, its_tokenizer, settings)
+    if save:
+        save()
     log.info("Drafting with %s, %s of weights", own.model, in_units(draft.weights_bytes))
     shard, *others = loaded.shards
     weights = shard.weights_bytes + draft.weights_bytes
@@ -280,7 +302,7 @@ def _slow_on_gpu(model: Model) -> str | None:
 
 
 def _start_engine(
-    loaded: LoadedModel, settings: WorkerSettings, speculation: Speculation | None
+    loaded: LoadedModel, settings: WorkerSettings, speculation: Speculation | None, peaks: StepPeaks
 ) -> tuple[Engine, Sizing]:
     """Size the engine and allocate its pool, a smaller one if memory has gone in the meantime."""
     measure = partial(
@@ -292,7 +314,7 @@ def _start_engine(
         step_tokens=settings.step_tokens,
         min_context=settings.context or 0,
     )
-    sizing = measure()
+    sizing = measure(known_peaks=peaks)
     # On a CPU, a full step of prompt would stop every stream for ten tokens' time.
     on_gpu = loaded.model.kernels.device.type == "cuda"
     beside = None if on_gpu else max(MIN_PREFILL_TOKENS, sizing.step_tokens * 3 // 32)

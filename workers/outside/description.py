@@ -12,10 +12,9 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.models.model import Model
+from tokenspool.workers.checkpoints.digests import digest_files, digest_parts
 from tokenspool.workers.checkpoints.files import (
     SMALL_FILES,
-    digest_files,
-    digest_parts,
     fetch_if_possible,
     find_config,
     has_weights,

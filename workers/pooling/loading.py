@@ -13,10 +13,9 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.workers.checkpoints.description import describe_model
+from tokenspool.workers.checkpoints.digests import digest_files, digest_parts
 from tokenspool.workers.checkpoints.files import (
     SMALL_FILES,
-    digest_files,
-    digest_parts,
     fetch_if_possible,
     fetch_weights,
     is_adapter,

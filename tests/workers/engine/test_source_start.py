@@ -131,7 +131,7 @@ def test_a_model_that_is_slow_on_a_gpu_gets_a_warning(
     devices = [torch.device("cuda:1"), torch.device("cuda:2")]
     model = SimpleNamespace(name=forward, kernels=SimpleNamespace(name=kernels, device=devices[0]))
     monkeypatch.setattr(builtin, "load_from", lambda *_: builtin.LoadedModel(model, 64, 300, (), 0))
-    builtin._load(tiny_model, WorkerSettings(model=str(tiny_model)), devices, 1)
+    builtin._prepare(tiny_model, WorkerSettings(model=str(tiny_model)), devices, 1)
     assert ("will be slow here" in caplog.text) == is_slow
 
 

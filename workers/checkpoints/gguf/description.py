@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
-from tokenspool.workers.checkpoints.files import digest_files
+from tokenspool.workers.checkpoints.digests import digest_files
 from tokenspool.workers.checkpoints.gguf.ends import end_ids
 from tokenspool.workers.checkpoints.gguf.header import parts_of, read_metadata
 from tokenspool.workers.checkpoints.gguf.tokenizer import UnknownTokenizerError, build_tokenizer

@@ -105,24 +105,39 @@ class _Reader:
             return self._string() if kind == STRING else self._scalar(_code_of(kind))
         kind, count = self._scalar("I"), self._scalar("Q")
         if kind == STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         code = _code_of(kind)
         items = self._take(count * struct.calcsize(code))
         return list(struct.unpack(f"<{count}{code}", items))
 
     def _string(self) -> str:
-        return self._take(self._scalar("Q")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """Read strings in one tight loop, since a vocabulary has hundreds of thousands."""
+        content, at, strings = self._content, self._at, []
+        end = min(len(content), MAX_HEADER_BYTES)
+        for _ in range(count):
+            start = at + 8
+            if (at := start + int.from_bytes(content[at:start], "little")) > end:
+                break
+            strings.append(content[start:at].decode(errors="replace"))
+        self._skip(at - self._at)
+        return strings
 
     def _scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        self._skip(size)
+        return self._content[self._at - size : self._at]
+
+    def _skip(self, size: int) -> None:
+        self._at += size
         if self._at > len(self._content):
             raise ValueError("it ends within its header")
         if self._at > MAX_HEADER_BYTES:
             raise ValueError(f"its header is over {MAX_HEADER_BYTES:,} bytes")
-        return self._content[start : self._at]
 
 
 def _code_of(kind: int) -> str:

@@ -7,6 +7,7 @@ chunks, alone, as a draft, and in a crowd that shares parts of their prefix.
 import logging
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -39,8 +40,8 @@ class Trial(NamedTuple):
 TRIAL = Trial(106, 60)
 
 
-def load_exactly(load: Callable[[], LoadedModel]) -> tuple[LoadedModel, bool]:
-    """Load a model, and tell whether a job's text on it depends only on the job's request.
+def load_exactly(load: Callable[[], LoadedModel]) -> LoadedModel:
+    """Load a model, and find out whether it is exact.
 
     A CPU's sums are all our own code's, and the tests hold them. A GPU's also depend on its
     compiler and on cuBLASLt, so there it is tried.
@@ -48,14 +49,15 @@ def load_exactly(load: Callable[[], LoadedModel]) -> tuple[LoadedModel, bool]:
     loaded = load()
     kernels = loaded.model.kernels
     if loaded.model.name != "fused" or not isinstance(kernels, UsesCublas):
-        return loaded, loaded.model.name == "fused" and isinstance(kernels, NativeKernels)
+        is_native = isinstance(kernels, NativeKernels)
+        return replace(loaded, is_exact=is_native and loaded.model.name == "fused")
     try:
         fault = first_fault(loaded.model, loaded.vocabulary_size, TRIAL)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         log.warning("This worker may not be exact: memory ran out in the check of its bits")
-        return loaded, False
+        return loaded
     if fault and kernels.forgo_cublas():
         log.warning("With cuBLASLt, %s; loading it again with Triton's product", fault)
         del loaded
@@ -63,7 +65,7 @@ def load_exactly(load: Callable[[], LoadedModel]) -> tuple[LoadedModel, bool]:
         return load_exactly(load)
     if fault:
         log.warning("This worker is not exact, so a job's text may depend on its batch: %s", fault)
-    return loaded, not fault
+    return replace(loaded, is_exact=not fault)
 
 
 @torch.inference_mode()

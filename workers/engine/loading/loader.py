@@ -81,6 +81,7 @@ class LoadedModel:
     shards: tuple[Shard, ...]
     parameters: int  # that a token goes through
     quantization: str = ""
+    is_exact: bool = False  # A job's text depends only on its request.
 
     @property
     def weights_bytes(self) -> int:

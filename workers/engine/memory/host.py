@@ -19,7 +19,9 @@ class HostMeter:
         return memory_limit()
 
     def free(self) -> int:
-        return min(psutil.virtual_memory().available, self.total() - self.held())
+        # The system counts mapped files as available, and ours may be the weights.
+        mapped = getattr(psutil.Process().memory_info(), "shared", 0)
+        return min(psutil.virtual_memory().available - mapped, self.total() - self.held())
 
     def held(self) -> int:
         return psutil.Process().memory_info().rss

@@ -24,6 +24,10 @@ from tokenspool.workers.engine.scheduler import MAX_SCORED_ROWS
 PROBE_CONTEXT = {"cpu": 512, "cuda": 8192}
 
 
+# What the largest step adds on each device, by the slots, step and context that it had.
+StepPeaks = dict[tuple[int, int, int], list[int]]
+
+
 @dataclass(frozen=True)
 class MemorySplit:
     """How one device's bytes divide."""
@@ -98,10 +102,12 @@ def size_engine(
     concurrency: int | None,
     step_tokens: int | None,
     min_context: int = 0,
+    known_peaks: StepPeaks | None = None,
 ) -> Sizing:
     """Derive the sizes that are None from the memory that is left, and see that the others fit.
 
     Windowed layers get less, down to one job's worth, where that makes room for `min_context`.
+    It measures no step that is in `known_peaks`, and adds those that it does.
     It replaces the model's KV pool, so call it before making the Engine.
     """
     kernels = loaded.model.kernels
@@ -112,7 +118,7 @@ def size_engine(
     if kv_tokens and not concurrency:
         slots = budget.slots_for(kv_tokens, context, on_gpu)
     step_tokens = step_tokens or budget.default_step_tokens(loaded.parameters, slots, on_gpu)
-    splits = _measure(loaded, memory_fraction, slots, step_tokens, context)
+    splits = _measure(loaded, memory_fraction, slots, step_tokens, context, known_peaks)
     pools = _Pools(splits, loaded.kv.within(context), slots, step_tokens, context)
 
     room, needed = pools.room(lambda _: 1), kv_tokens or min(context, budget.MIN_KV_TOKENS)
@@ -178,10 +184,43 @@ class _Pools:
 
 
 def _measure(
-    loaded: LoadedModel, fraction: float, slots: int, step_tokens: int, context: int
+    loaded: LoadedModel,
+    fraction: float,
+    slots: int,
+    step_tokens: int,
+    context: int,
+    known: StepPeaks | None,
 ) -> list[MemorySplit]:
-    shards = loaded.shards
-    meters = [devices.meter_for(share.device) for share in shards]
+    meters = [devices.meter_for(share.device) for share in loaded.shards]
+    sizes = (slots, step_tokens, context)
+    if known and sizes in known:
+        before, peaks = [meter.held() for meter in meters], known[sizes]
+    else:
+        before, peaks = _step_peaks(loaded, meters, *sizes)
+        if known is not None:
+            known[sizes] = peaks
+    splits = []
+    for shard, meter, held, peak in zip(loaded.shards, meters, before, peaks, strict=True):
+        allowed, left = int(fraction * meter.total()), meter.held() + meter.free()
+        splits.append(
+            MemorySplit(
+                device=shard.device,
+                total=meter.total(),
+                budget=min(allowed, left),
+                crowded=left < allowed,
+                weights=shard.weights_bytes,
+                overhead=max(0, held - shard.weights_bytes),
+                step_peak=peak + _gather_bytes(loaded, context),
+                kv=shard.kv,
+            )
+        )
+    return splits
+
+
+def _step_peaks(
+    loaded: LoadedModel, meters: list[devices.Meter], slots: int, step_tokens: int, context: int
+) -> tuple[list[int], list[int]]:
+    """Return what is held of each device before the largest step, and what that step adds."""
     chunks = _largest_step(loaded, slots, step_tokens, context)
     try:
         loaded.model.allocate(1)
@@ -197,23 +236,8 @@ def _measure(
         ) from error
     loaded.model.allocate(1)
     devices.return_freed_memory()
-    splits = []
-    for (device, weights, kv), meter, held, peak in zip(shards, meters, before, peaks, strict=True):
-        allowed, left = int(fraction * meter.total()), meter.held() + meter.free()
-        own_pages = len(chunks) * PAGE_TOKENS * kv.per_token
-        splits.append(
-            MemorySplit(
-                device=device,
-                total=meter.total(),
-                budget=min(allowed, left),
-                crowded=left < allowed,
-                weights=weights,
-                overhead=max(0, held - weights),
-                step_peak=max(0, peak - held - own_pages) + _gather_bytes(loaded, context),
-                kv=kv,
-            )
-        )
-    return splits
+    pools = [len(chunks) * PAGE_TOKENS * shard.kv.per_token for shard in loaded.shards]
+    return before, [max(0, a - b - c) for a, b, c in zip(peaks, before, pools, strict=True)]
 
 
 def _largest_step(loaded: LoadedModel, slots: int, step_tokens: int, context: int) -> list[Chunk]:

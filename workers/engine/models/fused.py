@@ -83,6 +83,10 @@ class FusedModel:
         self._stages: list[tuple[torch.device, DecoderLayers]] = []
         self._whole: Callable[[StepBatch], Tensor] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the pool out of a snapshot."""
+        return vars(self) | {"_stages": [], "_whole": None}
+
     def allocate(self, pages: int, window_pages: int | None = None) -> None:
         # The old pool and its graphs go first: there may be no room for both.
         self._stages, self._whole = [], None

@@ -50,6 +50,6 @@ def test_a_worker_that_cannot_prove_it_serves_and_says_so(rig, monkeypatch, capl
     monkeypatch.setattr(rig.model.kernels, "forgo_cublas", partial(next, answers), raising=False)
     monkeypatch.setattr(exactness, "TRIAL", exactness.Trial(3, 4))
     spoil(monkeypatch, rig.model, is_spoiled)
-    assert load_exactly(lambda: rig.loaded) == (rig.loaded, False)
+    assert not load_exactly(lambda: rig.loaded).is_exact
     assert caplog.records[-1].levelno == logging.WARNING
     assert reason in caplog.messages[-1]

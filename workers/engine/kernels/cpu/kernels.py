@@ -61,13 +61,13 @@ class NativeKernels:
     def __init__(self, instructions: InstructionSet, dtype: torch.dtype, threads: int, cache: Path):
         self.name = f"native {instructions.name}"
         self.dtype = dtype
-        self._library = structs.open_library(instructions, threads, cache)
+        self.library = structs.open_library(instructions, threads, cache)
         self._arena = Arena()
 
     def linear(
         self, weight: Tensor, bias: Tensor | None, activation: Activation = Activation.NONE
     ) -> NativeLinear:
-        return dense_linear(self._library, self._arena, weight.to(self.dtype), bias, activation)
+        return dense_linear(self.library, self._arena, weight.to(self.dtype), bias, activation)
 
     def quantized_linear(
         self,
@@ -75,10 +75,10 @@ class NativeKernels:
         bias: Tensor | None,
         activation: Activation = Activation.NONE,
     ) -> NativeLinear:
-        return quantized_linear(self._library, self._arena, parts, bias, activation, self.dtype)
+        return quantized_linear(self.library, self._arena, parts, bias, activation, self.dtype)
 
     def kv_layer(self, shape: KvShape, pages: int) -> NativeKvLayer:
-        return NativeKvLayer(self._library, shape, pages, self.dtype == torch.bfloat16)
+        return NativeKvLayer(self.library, shape, pages, self.dtype == torch.bfloat16)
 
     def decoder(
         self, ends: DecoderEnds, layers: Sequence[DecoderLayer], pool: Sequence[KvLayer], eps: float
@@ -104,7 +104,7 @@ class NativeKernels:
             logits = torch.empty(count := len(wanted), head.outputs, dtype=torch.float32)
             batches = (_batch_struct(batch), _batch_struct(batch.for_window(window)))
             call = (byref(model), *map(byref, batches), *[each.buffer_info()[0] for each in inputs])
-            check(self._library.decoder(*call, count, logits.data_ptr()))
+            check(self.library.decoder(*call, count, logits.data_ptr()))
             return logits
 
         return run
@@ -112,7 +112,7 @@ class NativeKernels:
     def sample(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[int]:
         logits, described = floats(keep_top(logits, params)), b"".join(params)
         tokens = (ctypes.c_int64 * len(params))()
-        check(self._library.sample(logits.data_ptr(), *logits.shape, described, tokens))
+        check(self.library.sample(logits.data_ptr(), *logits.shape, described, tokens))
         return list(tokens)
 
 

@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import byref
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +17,45 @@ from tokenspool.workers.engine.kernels.interface import Activation
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 
+class Strips(NamedTuple):
+    """A packed quantized matrix."""
+
+    words: Tensor
+    order: Tensor | None
+    numbers: tuple[int, ...]
+
+    def struct(self) -> structs.Quantized:
+        return structs.Quantized(address(self.words), address(self.order), *self.numbers)
+
+
 @dataclass(frozen=True)
 class NativeLinear:
     library: ctypes.CDLL
-    struct: structs.Linear
     dtype: torch.dtype
-    owners: object  # keeps alive the memory that `struct` points into
+    inputs: int
+    outputs: int
+    activation: Activation
+    bias: Tensor | None
+    panels: Tensor | None = None  # of a dense weight
+    parts: Sequence[Strips] = ()
+
+    @cached_property
+    def struct(self) -> structs.Linear:
+        """Describe it for the library. That is good for as long as this object lives."""
+        is_bf16 = self.panels is not None and self.dtype == torch.bfloat16
+        numbers = self.inputs, self.outputs, is_bf16, self.activation
+        parts = ctypes.addressof(self._described) if self.parts else None
+        return structs.Linear(
+            address(self.panels), address(self.bias), *numbers, parts, len(self.parts)
+        )
+
+    @cached_property
+    def _described(self) -> "ctypes.Array[structs.Quantized]":
+        return (structs.Quantized * len(self.parts))(*map(Strips.struct, self.parts))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the addresses, which hold only in this process."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = floats(x.reshape(-1, self.struct.inputs))
@@ -49,8 +84,7 @@ def dense_linear(
     words = arena.take(words.numel()).view(words.shape).copy_(words)
     bias = None if bias is None else _in_panels(bias[:, None].float(), lanes, gated).clone()
     outputs //= 2 if gated else 1
-    struct = structs.Linear(address(words), address(bias), inputs, outputs, bf16, activation)
-    return NativeLinear(library, struct, weight.dtype, (words, bias))
+    return NativeLinear(library, weight.dtype, inputs, outputs, activation, bias, words)
 
 
 def quantized_linear(
@@ -70,29 +104,26 @@ def quantized_linear(
         is_same = order is not None and last is not None and last.equal(order)
         orders.append(last if is_same else order)
     packed = [_pack(library, arena, *each) for each in zip(parts, orders, strict=True)]
-    described = (structs.Quantized * len(parts))(*(matrix for matrix, _ in packed))
     bias = None if bias is None else bias.to(torch.float32, copy=True)
     sizes = parts[0].inputs, parts[0].outputs if activation else sum(p.outputs for p in parts)
-    struct = structs.Linear(
-        None, address(bias), *sizes, False, activation, ctypes.addressof(described), len(parts)
-    )
-    return NativeLinear(library, struct, dtype, (packed, described, orders, bias))
+    return NativeLinear(library, dtype, *sizes, activation, bias, parts=packed)
 
 
 def _pack(
     library: ctypes.CDLL, arena: Arena, weight: QuantizedWeight, order: Tensor | None
-) -> tuple[structs.Quantized, Tensor]:
+) -> Strips:
     form, lanes = weight.format, library.lanes()
     strip_bytes = weight.nbytes // weight.outputs * lanes
     strips = arena.take(-(-weight.outputs // lanes) * strip_bytes // 4)
     sizes = weight.inputs, weight.outputs, strip_bytes
     layout = form.bits, form.block, form.offset, form.sub_block
-    matrix = structs.Quantized(address(strips), address(order), *sizes, *layout)
+    packed = Strips(strips, order, (*sizes, *layout))
+    matrix = packed.struct()
     for first, rows in weight.runs():
         arrays = [None if each is None else each.contiguous() for each in rows.arrays()]
         given = structs.QuantizedRows(*map(address, arrays), first, len(rows.codes))
         library.pack_rows(byref(matrix), byref(given))
-    return matrix, strips
+    return packed
 
 
 def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:

@@ -238,16 +238,16 @@ def test_a_model_is_loaded_again_without_cublas_if_its_bits_change_only_in_the_w
     try_with_graphs(monkeypatch, recorder)
     monkeypatch.setattr(products.Products, "_try_cublas", lambda *_: True)
     monkeypatch.setattr(torch, "mm", lambda x, weight: x @ weight * (1 + len(x) * 1e-7))
-    loaded, is_exact = load_exactly(one_layer, device)
-    assert (loaded.model.kernels.name, is_exact) == ("triton with graphs", True)
+    loaded = load_exactly(one_layer, device)
+    assert (loaded.model.kernels.name, loaded.is_exact) == ("triton with graphs", True)
     assert "loading it again with Triton's product" in caplog.text
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_fused_family_is_exact_on_a_gpu(checkpoint, device, family):
-    loaded, is_exact = load_exactly(checkpoint(family), device, "bfloat16")
-    assert (loaded.model.kernels.name, is_exact) == ("triton with graphs", True)
+    loaded = load_exactly(checkpoint(family), device, "bfloat16")
+    assert (loaded.model.kernels.name, loaded.is_exact) == ("triton with graphs", True)
 
 
 @pytest.mark.gpu
