@@ -1,4 +1,4 @@
-"""What a scripted worker serves with `--task embed`: the real batcher, over vectors from a hash.
+"""What a scripted worker serves with `--task embed` or `rerank`: the real batcher, over hashes.
 
 A vector's last number is its worker's pid. With `--hold`, it stands still at an input that has the
 word "stop". An input with "end" overflows.
@@ -12,7 +12,7 @@ import numpy as np
 from tests.tiny_embedders import wordpiece_tokenizer
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.workers.pooling.batcher import Batcher
-from tokenspool.workers.pooling.source import EmbeddingSource
+from tokenspool.workers.pooling.source import PoolingSource
 
 TOKENIZER = wordpiece_tokenizer()
 DIMENSIONS, CONTEXT = 8, 16
@@ -23,6 +23,15 @@ def numbers_for(given):
     """All but the last number of the vector of a text, or of token ids."""
     tokens = TOKENIZER.encode(given).ids if isinstance(given, str) else given
     return np.random.default_rng(tokens).standard_normal(DIMENSIONS - 1, np.float32).tolist()
+
+
+def score_for(query, document):
+    pair = TOKENIZER.encode(query, document)
+    return _score(pair.ids, pair.type_ids.index(1))
+
+
+def _score(tokens, split):
+    return np.inf if TOKENIZER.token_to_id("end") in tokens else numbers_for([*tokens, split])[0]
 
 
 class HoldingBatcher(Batcher):
@@ -48,4 +57,14 @@ def scripted_embedder(name="embedder", holds=False):
     offer = Offer(CONTEXT, abilities=())
     model = Model(Name(name, prompts=PROMPTS, matryoshka=[3, 4]), identity)
     batcher = (HoldingBatcher if holds else Batcher)(encode, 256, 0)
-    return EmbeddingSource(model, offer, 4, batcher, {"device": "cpu"})
+    return PoolingSource(model, offer, 4, batcher, {"device": "cpu"})
+
+
+def scripted_reranker(name="reranker", holds=False):
+    def encode(pairs):
+        return np.array([[_score(pair, pair.split)] for pair in pairs], np.float32)
+
+    identity = Identity("1", TOKENIZER.get_vocab_size(), [], TOKENIZER.to_str(), task="rerank")
+    batcher = (HoldingBatcher if holds else Batcher)(encode, 256, 0)
+    offer = Offer(CONTEXT, abilities=())
+    return PoolingSource(Model(Name(name), identity), offer, 4, batcher, {"device": "cpu"})

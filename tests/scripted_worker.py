@@ -20,7 +20,7 @@ import time
 import zlib
 from pathlib import Path
 
-from tests.scripted_embedder import scripted_embedder
+from tests.scripted_embedder import scripted_embedder, scripted_reranker
 from tests.tiny_models import BOS, CHAT_TEMPLATE, EOS, EOS_ID, WORDS, byte_level_tokenizer
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
@@ -155,6 +155,8 @@ def main():
     source = ScriptedSource(model, Offer(settings.context or 8192), settings.concurrency or 8)
     if settings.task == "embed":
         source = scripted_embedder(settings.name or "embedder", arguments.hold)
+    if settings.task == "rerank":
+        source = scripted_reranker(settings.name or "reranker", arguments.hold)
     serve(source, connect(settings.redis_url, lease=settings.lease), settings)
 
 

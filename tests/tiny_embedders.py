@@ -1,4 +1,4 @@
-"""Tiny embedding models with random weights, laid out as sentence-transformers saves them."""
+"""Tiny random embedders and rerankers, laid out as sentence-transformers saves them."""
 
 import json
 import string
@@ -31,7 +31,7 @@ def wordpiece_tokenizer(lowercase=True):
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.post_processor = processors.TemplateProcessing(
-        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
     )
     return tokenizer
 
@@ -39,6 +39,11 @@ def wordpiece_tokenizer(lowercase=True):
 def write_json(file, value):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(value))
+
+
+def add_to_config(folder, **more):
+    file = folder / "config.json"
+    write_json(file, json.loads(file.read_text()) | more)
 
 
 def save_modules(folder, *modules):
@@ -62,20 +67,39 @@ def pooling(mode="mean", **more):
 
 def save_tiny_embedder(folder, family="bert", lowercase=True, **config):
     """Write a float32 encoder with mean pooling, whose vectors have a length of 1."""
-    import torch
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
-    folder = Path(folder)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        sizes = SIZES | {"initializer_range": 0.2} | config
-        AutoModel.from_config(AutoConfig.for_model(family, **sizes)).save_pretrained(folder)
-    wordpiece_tokenizer(lowercase).save(str(folder / "tokenizer.json"))
-    described = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}
-    write_json(folder / "tokenizer_config.json", described)
+    _save_model(folder := Path(folder), AutoModel, family, config)
+    _save_tokenizer(folder, lowercase)
     flagged = {"word_embedding_dimension": WIDTH, "pooling_mode_mean_tokens": True}
     save_modules(folder, ("Pooling", flagged), ("Normalize", {}))
     return folder
+
+
+def save_tiny_reranker(folder, family="bert", has_types=True, **config):
+    """Write a float32 cross-encoder, which has none of the files of sentence-transformers."""
+    from transformers import AutoModelForSequenceClassification
+
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    _save_model(folder, AutoModelForSequenceClassification, family, config | {"num_labels": 1})
+    _save_tokenizer(folder, True, model_input_names=names)
+    return folder
+
+
+def _save_model(folder, kind, family, config):
+    import torch
+    from transformers import AutoConfig
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        sizes = SIZES | {"initializer_range": 0.2} | config
+        kind.from_config(AutoConfig.for_model(family, **sizes)).save_pretrained(folder)
+
+
+def _save_tokenizer(folder, lowercase, **more):
+    wordpiece_tokenizer(lowercase).save(str(folder / "tokenizer.json"))
+    described = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}
+    write_json(folder / "tokenizer_config.json", described | more)
 
 
 def save_embedder_as_gguf(folder, file):

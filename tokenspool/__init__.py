@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tokenspool.client.data import Batch, BatchResult, End, Event, Job, Token, Usage
+from tokenspool.client.data import Batch, BatchResult, End, Event, Job, Ranked, Token, Usage
 from tokenspool.client.errors import (
     ApiError,
     BatchFailedError,
@@ -26,6 +26,7 @@ __all__ = [
     "Event",
     "Job",
     "JobFailedError",
+    "Ranked",
     "Token",
     "TokenspoolError",
     "UnreachableError",

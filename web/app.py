@@ -14,6 +14,8 @@ from tokenspool.web.batches import routes as batches
 from tokenspool.web.batches.tables import routes as tables
 from tokenspool.web.dialects.anthropic import routes as anthropic
 from tokenspool.web.dialects.anthropic.wire import show_error
+from tokenspool.web.dialects.cohere import routes as rerank
+from tokenspool.web.dialects.cohere.wire import RERANK_PATHS, show_rerank_error
 from tokenspool.web.dialects.jobs import routes as jobs
 from tokenspool.web.dialects.openai import routes as openai
 from tokenspool.web.dialects.openai import tokens
@@ -74,6 +76,7 @@ def create_app(shared: Services) -> Flask:
     app.register_blueprint(responses.routes)
     app.register_blueprint(tokens.routes)
     app.register_blueprint(anthropic.routes)
+    app.register_blueprint(rerank.routes)
     app.register_blueprint(embeddings.routes)
     app.register_blueprint(openapi.routes)
     return app
@@ -89,6 +92,8 @@ def _answer_error(error: Exception) -> ResponseReturnValue:
     shown: object = {"error": failure.describe()}
     if path.startswith("/v1/messages/"):
         shown = show_error(failure)
+    elif path.startswith(RERANK_PATHS):
+        shown = show_rerank_error(failure)
     elif path.startswith("/v2/"):
         shown = {"error": triton.NO_ROUTE if is_unknown else failure.message}
     return jsonify(shown), failure.status, failure.headers

@@ -75,15 +75,17 @@ def choose_after_refusal(
     Some refusals come only with the weights, such as that of the self-check.
     """
     from tokenspool.workers.checkpoints.files import is_adapter
-    from tokenspool.workers.checkpoints.task import embeds
+    from tokenspool.workers.checkpoints.task import task_of
 
     refusal, outside = error.__cause__, _outside_for(settings)
     if not isinstance(refusal, NeedsOtherEngineError) or PRECISION_CURE in str(refusal):
         raise error
+    if (task := task_of(settings, files)) == "rerank":  # No other engine does.
+        raise error
     if given := ["--engine builtin"] * (settings.engine == "builtin") + _needing_builtin(settings):
         raise StartError(f"{error}; without {' and '.join(given)}, {outside} takes it") from error
     # Only a checkpoint that generates has one identity on every engine.
-    if kept == "builtin" and (files.is_file() or is_adapter(files) or embeds(settings, files)):
+    if kept == "builtin" and (files.is_file() or is_adapter(files) or task == "embed"):
         raise StartError(
             f"{error}. Its open jobs can run on no other engine: serve them as before, or give"
             f" --engine {outside}, which fails them after ten minutes"
@@ -107,9 +109,9 @@ def engine_of_open_jobs(registry: Registry, name: str) -> str | None:
 
 def _slowness(settings: WorkerSettings, files: Path) -> str | None:
     """Say why the built-in engine would be slow, if so. Raise its refusal if it cannot run."""
-    from tokenspool.workers.checkpoints.task import embeds
+    from tokenspool.workers.checkpoints.task import task_of
 
-    if embeds(settings, files):
+    if task_of(settings, files) != "generate":
         from tokenspool.workers.engine.source import refusals_explained
         from tokenspool.workers.pooling.encoder import read_config
 

@@ -16,7 +16,7 @@ from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.monitoring.readiness import Trouble, TroubleReporter
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.tasks.start import connect_to_serve
-from tokenspool.workers.checkpoints.task import embeds
+from tokenspool.workers.checkpoints.task import task_of
 from tokenspool.workers.choice import (
     Choice,
     choose_after_refusal,
@@ -80,10 +80,10 @@ def _load(settings: WorkerSettings, registry: Registry) -> SteppedSource | Choic
         log.info("%s", choice)
     _warn_of_unused(settings, "the built-in engine", ATTACHING_OPTIONS)
     try:
-        if embeds(settings, folder):
-            from tokenspool.workers.pooling.loading import load_embedding_model
+        if task_of(settings, folder) != "generate":
+            from tokenspool.workers.pooling.loading import load_pooling_model
 
-            return load_embedding_model(folder, settings)
+            return load_pooling_model(folder, settings)
 
         from tokenspool.workers.engine.source import BuiltinSource
 

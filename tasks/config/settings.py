@@ -156,8 +156,14 @@ class WorkerSettings(ServingSettings):
     name: str | None = option(None, "the name that clients use (default: --model)", metavar="ALIAS")
     task: str = option(
         "auto",
-        "whether it generates text or embeds it; auto goes by the model's files",
-        choices=("auto", "generate", "embed"),
+        "whether it generates text, embeds it or reranks it; auto goes by the model's files",
+        choices=("auto", "generate", "embed", "rerank"),
+    )
+    truncation: str | None = option(
+        None,
+        "for requests that do not say: auto cuts a text or a chat that is too long, and disabled"
+        " refuses it (default: auto for reranking, else disabled)",
+        choices=("auto", "disabled"),
     )
     matryoshka: bool = option(
         False, "allow `dimensions`, for an embedding model that was trained to have its vectors cut"

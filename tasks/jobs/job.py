@@ -61,7 +61,7 @@ class NewJob:
     id: str = field(default_factory=new_job_id)
     webhook: Webhook | None = None
     link: Link | None = None
-    vector_bytes: int = 0  # that an embedding job will store
+    vector_bytes: int = 0  # that an embedding or a reranking job will store
 
     def as_submitted(self, job_id: str, model: str) -> "Job":
         """Show the job as it was stored, for when Redis went away before it was read back."""

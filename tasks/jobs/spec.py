@@ -1,7 +1,7 @@
 """What a job asks of the engine, with every default already resolved."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 from typing import Literal, Self, get_args
 
@@ -9,10 +9,18 @@ from tokenspool.tasks.grammars import notes
 from tokenspool.tasks.jobs.markup import Markup
 from tokenspool.tasks.redis.records import dump_large, load_large, load_record
 
-# What a job makes: tokens, or vectors. A model serves one kind, which is its task.
-Kind = Literal["generate", "embed"]
+# What a job makes: tokens, vectors or scores. A model serves one kind, which is its task.
+Kind = Literal["generate", "embed", "rerank"]
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+
+class Pair(list[int]):
+    """The token ids of a query and a document. Those from `split` on are of the second type."""
+
+    def __init__(self, tokens: Iterable[int], split: int):
+        super().__init__(tokens)
+        self.split = split
 
 
 @dataclass
@@ -46,16 +54,29 @@ class JobSpec:
     kind: Kind = "generate"
     # For a job that does not generate: the lengths of the inputs that `prompt` joins.
     input_lengths: list[int] = field(default_factory=list)
+    input_splits: list[int] = field(default_factory=list)  # of the pairs that a job reranks
 
     @classmethod
     def of_inputs(cls, inputs: Sequence[Sequence[int]]) -> Self:
-        """Make the spec of a job that embeds these lists of token ids, in this order."""
+        """Make the spec of a job that embeds these lists of token ids, or scores these pairs."""
         tokens, lengths = list(chain.from_iterable(inputs)), list(map(len, inputs))
-        return cls(tokens, 0, kind="embed", input_lengths=lengths)
+        splits = [each.split for each in inputs if isinstance(each, Pair)]
+        kind: Kind = "rerank" if splits else "embed"
+        return cls(tokens, 0, kind=kind, input_lengths=lengths, input_splits=splits)
 
     @property
     def inputs(self) -> list[list[int]]:
-        return [self.prompt[a:b] for a, b in pairwise(accumulate(self.input_lengths, initial=0))]
+        lists = [self.prompt[a:b] for a, b in pairwise(accumulate(self.input_lengths, initial=0))]
+        return list(map(Pair, lists, self.input_splits)) if self.input_splits else lists
+
+    def without_inputs(self, count: int) -> Self:
+        """Leave out so many of the first inputs."""
+        return replace(
+            self,
+            prompt=self.prompt[sum(self.input_lengths[:count]) :],
+            input_lengths=self.input_lengths[count:],
+            input_splits=self.input_splits[count:],
+        )
 
     @property
     def needs(self) -> list[str]:
@@ -86,7 +107,12 @@ class JobSpec:
 BASIC_FIELDS = {
     *("prompt", "max_tokens", "min_tokens", "is_open_ended", "stop", "ignore_eos", "cache_scope"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "kind", "input_lengths"),
+    *(
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+    ),
+    *("kind", "input_lengths", "input_splits"),
 }
 UNSET = {name: value for name, value in vars(JobSpec([], 0)).items() if name not in BASIC_FIELDS}
 # A value of a basic field that an outside engine cannot honour is an ability too.

@@ -1,5 +1,6 @@
 """An embedding job's vectors, which are stored as raw float32 in the order of its spec's inputs.
 
+A reranking job's scores are vectors of one number.
 They are not events. Such a job's log has only its end, so no reader of logs need know of them.
 """
 

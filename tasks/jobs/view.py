@@ -107,6 +107,14 @@ class EmbeddingView(TypedDict):
     truncated: int  # inputs
 
 
+class RerankView(TypedDict):
+    kind: Literal["rerank"]
+    places: list[int]  # of each document's score, as in an EmbeddingView
+    top_n: int
+    truncated: int  # documents
+    documents: list[dict[str, Any]]  # if the answer repeats them
+
+
 class LineView(TypedDict, total=False):
     """What a batch adds to the view of a line's jobs."""
 
@@ -114,7 +122,7 @@ class LineView(TypedDict, total=False):
 
 
 OpenAiView = ChatView | CompletionView | ResponseView | MessageView
-View = PlainView | TurnView | TritonView | OpenAiView | EmbeddingView
+View = PlainView | TurnView | TritonView | OpenAiView | EmbeddingView | RerankView
 
 
 def is_turn(view: View) -> TypeGuard[TurnView]:
@@ -127,6 +135,10 @@ def is_response(view: View) -> TypeGuard[ResponseView]:
 
 def is_embedding(view: View) -> TypeGuard[EmbeddingView]:
     return view.get("kind") == "embedding"
+
+
+def is_rerank(view: View) -> TypeGuard[RerankView]:
+    return view.get("kind") == "rerank"
 
 
 def as_response(view: View) -> ResponseView:

@@ -10,6 +10,12 @@ from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.status import Status
 
 CHOOSE_DEFAULT = " An admin can choose a default with `tokenspool models default`."
+# What a model of each task does, and how to say that a model does not.
+TASKS: dict[Kind, tuple[str, str]] = {
+    "generate": ("generates text", "does not generate text"),
+    "embed": ("serves /v1/embeddings", "does not make embeddings"),
+    "rerank": ("serves /v1/rerank", "does not rerank"),
+}
 
 
 class ModelChoiceError(Exception):
@@ -117,7 +123,7 @@ class Catalog:
             return able.find(None)
         listing = self.find(name or next(iter(self.models), None))
         if listing.task != task:
-            raise WrongTaskError(_explain_task(listing, sorted(able.models)))
+            raise WrongTaskError(_explain_task(listing, task, sorted(able.models)))
         return listing
 
     def for_task(self, task: Kind) -> "Catalog":
@@ -150,7 +156,7 @@ class Catalog:
         default = self.default
         return sorted(
             self.models.values(),
-            key=lambda m: (not m.workers, m.task == "embed", m.name != default, m.name),
+            key=lambda m: (not m.workers, m.task != "generate", m.name != default, m.name),
         )
 
     def describe(self, listing: Listing) -> ModelJson:
@@ -192,11 +198,9 @@ def short_name(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2]
 
 
-def _explain_task(listing: Listing, able: list[str]) -> str:
+def _explain_task(listing: Listing, asked: Kind, able: list[str]) -> str:
     instead = f"Set model to one of: {', '.join(able)}." if able else "No model here does."
-    if listing.task == "embed":
-        return f"{listing.name} serves /v1/embeddings, and does not generate text. {instead}"
-    return f"{listing.name} generates text, and does not make embeddings. {instead}"
+    return f"{listing.name} {TASKS[listing.task][0]}, and {TASKS[asked][1]}. {instead}"
 
 
 def _only(names: list[str], hint: str = "") -> str:

@@ -55,10 +55,11 @@ class Name:
     response_template: dict[str, Any] | None = (
         None  # how its output is parsed, in transformers' form
     )
-    # What goes before a text to embed, by the prompt's name. The default prompt's name is "".
+    # What goes before a text to embed or a query, by the prompt's name. The default's name is "".
     prompts: dict[str, str] = field(default_factory=dict)
     # The lengths that its vectors were trained to be cut to. True is any, and False none.
     matryoshka: list[int] | bool = False
+    truncation: str | None = None  # its operator's choice, for requests that do not say
 
     def of_embedder(self, may_cut: bool) -> "Name":
         """Keep what an embedding model needs. With `may_cut`, its operator allows any length."""

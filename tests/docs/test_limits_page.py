@@ -19,8 +19,8 @@ ROWS = {
     "`metadata`": "http.request.fields.MAX_METADATA_BYTES",
     "`Idempotency-Key`": "submit.intake.MAX_KEY_CHARACTERS",
     "`/detokenize`": "dialects.openai.tokens.MAX_DETOKENIZED",
-    "Embeddings": "dialects.openai.embeddings.request.MAX_INPUTS"
-    " dialects.openai.embeddings.inputs.MAX_TOKENS_PER_REQUEST",
+    "Embeddings": "submit.pooling.MAX_INPUTS MAX_CHARACTERS_PER_INPUT MAX_TOKENS_PER_REQUEST",
+    "Reranking": "submit.pooling.MAX_INPUTS dialects.cohere.request.MAX_RANK_FIELDS",
     "`n`": "dialects.openai.fields.MAX_CHOICES dialects.openai.completions.request.MAX_JOBS",
     "All prompts": "dialects.openai.jobs.MAX_PROMPT_TOKENS MAX_REQUEST_CHARACTERS",
     "Tokens": "submit.answer_limits.MAX_ANSWER_TOKENS",

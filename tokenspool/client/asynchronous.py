@@ -7,7 +7,7 @@ from typing import IO, Any, Self, Unpack
 
 import httpx2
 
-from tokenspool.client import batches, calls, embeddings
+from tokenspool.client import batches, calls, pooling
 from tokenspool.client.batches import Requests
 from tokenspool.client.calls import BaseClient, Call, OnPrompt, OnStatus, job_path
 from tokenspool.client.data import (
@@ -18,8 +18,9 @@ from tokenspool.client.data import (
     Event,
     Job,
     JobFields,
+    RerankFields,
 )
-from tokenspool.client.embeddings import Inputs, Vectors
+from tokenspool.client.pooling import Documents, Inputs, Ranking, Vectors
 from tokenspool.client.retries import Failure, Retries
 
 
@@ -100,12 +101,27 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
         idempotency_key: str | None = None,
         **fields: Unpack[EmbeddingFields],
     ) -> Vectors:
-        job_id = (await self._send(embeddings.submit_call(inputs, fields, idempotency_key)))["id"]
+        request = pooling.embedding(inputs, fields, idempotency_key)
+        return pooling.read_vectors(await self._pool(request))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Documents,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Unpack[RerankFields],
+    ) -> Ranking:
+        request = pooling.reranking(query, documents, fields, idempotency_key)
+        return pooling.read_ranking(await self._pool(request))
+
+    async def _pool(self, request: pooling.PoolingRequest) -> dict[str, Any]:
+        job_id = (await self._send(request.submit_call()))["id"]
         await self.wait(job_id)
-        vectors = embeddings.read_vectors(await self._send(embeddings.get_call(job_id)))
-        if not (idempotency_key or fields.get("retention")):
+        answer = pooling.completed(await self._send(request.get_call(job_id)))
+        if not request.is_kept:
             await self.delete(job_id)
-        return vectors
+        return answer
 
     async def submit_batch(self, requests: Requests, **fields: Unpack[BatchFields]) -> Batch:
         with tempfile.TemporaryFile() as file:

@@ -7,7 +7,7 @@ from typing import IO, Any, Self, Unpack
 
 import httpx2
 
-from tokenspool.client import batches, calls, embeddings
+from tokenspool.client import batches, calls, pooling
 from tokenspool.client.batches import Requests
 from tokenspool.client.calls import BaseClient, Call, OnPrompt, OnStatus, job_path
 from tokenspool.client.data import (
@@ -18,8 +18,9 @@ from tokenspool.client.data import (
     Event,
     Job,
     JobFields,
+    RerankFields,
 )
-from tokenspool.client.embeddings import Inputs, Vectors
+from tokenspool.client.pooling import Documents, Inputs, Ranking, Vectors
 from tokenspool.client.retries import Failure, Retries
 
 
@@ -105,12 +106,28 @@ class Client(BaseClient[httpx2.Client]):
         **fields: Unpack[EmbeddingFields],
     ) -> Vectors:
         """Return each input's vector. The job is then erased, unless it has a key or retention."""
-        job_id = (self.send(embeddings.submit_call(inputs, fields, idempotency_key)))["id"]
+        request = pooling.embedding(inputs, fields, idempotency_key)
+        return pooling.read_vectors(self._pool(request))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Documents,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Unpack[RerankFields],
+    ) -> Ranking:
+        """Return the documents' places and scores, best first. The job goes as in `embed`."""
+        request = pooling.reranking(query, documents, fields, idempotency_key)
+        return pooling.read_ranking(self._pool(request))
+
+    def _pool(self, request: pooling.PoolingRequest) -> dict[str, Any]:
+        job_id = (self.send(request.submit_call()))["id"]
         self.wait(job_id)
-        vectors = embeddings.read_vectors(self.send(embeddings.get_call(job_id)))
-        if not (idempotency_key or fields.get("retention")):
+        answer = pooling.completed(self.send(request.get_call(job_id)))
+        if not request.is_kept:
             self.delete(job_id)
-        return vectors
+        return answer
 
     def submit_batch(self, requests: Requests, **fields: Unpack[BatchFields]) -> Batch:
         """Start a batch of bodies for /v1/jobs, or for `endpoint`. A mapping names each one."""

@@ -44,18 +44,30 @@ class JobFields(TypedDict, total=False):
     webhook_url: str | None
 
 
-class EmbeddingFields(TypedDict, total=False):
-    """An embeddings request, beside its inputs."""
-
+class PoolingFields(TypedDict, total=False):
     model: str | None
-    dimensions: int | None
     truncation: Literal["disabled", "auto"] | None
-    prompt_name: str | None
     priority: Literal["high", "normal", "low"] | None
     timeout: float | str | None
     retention: float | str | None
     metadata: Mapping[str, Any] | None
     webhook_url: str | None
+
+
+class EmbeddingFields(PoolingFields, total=False):
+    """An embeddings request, beside its inputs."""
+
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class RerankFields(PoolingFields, total=False):
+    """A rerank request, beside its query and documents."""
+
+    top_n: int | None
+    return_documents: bool | None
+    rank_fields: Sequence[str] | None
+    max_tokens_per_doc: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +88,13 @@ class Usage(ResponseObject):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Ranked(ResponseObject):
+    index: int  # among the documents that were sent
+    relevance_score: float
+    document: dict[str, Any] | None
 
 
 @dataclass(frozen=True)

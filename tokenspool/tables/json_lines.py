@@ -103,7 +103,11 @@ def _records_within(table: Any, template: Template) -> list[Any] | None:
 
 def _url(url: Any, body: dict[str, Any], where: str) -> str:
     if url is None:
-        kinds = {"messages": "/v1/chat/completions", "input": "/v1/responses"}
+        kinds = {
+            "messages": "/v1/chat/completions",
+            "input": "/v1/responses",
+            "documents": "/v1/rerank",
+        }
         return next((kinds[name] for name in kinds if name in body), "/v1/completions")
     if not isinstance(url, str):
         raise StartError(f"{where}: url must be a route, such as /v1/chat/completions")

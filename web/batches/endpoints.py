@@ -1,4 +1,4 @@
-"""The routes that a batch's lines may name: OpenAI's, and /v1/jobs."""
+"""The routes that a batch's lines may name: OpenAI's, /v1/rerank and /v1/jobs."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.spec import Kind
+from tokenspool.web.dialects.cohere.request import prepare_rerank
+from tokenspool.web.dialects.cohere.wire import show_rerank
 from tokenspool.web.dialects.jobs.request import JobRequest, make_job
 from tokenspool.web.dialects.jobs.wire import show_message, show_outcome, show_stream
 from tokenspool.web.dialects.openai.chat.request import prepare_chat
@@ -69,6 +71,9 @@ ENDPOINTS = {
     ),
     "/v1/embeddings": Endpoint(
         prepare_embedding, lambda jobs, services: show_embeddings(jobs[0], services.store), "embed"
+    ),
+    "/v1/rerank": Endpoint(
+        prepare_rerank, lambda jobs, services: show_rerank(jobs[0], services.store), "rerank"
     ),
     "/v1/jobs": Endpoint(_prepare, _answer),
 }

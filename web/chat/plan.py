@@ -64,7 +64,7 @@ def plan_chat(
     If no number of them does, all go that may, and the job's spec has the last word.
     """
     tools, messages = asked.tool_set(), with_media_settled(messages, params[0])
-    if asked.truncation != "auto":
+    if (asked.truncation or model.name.truncation) != "auto":
         return plan_turn(model, messages, tools, schema, variables, params, owner)
     turns = droppable_turns(messages)
     limit = model.context_length - (max_tokens or usual_room(model))

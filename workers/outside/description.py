@@ -23,7 +23,7 @@ from tokenspool.workers.checkpoints.files import (
     shards_in,
 )
 from tokenspool.workers.checkpoints.gguf.files import find_gguf, is_gguf
-from tokenspool.workers.checkpoints.task import embeds
+from tokenspool.workers.checkpoints.task import task_of
 from tokenspool.workers.pooling.recipe import read_prompts
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def with_task(settings: WorkerSettings) -> WorkerSettings:
     files = (find_gguf if is_gguf(settings.model) else find_config)(
         settings.model, settings.revision
     )
-    return replace(settings, task="embed" if embeds(settings, files) else "generate")
+    return replace(settings, task=task_of(settings, files))
 
 
 def describe_without_weights(settings: WorkerSettings) -> Model:

@@ -1,1 +1,1 @@
-"""The built-in engine for embedding models: token ids in, vectors out."""
+"""The built-in engine for embedding models and rerankers: token ids in, vectors or scores out."""

@@ -96,7 +96,7 @@ class Batcher:
     def _advance(self, job: Embedding, vectors: NDArray[np.float32]) -> Vectors | Failure:
         self.remove(job.key)
         if not np.isfinite(vectors).all():
-            return Failure(job.key, "a vector overflowed; start the worker with --dtype float32")
+            return Failure(job.key, "a number overflowed; start the worker with --dtype float32")
         for _ in vectors:
             job.inputs.popleft()
         self.add(job)

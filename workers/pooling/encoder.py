@@ -1,8 +1,8 @@
-"""An embedding model on a device: transformers' forward pass, then the model's own head."""
+"""An embedding model or a reranker on a device: transformers' forward pass, then its own head."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,53 +11,93 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     AutoModel,
+    AutoModelForSequenceClassification,
     AutoModelForTextEncoding,
 )
 
 from tokenspool.errors import first_line
+from tokenspool.tasks.jobs.spec import Pair
+from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
-from tokenspool.workers.engine.loading.loader import choose_dtype, read_stored_config
+from tokenspool.workers.engine.loading.loader import (
+    LoadOptions,
+    choose_dtype,
+    fastest_kernels,
+    read_stored_config,
+)
 from tokenspool.workers.engine.loading.weights import quiet_transformers
 from tokenspool.workers.engine.memory.devices import is_out_of_memory
+from tokenspool.workers.engine.models.linears import pack_linear, unmap_checkpoint, watching_linears
 from tokenspool.workers.pooling.head import Head
 from tokenspool.workers.pooling.recipe import Recipe
 
 
+class Pairs(NamedTuple):
+    """What a reranker's tokenizer gives its model, beside the tokens."""
+
+    has_types: bool
+    padding: int | None
+
+
 class Encoder:
-    def __init__(self, folder: Path, recipe: Recipe, device: torch.device, dtype: str = "auto"):
-        config = read_config(folder)
-        self.device, self.dtype = device, encoder_dtype(config, dtype, device)
+    def __init__(self, folder: Path, recipe: Recipe, options: LoadOptions, pairs: Pairs | None):
+        config, device = read_config(folder), options.device
+        self.device, self.dtype = device, encoder_dtype(config, options.dtype, device)
         self.vocabulary_size: int = config.get_text_config().vocab_size
+        if pairs and getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = pairs.padding  # A decoder's head finds the last token by it.
         self._padding = getattr(config, "pad_token_id", None) or 0
+        self._has_types = bool(pairs and pairs.has_types)
+        kernels = fastest_kernels(config, options, self.dtype) if device.type == "cpu" else None
+        native = kernels if isinstance(kernels, NativeKernels) else None
+        self.kernels = native.name if native else "plain"
         try:
-            self._model = _read_weights(folder, config, self.dtype).to(device)
+            # Around the native linear layers all is float32, whatever their weights' type.
+            dtype = torch.float32 if native else self.dtype
+            self._model = _read_weights(folder, config, dtype, not recipe.pooling).to(device)
             self._head = Head(recipe, device)
+            self.weights_bytes = self._model.num_parameters() * self.dtype.itemsize
+            if native:
+                self._pack_linears(native)
             self.dimensions = self([[0]]).shape[1]
         except UnsupportedModelError:
             raise
         except Exception as error:
             raise UnsupportedModelError(f"it does not load: {first_line(error)}") from error
-        self.weights_bytes = sum(each.nbytes for each in self._model.parameters())
+
+    def _pack_linears(self, kernels: NativeKernels) -> None:
+        with watching_linears(self._model) as called:
+            self([[0]])
+        for layer in called:
+            pack_linear(layer, kernels)
+        unmap_checkpoint(self._model)
 
     @property
     def positions(self) -> int | None:
         """Return the most tokens that the model has positions for, if it has a limit."""
         count = getattr(self._model.config, "max_position_embeddings", None) or 0
-        table = getattr(getattr(self._model, "embeddings", None), "position_embeddings", None)
+        embeddings = getattr(self._model.base_model, "embeddings", None)
+        table = getattr(embeddings, "position_embeddings", None)
         # RoBERTa and MPNet count positions from after the padding's id.
         unused = getattr(table, "padding_idx", None)
         return count - (0 if unused is None else unused + 1) if count > 0 else None
 
     @torch.inference_mode()
     def __call__(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        """Embed lists of token ids. It raises MemoryError if they are too many at once."""
+        """Embed lists of token ids, or score pairs. Too many at once raise MemoryError."""
         longest = max(map(len, inputs))
         rows = [[*each, *[self._padding] * (longest - len(each))] for each in inputs]
         try:
             tokens = torch.tensor(rows, device=self.device)
             lengths = torch.tensor(list(map(len, inputs)), device=self.device)
-            mask = torch.arange(longest, device=self.device) < lengths[:, None]
-            states = self._model(input_ids=tokens, attention_mask=mask.long())[0]
+            places = torch.arange(longest, device=self.device)
+            mask = places < lengths[:, None]
+            given = {"input_ids": tokens, "attention_mask": mask.long()}
+            if self._has_types:
+                splits = [each.split if isinstance(each, Pair) else longest for each in inputs]
+                is_second = places >= torch.tensor(splits, device=self.device)[:, None]
+                given["token_type_ids"] = (is_second & mask).long()
+            states = self._model(**given)[0]
             return self._head(states, mask).cpu().numpy()
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -85,7 +125,7 @@ def read_config(folder: Path) -> Any:
 
 
 def encoder_dtype(config: Any, name: str, device: torch.device) -> torch.dtype:
-    # Few CPUs are faster in 16 bits, and a vector loses its last digits in them.
+    # A vector loses its last digits in 16 bits.
     is_usual_on_cpu = name == "auto" and device.type == "cpu"
     return torch.float32 if is_usual_on_cpu else choose_dtype(config, name, device)
 
@@ -102,9 +142,10 @@ def _architecture(config: Any) -> Any:
     return AutoModelForTextEncoding if has_encoder else AutoModel
 
 
-def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+def _read_weights(folder: Path, config: Any, dtype: torch.dtype, with_head: bool) -> Any:
+    architecture = AutoModelForSequenceClassification if with_head else _architecture(config)
     with quiet_transformers():
-        model, report = _architecture(config).from_pretrained(
+        model, report = architecture.from_pretrained(
             folder, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     # BERT's own pooler has no part in a vector, and many checkpoints leave it out.

@@ -21,9 +21,13 @@ class Head:
         self._layers = [_layer(module, device) for module in recipe.modules]
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
-        """`states` is [texts, tokens, width], and `mask` is false for the padding on the right."""
-        states = states.float()
-        vectors = torch.cat([_pool(mode, states, mask) for mode in self._recipe.pooling], dim=1)
+        """`states` is [texts, tokens, width], and `mask` is false for the padding on the right.
+
+        For a recipe that has no pooling, it is the checkpoint's own scores.
+        """
+        vectors = states.float()
+        if modes := self._recipe.pooling:
+            vectors = torch.cat([_pool(mode, vectors, mask) for mode in modes], dim=1)
         for layer in self._layers:
             vectors = layer(vectors)
         return vectors[:, : self._recipe.truncate_dim]
@@ -45,6 +49,8 @@ def _pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
 def _layer(module: Module, device: torch.device) -> Layer:
     if module.kind == "Normalize":
         return normalize
+    if module.kind == "Activation":
+        return _activation(module.config["activation_function"])
     if not module.weights:
         raise UnsupportedModelError(f"{module.folder.name} has no {' or '.join(MODULE_WEIGHTS)}")
     stored = load_state_dict(str(module.weights))

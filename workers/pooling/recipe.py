@@ -1,7 +1,7 @@
-"""How a model makes one vector of a text, as the files of sentence-transformers describe it."""
+"""How a model makes a text's vector or a pair's score, by the files of sentence-transformers."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
-POOLED = "sentence_embedding"
+POOLED = ("sentence_embedding", "scores")
 
 
 class Module(NamedTuple):
@@ -43,7 +43,7 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    pooling: tuple[str, ...]
+    pooling: tuple[str, ...]  # A reranker has none if its checkpoint has the head that scores.
     modules: tuple[Module, ...] = ()
     max_length: int | None = None
     lowercases: bool = False
@@ -52,10 +52,14 @@ class Recipe:
     truncate_dim: int | None = None
 
 
-def read_recipe(folder: Path) -> Recipe:
+def read_recipe(folder: Path, reranks: bool = False) -> Recipe:
     """Read a model's recipe. A plain checkpoint gets the one that the library would give it."""
     try:
-        return _read(folder) if (folder / MODULES_FILE).exists() else _usual(folder)
+        has_modules = (folder / MODULES_FILE).exists()
+        if not reranks:
+            return _read(folder) if has_modules else _usual(folder)
+        recipe = _read(folder, may_lack_pooling=True) if has_modules else Recipe(())
+        return replace(recipe, modules=(*recipe.modules, _score_activation(folder)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"its sentence-transformers files are unusable: {first_line(error)}"
         raise UnsupportedModelError(problem) from error
@@ -68,11 +72,12 @@ def read_prompts(folder: Path) -> dict[str, str]:
     return prompts | ({"": prompts[default]} if default else {})
 
 
-def _read(folder: Path) -> Recipe:
+def _read(folder: Path, may_lack_pooling: bool = False) -> Recipe:
     listed = json.loads((folder / MODULES_FILE).read_bytes())
     first, *rest = modules = [_module(folder, each["type"], each["path"]) for each in listed]
     kinds = [each.kind for each in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - set(AFTER_POOLING):
+    pools = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= set(AFTER_POOLING)
+    if not (pools or (may_lack_pooling and kinds == ["Transformer"])):
         raise UnsupportedModelError(
             f"its modules are {', '.join(kinds)}; the built-in engine runs a Transformer, a Pooling"
             f" and then any of {', '.join(AFTER_POOLING)}"
@@ -84,19 +89,31 @@ def _read(folder: Path) -> Recipe:
     own = read_json(min(folder.glob("sentence_*_config.json"), default=folder / "none.json"))
     if "message" in (own.get("modality_config") or ()):
         raise UnsupportedModelError("it puts each text through a chat template")
-    pooling, prompts = rest[0].config, read_prompts(folder)
+    pooling, prompts = rest[0].config if pools else {}, read_prompts(folder)
     if pooling.get("include_prompt") is False:
         if prompts.get(""):
             raise UnsupportedModelError("it leaves its default prompt out of the pooling")
         prompts = {}
     return Recipe(
-        _pooling_modes(pooling),
+        _pooling_modes(pooling) if pools else (),
         tuple(each for each in rest[1:] if each.kind != "Dropout"),
         own.get("max_seq_length"),
         bool(own.get("do_lower_case")),
         prompts,
         read_json(folder / SETTINGS_FILE).get("truncate_dim"),
     )
+
+
+def _score_activation(folder: Path) -> Module:
+    """Find what a reranker's score goes through last. The library has kept it in three places."""
+    config = read_json(folder / "config.json")
+    named = (
+        read_json(folder / SETTINGS_FILE).get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+        or "torch.nn.Sigmoid"
+    )
+    return Module("Activation", folder, {"activation_function": named})
 
 
 def _module(folder: Path, named: str, path: str) -> Module:
@@ -107,7 +124,7 @@ def _module(folder: Path, named: str, path: str) -> Module:
     config = read_json(folder / path / "config.json") if path else {}
     if kind == "Pooling" and not config:
         raise ValueError(f"{path}/config.json is missing")
-    if {config.get(f"module_{end}_name") for end in ("input", "output")} - {None, POOLED}:
+    if {config.get(f"module_{end}_name") for end in ("input", "output")} - {None, *POOLED}:
         raise UnsupportedModelError(f"its {kind} module works on tokens, not on the pooled vector")
     return Module(kind, folder / path, config)
 

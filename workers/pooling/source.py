@@ -1,4 +1,4 @@
-"""The built-in source of vectors: a batcher, behind the calls that a worker makes."""
+"""The built-in source of vectors and scores: a batcher, behind the calls that a worker makes."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -12,7 +12,7 @@ from tokenspool.workers.pooling.batcher import Batcher, Embedding
 
 
 @dataclass
-class EmbeddingSource:
+class PoolingSource:
     model: Model
     offer: Offer
     slots: int
@@ -26,7 +26,7 @@ class EmbeddingSource:
         return Embedding(key, deque(spec.inputs), priority, spec.cache_scope)
 
     def token_bytes(self, token_id: int) -> bytes:
-        raise TypeError("an embedding model makes no tokens")
+        raise TypeError("a pooling model makes no tokens")
 
     def report(self) -> dict[str, Any]:
         return self.facts

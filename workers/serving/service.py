@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NoReturn
@@ -57,6 +58,8 @@ def serve(
     # With the default of 5 ms, a busy engine thread delays each claim by tens of milliseconds.
     sys.setswitchinterval(0.001)
     calm_garbage_collector()
+    name = replace(source.model.name, truncation=settings.truncation)
+    source.model = replace(source.model, name=name)
     host = re.sub(r"[^\w.-]", "-", socket.gethostname())
     worker = f"{host}-{os.getpid()}-{secrets.token_hex(2)}"
     app = create_celery(RedisAddress.parse(settings.redis_url))

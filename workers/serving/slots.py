@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 WRITERS: dict[Kind, type[TokenWriter | VectorWriter]] = {
     "generate": TokenWriter,
     "embed": VectorWriter,
+    "rerank": VectorWriter,
 }
 LOW = PRIORITIES.index("low")
 # A job with a longer spec, a grammar or a past may take long to start, so it gets a thread.
@@ -152,7 +153,7 @@ class Slots:
         except Exception as error:
             self.writer.deliver([Failure(attempt, f"it could not start: {first_line(error)}")])
             return
-        unit = "token" if spec.kind == "generate" else "vector"
+        unit = "token" if spec.kind == "generate" else "input"
         level = logging.INFO if claim.attempt > 1 else logging.DEBUG
         where = (claim.attempt, unit, attempt.logged)
         log.log(level, "Attempt %d goes on from %s %d", *where, extra={"job": claim.job_id})

@@ -1,8 +1,11 @@
-"""The writer's thread for vectors: it stores many jobs' in one call."""
+"""The writer's thread for vectors, and for scores, which are vectors of one number.
+
+It stores many jobs' in one call.
+"""
 
 import threading
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import cast
 
@@ -41,9 +44,7 @@ class VectorWriter:
         """Return the spec of the inputs that have no vector yet."""
         if attempt.claim.attempt > 1:
             attempt.logged = self._store.count(attempt.claim.job_id)
-            lengths = spec.input_lengths[attempt.logged :]
-            rest = spec.prompt[len(spec.prompt) - sum(lengths) :]
-            spec = replace(spec, prompt=rest, input_lengths=lengths)
+            spec = spec.without_inputs(attempt.logged)
         return spec, []
 
     def deliver(self, results: Results) -> None:

@@ -1,4 +1,3 @@
-import json
 import shutil
 from functools import cache
 
@@ -11,21 +10,20 @@ from transformers import AutoModel
 from tests.tiny_embedders import (
     POSITIONS,
     WIDTH,
+    add_to_config,
     pooling,
+    save_embedder_as_gguf,
     save_modules,
     save_tiny_embedder,
     write_json,
 )
 from tests.tiny_models import save_tiny_model
+from tests.workers.pooling.rig import INPUTS, load, vectors_of
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.workers.checkpoints.files import find_model
-from tokenspool.workers.checkpoints.task import embeds
-from tokenspool.workers.pooling.loading import load_embedding_model
+from tokenspool.workers.checkpoints.task import task_of
+from tokenspool.workers.pooling.loading import load_pooling_model
 
-# They share one step, so all but the first are padded.
-INPUTS = [[2, *range(10, 10 + length), 3] for length in (9, 7, 6, 1)]
 POOLINGS = {
     "cls": lambda states: states[0],
     "lasttoken": lambda states: states[-1],
@@ -60,20 +58,6 @@ def bert(tmp_path_factory):
 @pytest.fixture
 def folder(bert, tmp_path):
     return shutil.copytree(bert, tmp_path / "model")
-
-
-def load(model, **options):
-    threads = torch.get_num_threads()  # It would stay for the tests that follow.
-    settings = WorkerSettings(model=str(model), device="cpu", threads=threads, **options)
-    return load_embedding_model(find_model(str(model)), settings)
-
-
-def vectors_of(source, inputs=INPUTS):
-    source.add(source.prepare("job", JobSpec.of_inputs(inputs), [], 0))
-    made = []
-    while source.busy:
-        made += source.step()[0].vectors
-    return np.array([np.frombuffer(each, "<f4") for each in made])
 
 
 @cache
@@ -119,6 +103,12 @@ def test_the_modules_after_the_pooling_run_in_order_and_count_in_the_identity(be
     assert (source.model.identity.dimensions, len(queues)) == (24, 2)
 
 
+def test_weights_in_bfloat16_give_nearly_the_same_vectors_from_half_the_bytes(bert):
+    whole, half = load(bert), load(bert, dtype="bfloat16")
+    assert 1e-5 < abs(vectors_of(half) - vectors_of(whole)).max() < 0.02
+    assert half.report()["weights_bytes"] < 0.6 * whole.report()["weights_bytes"]
+
+
 def test_the_model_s_own_length_case_and_prompts_hold(folder):
     assert load(folder).offer.context_length == POSITIONS
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 20, "do_lower_case": True})
@@ -130,11 +120,6 @@ def test_the_model_s_own_length_case_and_prompts_hold(folder):
     assert Tokenizer.from_str(source.model.identity.tokenizer).encode("CAT").tokens[1] == "cat"
     with pytest.raises(StartError, match="--context 49 is beyond the model's 48"):
         load(folder, context=49)
-
-
-def add_to_config(folder, **more):
-    file = folder / "config.json"
-    write_json(file, json.loads(file.read_text()) | more)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +161,8 @@ def test_other_encoders_run_up_to_the_length_that_they_offer(tmp_path, family, c
 def test_a_decoder_embeds_only_when_told_to_and_then_by_its_last_token(bert, tmp_path):
     folder = save_tiny_model(tmp_path)
     asked = [("auto", folder), ("embed", folder), ("auto", bert), ("generate", bert)]
-    tasks = [embeds(WorkerSettings(task=task), files) for task, files in asked]
-    assert tasks == [False, True, True, False]
+    tasks = [task_of(WorkerSettings(task=task), files) for task, files in asked]
+    assert tasks == ["generate", "embed", "embed", "generate"]
     last = [each[-1] for each in states_of(folder)]
     np.testing.assert_allclose(vectors_of(load(folder)), last, atol=1e-4)
 
@@ -211,7 +196,7 @@ def test_all_minilm_gives_the_vectors_of_sentence_transformers():
     assert (source.offer.context_length, source.model.identity.dimensions) == (256, 384)
 
 
-def test_a_gguf_file_is_refused(tmp_path):
-    (file := tmp_path / "m.gguf").write_bytes(b"GGUF")
+def test_a_gguf_file_is_refused(bert, tmp_path):
+    file = save_embedder_as_gguf(bert, tmp_path / "m.gguf")
     with pytest.raises(StartError, match=r"embedding model in GGUF"):
-        load_embedding_model(file, WorkerSettings(model=str(file), device="cpu"))
+        load_pooling_model(file, WorkerSettings(model=str(file), device="cpu"))

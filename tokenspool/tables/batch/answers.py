@@ -40,7 +40,7 @@ def answer_of(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _choices(body: dict[str, Any]) -> list[tuple[str, Calls, str]]:
-    """Return each choice's text, its tool calls and why it ended. Vectors become JSON."""
+    """Return each choice's text, its tool calls and why it ended. Vectors and ranks become JSON."""
     if "choices" in body:
         return [_choice(each.get("message", each), each) for each in body["choices"]]
     if "output" in body:
@@ -48,6 +48,8 @@ def _choices(body: dict[str, Any]) -> list[tuple[str, Calls, str]]:
         text = "".join(part.get("text", "") for item in messages for part in item["content"])
         calls = [_call(item) for item in body["output"] if item["type"] == "function_call"]
         return [(text, calls, "length" if body["status"] == "incomplete" else "stop")]
+    if "results" in body:
+        return [(json.dumps(body["results"], ensure_ascii=False), [], "stop")]
     if "data" in body:
         vectors = [each["embedding"] for each in body["data"]]
         return [(json.dumps(vectors[0] if len(vectors) == 1 else vectors), [], "stop")]

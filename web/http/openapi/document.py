@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from tokenspool import __version__
 from tokenspool.web.dialects.anthropic.wire import AnthropicRefusalJson
+from tokenspool.web.dialects.cohere.wire import RERANK_PATHS, RerankRefusalJson
 from tokenspool.web.dialects.triton.wire import TritonRefusalJson
 from tokenspool.web.http.access.gate import is_public, public
 from tokenspool.web.http.openapi.declarations import inputs_of
@@ -25,7 +26,11 @@ REFUSALS = {
     "4XX": "Refused, or the call's job did not complete. A 429 has Retry-After.",
     "503": "Redis is away or full, or no model is loaded. It has Retry-After.",
 }
-OWN_REFUSALS = {"/v2": TritonRefusalJson, "/v1/messages": AnthropicRefusalJson}
+OWN_REFUSALS = {
+    **dict.fromkeys(RERANK_PATHS, RerankRefusalJson),
+    "/v2": TritonRefusalJson,
+    "/v1/messages": AnthropicRefusalJson,
+}
 # An empty value is as good as an absent one.
 IN_QUERY = {"in": "query", "allowEmptyValue": True}
 TEXT = {"type": "string"}

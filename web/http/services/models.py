@@ -134,7 +134,7 @@ class Models:
         return self.load(self.find(name, task))
 
     def choose_any(self, name: str | None) -> ServedModel:
-        """Choose a model of either task. With no name, one that generates comes first."""
+        """Choose a model of any task. With no name, one that generates comes first."""
         catalog = self._catalog(None)
         generating = catalog.for_task("generate")
         return self.load((generating if generating.models and not name else catalog).find(name))

@@ -28,7 +28,7 @@ async function look() {
   try {
     const [status, workers] = await Promise.all([ask("/v1/status"), ask("/v1/workers")]);
     badge(find("#health"), status.status, HEALTH[status.status] ?? status.status);
-    offerModels(status.models.filter(({ task }) => task !== "embed"));
+    offerModels(status.models.filter(({ task }) => task === "generate"));
     drawModels(status.models, workers.data);
     drawWorkers(workers.data, status.missing_workers);
     drawCharts(status);

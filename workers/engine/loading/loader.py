@@ -256,6 +256,10 @@ def choose_dtype(config: Any, name: str, device: torch.device) -> torch.dtype:
     return stored if has_bfloat16 else torch.float16
 
 
+def fastest_kernels(config: Any, options: LoadOptions, dtype: torch.dtype) -> Kernels:
+    return next(_kernels_to_try(config, options, dtype))(options.device)
+
+
 def _kernels_to_try(config: Any, options: LoadOptions, dtype: torch.dtype) -> Iterator[MakeKernels]:
     """Yield kernel factories, fastest first. Plain torch comes last, whatever was asked for."""
     on_gpu = options.device.type == "cuda"

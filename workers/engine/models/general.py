@@ -3,13 +3,12 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count, cycle
+from itertools import count, cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.pytorch_utils import Conv1D
 
 from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.interface import (
@@ -21,6 +20,7 @@ from tokenspool.workers.engine.kernels.interface import (
     Tap,
 )
 from tokenspool.workers.engine.models.config import layer_window
+from tokenspool.workers.engine.models.linears import pack_linear, unmap_checkpoint, watching_linears
 from tokenspool.workers.engine.models.states import watching_states
 
 ATTENTION_NAME = "tokenspool"
@@ -103,29 +103,17 @@ class GeneralModel:
             self.kv_shapes.append(KvShape(k.shape[1], k.shape[2], v.shape[2], options.window))
             return q.new_zeros(*q.shape[:2], v.shape[2])
 
-        self._called: dict[nn.Module, None] = {}
-        hooks = [
-            module.register_forward_pre_hook(lambda called, _: self._called.setdefault(called))
-            for module in self._source.modules()
-            if type(module) in (nn.Linear, Conv1D)
-        ]
-        self._run(StepBatch([Chunk([0], 0, [0], wants_logits=True)]), record)
-        for hook in hooks:
-            hook.remove()
+        with watching_linears(self._source) as self._called:
+            self._run(StepBatch([Chunk([0], 0, [0], wants_logits=True)]), record)
 
     def _pack_linears(self) -> None:
         embedding = self._source.get_input_embeddings()
-        for module in self._called:
-            layer: Any = module
-            weight = layer.weight.T if isinstance(module, Conv1D) else layer.weight
-            layer.forward = packed = self.kernels.linear(weight, layer.bias)
-            if layer.weight is embedding.weight:
+        for layer in self._called:
+            is_tied = layer.weight is embedding.weight
+            packed = pack_linear(layer, self.kernels)
+            if is_tied:
                 _look_up_in(packed, embedding)
-            # Models read their weights' type and device, so an empty one stays.
-            layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
-        # What is left is copied, since one view keeps the whole checkpoint mapped.
-        for tensor in chain(self._source.parameters(), self._source.buffers()):
-            tensor.data = tensor.data.clone()
+        unmap_checkpoint(self._source)
 
 
 def _look_up_in(head: Linear, embedding: Any) -> None:

@@ -24,7 +24,7 @@ from tokenspool.workers import programs
 from tokenspool.workers.checkpoints.adapters import adapters_of, find_gguf_adapter
 from tokenspool.workers.checkpoints.gguf.files import find_gguf
 from tokenspool.workers.checkpoints.gguf.header import parts_of, read_metadata
-from tokenspool.workers.checkpoints.task import embeds
+from tokenspool.workers.checkpoints.task import task_of
 from tokenspool.workers.engine.memory.budget import GIB
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.engines.interface import (
@@ -306,7 +306,7 @@ class LlamaServerLauncher:
             raise StartError(f"llama-server cannot take {odd[0]}: move it to a path without : or ,")
         self._file = find_gguf(settings.model, settings.revision)
         self.model = str(self._file)
-        self._embeds = embeds(settings, self._file)
+        self._embeds = task_of(settings, self._file) == "embed"
         self._longest, self._token_bytes = _shape(self._file, settings.dtype)
         self._fixed_bytes = WORKSPACE_BYTES + sum(p.stat().st_size for p in parts_of(self._file))
         usual_input = min(self._longest, MAX_USUAL_INPUT) if self._embeds else None

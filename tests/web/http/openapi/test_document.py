@@ -32,6 +32,7 @@ CHECKS = [
     content_type_conformance,
     response_schema_conformance,
 ]
+RERANK = {"query": "a", "documents": ["a"], "return_documents": True}
 CHAT = [{"role": "user", "content": "a"}]
 
 
@@ -41,7 +42,8 @@ def own_http(redis_program):
     with Deployment() as own:
         http = own.simple(worker=("--context", "300", "--concurrency", "128"))
         own.scripted_worker("--task", "embed")
-        wait_for(lambda: len(http.workers()) == 2)
+        own.scripted_worker("--task", "rerank")
+        wait_for(lambda: len(http.workers()) == 3)
         yield http
 
 
@@ -62,6 +64,7 @@ def things_that_exist(http):
     return {
         "job_id": http.run("a", max_tokens=2)["id"],
         "embedding_id": http.post("/v1/embeddings", json={"input": "a"}).json()["id"],
+        "rerank_id": http.post("/v1/rerank", json=RERANK).json()["id"],
         "response_id": response.json()["id"],
         "file_id": spare,
         "batch_id": batch.json()["id"],
@@ -110,6 +113,7 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
         "/tokenize": {"prompt": "a", "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
         "embeddings": {"input": "a"},
+        **dict.fromkeys(("rerank", "/v2/rerank", "/rerank"), RERANK),
         "default_model": {"model": "scripted"},
         "files": {"purpose": "batch", "file": b"{}"},
         "batches": {"input_file_id": kept, "endpoint": "/v1/jobs"},

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import shlex
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,8 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
         if default or not api.redis_url:
             supervisor.registry.configure_default(default)
         if supervisor.wait_until_ready(should_stop):
-            embedders = _embedders(supervisor.registry)
-            print(_welcome(supervisor.url, names, embedders, supervisor.needs_key), flush=True)
+            tasks = _tasks(supervisor.registry)
+            print(_welcome(supervisor.url, names, tasks, supervisor.needs_key), flush=True)
             supervisor.run_until(should_stop)
         log.info("Stopping")
     return 0
@@ -78,16 +77,19 @@ def _plan_models(own: UpSettings, worker: WorkerSettings) -> list[ModelPlan]:
     return read_config(Path(own.config).expanduser(), shared)
 
 
-def _embedders(registry: "Registry") -> Collection[str]:
+def _tasks(registry: "Registry") -> dict[str, str]:
     with suppress(RedisAwayError):
-        return registry.catalog().for_task("embed").models.keys()
-    return ()
+        return {name: listing.task for name, listing in registry.catalog().models.items()}
+    return {}
 
 
-def _welcome(url: str, names: list[str], embedders: Collection[str], needs_key: bool) -> str:
-    first = min(names, key=lambda name: name in embedders)
+def _welcome(url: str, names: list[str], tasks: dict[str, str], needs_key: bool) -> str:
+    first = min(names, key=lambda name: tasks.get(name, "generate") != "generate")
     request: dict[str, object] = {"model": first} if len(names) > 1 else {}
-    if first in embedders:
+    if tasks.get(first) == "rerank":
+        path = "/v1/rerank"
+        request |= {"query": "Where is Oslo?", "documents": ["It snows.", "Oslo is in Norway."]}
+    elif tasks.get(first) == "embed":
         path, request["input"] = "/v1/embeddings", QUESTION
     else:
         path, request["messages"] = "/v1/jobs?format=text", [{"role": "user", "content": QUESTION}]

@@ -101,13 +101,13 @@ def _estimate(worker: WorkerSettings) -> Need:
         return Need(least // len(totals), totals)
 
     from tokenspool.commands.server.plan import arrangements, footprint
-    from tokenspool.workers.checkpoints.task import embeds
+    from tokenspool.workers.checkpoints.task import task_of
     from tokenspool.workers.pooling.loading import least_bytes
 
     folder, devices = find_model(worker.model, worker.revision), devices_of(worker)
     on_gpu = devices != [CPU]
     totals = {device: footprint.memory_here(on_gpu, device) for device in devices}
-    if embeds(worker, folder):
+    if task_of(worker, folder) != "generate":
         return Need(least_bytes(folder, worker, on_gpu), totals, has_pool=False)
     model = footprint.of_model(worker.model, worker.revision, worker.dtype, on_gpu, worker.quantize)
     if worker.draft_model and worker.speculate != "off" and not on_gpu:

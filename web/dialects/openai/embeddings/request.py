@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tokenspool.tasks.jobs.job import NewJob
-from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.vectors import BYTES_PER_NUMBER
 from tokenspool.tasks.jobs.view import EmbeddingView
 from tokenspool.web.dialects.openai.embeddings.inputs import tokenize
@@ -17,8 +16,8 @@ from tokenspool.web.http.request.fields import WHOLE, JobOptions, TokenIds
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.intake import retention_of
+from tokenspool.web.submit.pooling import MAX_INPUTS, check_count, longest_first
 
-MAX_INPUTS = 2048
 Several = Field(min_length=1, max_length=MAX_INPUTS)
 # Ignoring one of these, which are vLLM's, would give other vectors than those asked for.
 REFUSED = {
@@ -52,8 +51,10 @@ class EmbeddingRequest(JobOptions):
         " model that was trained for that (Matryoshka).",
     )
     encoding_format: Literal["float", "base64"] = "float"
-    truncation: Literal["auto", "disabled"] = Field(
-        "disabled", description="auto cuts an input that is too long, which is otherwise refused."
+    truncation: Literal["auto", "disabled"] | None = Field(
+        None,
+        description="auto cuts an input that is too long, and disabled refuses it. Default: the"
+        " model's --truncation, else disabled.",
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts, such as query.")
     background: bool | None = Field(None, description="Answer 202 at once, with the job's id.")
@@ -76,27 +77,26 @@ def prepare_embedding(
             raise unsupported(name, advice, f"{name}: false")
     # Validation would only say that a text is no token id.
     given = body.get("input")
-    if isinstance(given, list) and len(given) > MAX_INPUTS and isinstance(given[0], str | list):
-        message = f"input has {len(given):,} items, and the limit is {MAX_INPUTS:,}. Split it."
-        raise invalid("input", message)
+    if isinstance(given, list) and given and isinstance(given[0], str | list):
+        check_count("input", given)
     asked = validate(EmbeddingRequest, body)
     _check_format(asked)
     model = services.models.choose(asked.model, "embed")
     size = model.identity.dimensions
     _check_dimensions(asked.dimensions or size, model)
-    inputs, truncated = tokenize(model, _with_prompt(asked, model), asked.truncation == "auto")
-    # Neighbours of nearly one length share a forward pass with no padding.
-    order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
+    may_cut = (asked.truncation or model.name.truncation) == "auto"
+    inputs, truncated = tokenize(model, _with_prompt(asked, model), may_cut)
+    spec, places = longest_first(inputs)
     view: EmbeddingView = {
         "kind": "embedding",
-        "places": sorted(range(len(order)), key=order.__getitem__),
+        "places": places,
         "stored_dimensions": size,
         "dimensions": asked.dimensions or size,
         "encoding_format": asked.encoding_format,
         "truncated": truncated,
     }
     job = NewJob(
-        JobSpec.of_inputs([inputs[index] for index in order]),
+        spec,
         retention_of(asked.retention, services.settings),
         request=asked.model_dump(exclude=NOT_ECHOED, exclude_none=True) | {"inputs": len(inputs)},
         metadata=asked.metadata or {},

@@ -13,6 +13,7 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import EmbeddingView, is_embedding
 from tokenspool.web.http.access.callers import no_such_job
 from tokenspool.web.http.request.answers import JsonArray
+from tokenspool.web.submit.pooling import count_done
 
 NUMBERS_PER_READ = 2**15
 
@@ -55,7 +56,7 @@ def show_embeddings(job: Job, store: Store) -> EmbeddingsJson:
     if job.status == "completed":
         for item in _items(job.id, view, store):
             data.append(item)  # One at a time, since a vector may have thousands of numbers.
-    done = total if job.status == "completed" else job.attempts and store.vectors.count(job.id)
+    done = count_done(job, total, store)
     return {
         "object": "list",
         "id": job.id,

@@ -148,7 +148,7 @@ def prepare_response(
         "kind": "response",
         **turn.view,
         "items": conversation.items,
-        "shown": _shown(asked, spec),
+        "shown": _shown(asked, spec, factory.model.name.truncation),
         "model": factory.model.name.id,
         "choice": 0,
     }
@@ -158,7 +158,7 @@ def prepare_response(
     return factory.model.queue, jobs
 
 
-def _shown(asked: ResponseRequest, spec: JobSpec) -> dict[str, Any]:
+def _shown(asked: ResponseRequest, spec: JobSpec, truncation: str | None) -> dict[str, Any]:
     """Return the fields of the response that repeat its request."""
     choice, text_format = asked.tool_choice or "auto", as_sent(asked.text_format)
     is_schema = asked.text_format.type == "json_schema"
@@ -182,7 +182,7 @@ def _shown(asked: ResponseRequest, spec: JobSpec) -> dict[str, Any]:
             "effort": asked.reasoning.effort if asked.reasoning else None,
             "summary": None,
         },
-        "truncation": asked.truncation or "disabled",
+        "truncation": asked.truncation or truncation or "disabled",
         "metadata": asked.metadata or {},
         "service_tier": {"low": "flex", "high": "priority"}.get(
             asked.asked_priority or "", "default"

@@ -1,0 +1,1 @@
+"""Reranking, in the form that Cohere and Jina share."""
