@@ -28,7 +28,10 @@ PAIRS = [
 IDENTITY = "torch.nn.modules.linear.Identity"
 # What the CrossEncoder of sentence-transformers 6.3.0 gives.
 QUERY = "How many people live in Oslo?"
-MINILM = {"About 700,000 people have their home in Oslo.": 9.39191, "A ferry crosses the fjord.": -11.28504}
+MINILM = {
+    "About 700,000 people have their home in Oslo.": 9.39191,
+    "A ferry crosses the fjord.": -11.28504,
+}
 
 
 @pytest.fixture(scope="module")
