@@ -61,7 +61,7 @@ def passages(tokenizer: Any, tokens: int) -> Tensor:
 
 def in_float32(checkpoint: Checkpoint, tokens: Tensor) -> Iterator[Tensor]:
     """Yield each passage's logits from transformers."""
-    model = checkpoint.read(torch.float32, CPU)
+    model = checkpoint.read(torch.float32, CPU).float()
     # Each pass dequantizes every weight.
     for some in tokens.split(4):
         yield from model(some, use_cache=False).logits

@@ -136,6 +136,10 @@ def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     if experts := config.get("num_local_experts") or config.get("num_experts"):
         writer.add_expert_count(experts)
         writer.add_expert_used_count(config["num_experts_per_tok"])
+        size = config.get("moe_intermediate_size", config["intermediate_size"])
+        writer.add_expert_feed_forward_length(size)
+    if size := config.get("shared_expert_intermediate_size"):
+        writer.add_expert_shared_feed_forward_length(size)
     for name, field in OPTIONAL.items():
         if config.get(name) and writer.arch != "llama":
             getattr(writer, f"add_{field}")(config[name])

@@ -12,6 +12,7 @@ from tests.tiny_models import byte_level_tokenizer, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, random_prompt
 from tokenspool.workers.checkpoints.gguf.description import describe_gguf
 from tokenspool.workers.engine.batch import Chunk, StepBatch
+from tokenspool.workers.engine.loading.gguf.config import MIXTURE_TYPES
 from tokenspool.workers.engine.loading.loader import LoadOptions, load
 
 pytestmark = pytest.mark.slow
@@ -52,7 +53,23 @@ def test_the_keys_of_rope_give_llama_server_s_logprobs(
             writer.add_key_value(f"{writer.arch}.rope.scaling.{key}", value, kind)
 
     folder = save_tiny_model(tmp_path, family, **config)
-    file, prompt = save_as_gguf(folder, tmp_path / "m.gguf", change=add_keys), random_prompt(40)
+    assert_same_logprobs(deployment, save_as_gguf(folder, tmp_path / "m.gguf", change=add_keys))
+
+
+@pytest.mark.parametrize("family", MIXTURE_TYPES.values())
+def test_a_mixture_gives_llama_server_s_logprobs(deployment, tmp_path, family):
+    # llama.cpp rounds the ends of YaRN's ramp for gpt-oss too, unlike the model's own code.
+    config = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    # Its OLMoE has as many heads of keys as of queries, as the real one has.
+    config |= {"gpt_oss": {"sliding_window": 8}, "olmoe": {"num_key_value_heads": 4}}.get(
+        family, {}
+    )
+    folder = save_tiny_model(tmp_path, family, **config)
+    assert_same_logprobs(deployment, save_as_gguf(folder, tmp_path / "m.gguf"))
+
+
+def assert_same_logprobs(deployment, file):
+    prompt = random_prompt(40)
     model = load(file, LoadOptions(CPU, KERNEL_DIR)).model
     model.allocate(3)
     ours = model.forward(StepBatch([Chunk(prompt, 0, [0, 1, 2], True)]))[0].log_softmax(0)

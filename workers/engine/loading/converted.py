@@ -100,7 +100,8 @@ class ConvertedCheckpoint:
 class Fp8Checkpoint:
     """Each matrix is rounded on the device that first asks for it, so the host holds none.
 
-    The embedding, a head that is tied to it, and routers stay in floats.
+    The embedding, the head and routers stay in floats. The head alone would lose more than all the
+    layers do.
     """
 
     stored: Checkpoint
@@ -119,10 +120,7 @@ class Fp8Checkpoint:
 
     def _convert(self, model: Any, dtype: torch.dtype) -> Any:
         merges = self.adapter.merges(model, torch.float64) if self.adapter else {}
-        adapted = set(merges)
-        for module in (model.get_submodule(EMBEDDING), model.lm_head):
-            _merge(module, merges)
-        floats = {*routers(model), *[model.lm_head] * _is_tied(model)}
+        adapted, floats = set(merges), {model.lm_head, *routers(model)}
         for path, module in list(model.named_modules()):
             _merge(module, merges)
             is_wanted = isinstance(module, nn.Linear) and module not in floats
@@ -142,7 +140,6 @@ def _in_fp8(path: str, weight: Tensor, device: torch.device) -> fp8.Fp8Rows:
     rows = fp8.joined(
         [fp8.to_fp8(run.to(device)) for run in weight.split(fp8.rows_per_run(weight))]
     )
-    page_releaser(weight)()
     if not rows.scales.isfinite().all():
         raise UnsupportedModelError(f"its {path} has weights that are no numbers")
     return rows

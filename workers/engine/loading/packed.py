@@ -40,6 +40,7 @@ class PackedCheckpoint:
                 f"its quantization_config is unusable ({reason})"
             ) from error
         del self.config.quantization_config
+        self.config.dtype = config.dtype or torch.bfloat16  # float32 would be the default.
         self.quantization = self._scheme.name
 
     def outline(self, dtype: torch.dtype) -> Any:

@@ -9,7 +9,6 @@ import torch
 
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.stored import Tensors
-from tokenspool.workers.engine.memory.mapped import page_releaser
 from tokenspool.workers.engine.quantization import fp8, mxfp4
 from tokenspool.workers.engine.quantization.held import HeldMatrix
 from tokenspool.workers.engine.quantization.modules import Weight
@@ -100,14 +99,7 @@ class Fp8:
         if not scales.float().isfinite().all():
             raise UnsupportedModelError("has scales that are no numbers")
         rows = fp8.Fp8Rows(codes, scales.float().flatten().expand(outputs).clone())
-
-        @cache
-        def read(device: torch.device) -> fp8.Fp8Rows:
-            moved = rows.to(device)
-            page_releaser(codes)()
-            return moved
-
-        return fp8.Fp8Weight(outputs, inputs, read)
+        return fp8.Fp8Weight(outputs, inputs, cache(rows.to))
 
 
 class Mxfp4:

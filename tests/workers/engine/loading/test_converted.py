@@ -19,6 +19,7 @@ from tokenspool.commands.server.plan import footprint
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint, prepare
+from tokenspool.workers.engine.quantization.modules import QuantizedLinear
 from tokenspool.workers.engine.quantization.recipes import LABELS
 from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
@@ -51,6 +52,12 @@ def rewrite(folder, change):
     return folder
 
 
+def exact(name, tensor):
+    """Make up weights without torch's generator, whose floats depend on the machine."""
+    numbers = torch.arange(tensor.numel()).view(tensor.shape) + sum(name.encode())
+    return (numbers**2 * 7919 % 1009 - 504) * (numbers % 7 + 1) * 2.0**-13
+
+
 @pytest.mark.parametrize(
     ("name", "options"), [("llama3", INT8), ("qwen2", INT4), ("gemma2", INT4), ("phi3", INT4)]
 )
@@ -76,18 +83,25 @@ def test_the_weights_stay_close_and_the_plan_has_the_size(checkpoint, reference_
 
 def test_a_label_stands_for_one_set_of_codes(tmp_path, monkeypatch):
     """Jobs are bound to the label, so other codes need another label."""
-
-    def exact(name, tensor):
-        """Make up weights without torch's generator, whose floats depend on the machine."""
-        numbers = torch.arange(tensor.numel()).view(tensor.shape) + sum(name.encode())
-        return (numbers**2 * 7919 % 1009 - 504) * (numbers % 7 + 1) * 2.0**-13
-
     folder = rewrite(save_tiny_model(tmp_path, num_hidden_layers=8), exact)
     expected = {"int8-1": "4caa93321b75721b", "int4-1": "1544e4530dcdb167"}
     assert {LABELS[o.quantize]: digest(converted(folder, o)) for o in (INT8, INT4)} == expected
     monkeypatch.setattr("tokenspool.workers.engine.quantization.weight.WEIGHTS_PER_READ", 1)
     otherwise = converted(folder, replace(INT4, threads=3), dtype=torch.bfloat16)
     assert digest(otherwise) == expected[LABELS["int4"]]
+
+
+def test_so_it_does_for_a_mixture_and_for_fp8(tmp_path):
+    folder = rewrite(save_tiny_model(tmp_path, "qwen2_moe"), exact)
+    model, codes = (
+        converted(folder, replace(INT8, quantize="fp8", kernels="plain")),
+        hashlib.sha256(),
+    )
+    for weight in (each.weight for each in model.modules() if isinstance(each, QuantizedLinear)):
+        for array in weight.read(CPU):
+            codes.update(array.view(torch.uint8).numpy().tobytes())
+    found = {LABELS["int4"]: digest(converted(folder)), LABELS["fp8"]: codes.hexdigest()[:16]}
+    assert found == {"int4-1": "6c0275ae6e8b0b6a", "fp8-1": "01bd007ef5579894"}
 
 
 def test_a_gguf_file_of_floats_gets_the_codes_that_its_folder_gets(tmp_path):

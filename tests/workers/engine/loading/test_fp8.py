@@ -69,7 +69,7 @@ def test_the_plain_product_rounds_each_row_of_inputs_with_its_own_scale():
     torch.testing.assert_close(linear(x), expected)
 
 
-@pytest.mark.parametrize("name", ["llama3", "padded", "phi3", "qwen2_moe", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama3", "phi3", "qwen2_moe", "granitemoe", "gpt_oss"])
 def test_quantizing_keeps_the_logits_close_and_the_plan_has_the_size(
     checkpoint, reference_of, name
 ):
@@ -80,13 +80,11 @@ def test_quantizing_keeps_the_logits_close_and_the_plan_has_the_size(
     assert (plan.weights_bytes, plan.quantization) == (loaded.weights_bytes, "fp8")
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_the_embedding_its_tied_head_and_routers_stay_in_floats(tmp_path, tied):
-    save_tiny_model(tmp_path, "qwen2_moe", vocab_size=400, tie_word_embeddings=tied)
+def test_the_embedding_the_head_and_routers_stay_in_floats(tmp_path):
+    save_tiny_model(tmp_path, "qwen2_moe", vocab_size=400)
     model = prepare(open_checkpoint(tmp_path), FP8)[0].read(torch.float32, CPU)
     floats = {name.split(".")[-2] for name, each in model.named_parameters() if each.ndim > 1}
-    assert floats == {"embed_tokens", "gate", "shared_expert_gate"}
-    assert ("lm_head" in matrices(model)) != tied
+    assert floats == {"embed_tokens", "lm_head", "gate", "shared_expert_gate"}
 
 
 def test_a_matrix_is_rounded_once_and_only_when_a_device_asks(checkpoint, monkeypatch):

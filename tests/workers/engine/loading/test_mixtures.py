@@ -21,6 +21,7 @@ from tokenspool.workers.engine.loading import weights
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint, prepare
+from tokenspool.workers.engine.models import fused
 from tokenspool.workers.engine.models.meta import META
 
 OPTIONS = LoadOptions(CPU, KERNEL_DIR)
@@ -74,7 +75,7 @@ def test_kernels_that_stack_experts_get_each_layer_s_once(checkpoint, reference_
         return tuple(experts)
 
     monkeypatch.setattr(PlainKernels, "stack", stack, raising=False)
-    monkeypatch.setattr("tokenspool.workers.engine.models.fused.StacksExperts", PlainKernels)
+    monkeypatch.setattr(fused, "StacksExperts", PlainKernels)
     assert_same_logits(load(checkpoint("olmoe"), PLAIN), reference_of("olmoe").logits(TOKENS))
     assert counts == [6, 6]
 

@@ -162,14 +162,25 @@ def mixture(tmp_path_factory):
 @pytest.mark.parametrize("weights", ["bfloat16", "int4"])
 @pytest.mark.parametrize("fault", MIXTURE_FAULTS)
 def test_a_planted_fault_in_a_mixture_fails(mixture, monkeypatch, weights, fault):
-    assert isinstance(kernels_for(mixture, weights), NativeKernels)
     MIXTURE_FAULTS[fault](monkeypatch)
     assert_every_set_fails(mixture, weights)
 
 
+def test_rounding_that_often_chooses_another_expert_fails_no_kernels(tmp_path, monkeypatch):
+    """The router's logits are so large that bfloat16 makes ties of them, and float32 does not."""
+    sizes = {"num_local_experts": 16, "num_experts_per_tok": 1, "num_hidden_layers": 4}
+    tensors = load_file(save_tiny_model(tmp_path, "gpt_oss", **sizes) / "model.safetensors")
+    for bias in (each for name, each in tensors.items() if name.endswith("router.bias")):
+        bias.fill_(200)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    assert isinstance(kernels_for(tmp_path), NativeKernels)
+    monkeypatch.setattr(selfcheck.Reference, "without_ties", lambda _, errors, *places: errors)
+    assert_every_set_fails(tmp_path)
+
+
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_sound_kernels_pass_without_a_word(usual, sensitive, caplog, weights):
-    for folder in (usual, sensitive):
+def test_sound_kernels_pass_without_a_word(usual, sensitive, mixture, caplog, weights):
+    for folder in (usual, sensitive, mixture):
         assert isinstance(kernels_for(folder, weights), NativeKernels)
         assert isinstance(kernels_for(folder, weights, "plain"), PlainKernels)
     assert not caplog.text

@@ -75,6 +75,14 @@ def test_weights_and_kv_are_those_of_the_real_model(tmp_path, run, family, confi
     )
 
 
+def test_fp8_is_planned_for_a_gpu_at_about_half_the_size(run, four_gb):
+    options = ("--json", "--memory", "24GB")
+    floats, halved = run(four_gb, *options), run(four_gb, *options, "--quantize", "fp8")
+    assert (halved["device"], halved["quantization"]) == ("gpu", "fp8")
+    assert 0.5 < halved["weights_bytes"] / floats["weights_bytes"] < 0.7
+    assert halved["recommended"]["command"].endswith("--quantize fp8")
+
+
 def test_a_draft_model_s_weights_and_kv_count_on_a_cpu(run, four_gb, tiny_model):
     options = ("--json", "--for", "cpu", "--memory", "32GB")
     large, small = run(four_gb, *options), run(tiny_model, *options)
