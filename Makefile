@@ -44,7 +44,7 @@ test-arm: $(VENV)/dev-installed
 
 test-gpu: $(VENV)/dev-installed
 	@start=$$(date +%s); status=0; \
-	$(BIN)/pytest -m gpu $(ARGS) || status=$$?; \
+	$(BIN)/pytest --numprocesses 8 -m gpu $(ARGS) || status=$$?; \
 	$(BIN)/python -m benchmarks.gpu $(RACE) || status=$$?; \
 	echo "The tests and the race took $$(($$(date +%s) - start)) s."; exit $$status
 

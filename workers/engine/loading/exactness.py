@@ -17,6 +17,7 @@ from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.loader import LoadedModel
 from tokenspool.workers.engine.memory.devices import (
     is_out_of_memory,
+    return_free_blocks,
     return_freed_memory,
 )
 from tokenspool.workers.engine.models.interface import Model
@@ -27,8 +28,8 @@ log = logging.getLogger(__name__)
 
 @runtime_checkable
 class UsesCublas(Protocol):
-    def forgo_cublas(self) -> bool:
-        """Multiply without it from now on. Return False if that was so already."""
+    def allow_cublas(self, is_allowed: bool) -> None:
+        """Decide it for all that this process runs or records from now on."""
 
 
 class Trial(NamedTuple):
@@ -36,8 +37,9 @@ class Trial(NamedTuple):
     crowd: int
 
 
-# It ends within a fourth chunk of keys, and has rows enough for a product's largest tile.
-TRIAL = Trial(106, 60)
+# The first ends within a fourth chunk of keys, and has rows enough for a product's largest tile.
+# The second is for a card that lacks the memory for it.
+TRIALS = (Trial(106, 60), Trial(38, 8))
 
 
 def load_exactly(load: Callable[[], LoadedModel]) -> LoadedModel:
@@ -51,21 +53,27 @@ def load_exactly(load: Callable[[], LoadedModel]) -> LoadedModel:
     if loaded.model.name != "fused" or not isinstance(kernels, UsesCublas):
         is_native = isinstance(kernels, NativeKernels)
         return replace(loaded, is_exact=is_native and loaded.model.name == "fused")
-    try:
-        fault = first_fault(loaded.model, loaded.vocabulary_size, TRIAL)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        log.warning("This worker may not be exact: memory ran out in the check of its bits")
-        return loaded
-    if fault and kernels.forgo_cublas():
+    if fault := _prove(loaded):
         log.warning("With cuBLASLt, %s; loading it again with Triton's product", fault)
+        kernels.allow_cublas(False)
         del loaded
         return_freed_memory()
-        return load_exactly(load)
+        fault = _prove(loaded := load())
     if fault:
         log.warning("This worker is not exact, so a job's text may depend on its batch: %s", fault)
+        kernels.allow_cublas(True)
     return replace(loaded, is_exact=not fault)
+
+
+def _prove(loaded: LoadedModel) -> str | None:
+    for trial in TRIALS:
+        try:
+            return first_fault(loaded.model, loaded.vocabulary_size, trial)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        return_free_blocks()
+    return "memory ran out in the check of its bits"
 
 
 @torch.inference_mode()

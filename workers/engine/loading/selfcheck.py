@@ -23,7 +23,7 @@ from tokenspool.workers.engine.quantization.weight import QuantizedWeight
 
 # They are short, since the reference is slow on a CPU without bfloat16. One still crosses a page.
 LENGTHS = (18, 12)
-# A third leaves a graph a row of padding, and this one is long enough to be split into parts.
+# A third is long enough for a prompt's own tiles, and for several blocks of keys.
 GPU_LENGTHS = (*LENGTHS, 140)
 STEPS = (slice(0, -4), slice(-4, -1), slice(-1, None))
 # Of a step's tokens, these last ones of each sequence are compared. They attend to all the others.

@@ -1,14 +1,11 @@
 """The check of a model's bits passes the native kernels, and finds each way of losing them."""
 
-import logging
-from functools import partial
-
 import pytest
 import torch
 
-from tokenspool.workers.engine.loading import exactness
-from tokenspool.workers.engine.loading.exactness import TRIAL, first_fault, load_exactly
+from tokenspool.workers.engine.loading.exactness import TRIALS, first_fault, load_exactly
 
+TRIAL = TRIALS[0]
 FAULTS = {
     "with a prompt's chunks": lambda spans: spans[0].position and spans[0].rows > 100,
     "in decoding": lambda spans: len(spans) == spans[0].rows == 1,
@@ -39,17 +36,26 @@ def test_one_bit_of_one_logit_is_found(rig, monkeypatch, way):
     assert first_fault(rig.model, 300, TRIAL) == f"a token's logits change {way}"
 
 
-@pytest.mark.parametrize("reason", ["is not exact", "memory ran out"])
-def test_a_worker_that_cannot_prove_it_serves_and_says_so(rig, monkeypatch, caplog, reason):
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("a bit", "logits change beside others"),
+        ("no memory", "memory ran out"),
+        ("little memory", ""),
+    ],
+)
+def test_a_worker_that_cannot_prove_it_serves_with_cublas_and_says_so(
+    rig, monkeypatch, caplog, fault, warning
+):
     def is_spoiled(spans):
-        if "memory" in reason:
+        if fault == "no memory" or (fault == "little memory" and spans[0].rows > 1000):
             raise torch.OutOfMemoryError
-        return len(spans) == 3
+        return fault == "a bit" and len(spans) == 3
 
-    answers = iter([True, False])
-    monkeypatch.setattr(rig.model.kernels, "forgo_cublas", partial(next, answers), raising=False)
-    monkeypatch.setattr(exactness, "TRIAL", exactness.Trial(3, 4))
+    choices = []
+    monkeypatch.setattr(rig.model.kernels, "allow_cublas", choices.append, raising=False)
     spoil(monkeypatch, rig.model, is_spoiled)
-    assert not load_exactly(lambda: rig.loaded).is_exact
-    assert caplog.records[-1].levelno == logging.WARNING
-    assert reason in caplog.messages[-1]
+    assert load_exactly(lambda: rig.loaded).is_exact == (not warning)
+    assert choices == ([False, True] if warning else [])
+    assert ("is not exact" in caplog.text) == bool(warning)
+    assert warning in caplog.text

@@ -18,6 +18,7 @@ CASES = [
         ("plain", "plain", "cpu", [pytest.mark.slow] if name == "smollm2" else []),
         ("cuda", "plain", "cuda", NEEDS_GPU),
     ]
+    if (name, device) != ("smollm2", "cuda")  # The GPU's tests need no network.
 ]
 STORIES = [
     "Once upon a time, in a small village at the foot of a very tall mountain, there lived an old "

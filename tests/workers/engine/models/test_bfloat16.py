@@ -33,6 +33,7 @@ CASES = [
         ("plain", "cpu", [pytest.mark.slow] if name == "smollm2" else []),
         ("plain", "cuda", NEEDS_GPU),
     ]
+    if (name, device) != ("smollm2", "cuda")  # The GPU's tests need no network.
 ]
 
 

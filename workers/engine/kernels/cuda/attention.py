@@ -173,15 +173,21 @@ def merge_kernel(
 def choose_tiles(keys: Tensor, values: Tensor, heads: int) -> Tiles:
     """Choose the tiles for these pools, which are [slots, KV heads, size].
 
-    Two tiles give the same bits only where each warp owns 16 whole rows on the tensor cores.
+    Two tiles give the same bits only where each warp owns 16 whole rows, as they do on Hopper.
     Everywhere else, both kinds of item get the same tile.
     """
     group, card = heads // keys.shape[1], card_of(keys.device)
     line_bytes = _block(max(keys.shape[2], values.shape[2])) * keys.itemsize
-    block_keys = max(MIN_DOT_SIZE, min(64, 2**14 // line_bytes))
-    wanted = [Tile(128, 8, 5), Tile(64, 4, 3)]
-    if keys.itemsize != 2 or card.capability < 80 or line_bytes > 256 or group > 64:
-        wanted = [Tile(max(_block(group), min(64, 2**15 // line_bytes)), 4, 2)] * 2
+    has_tensor_cores = keys.itemsize == 2 and card.capability >= 80
+    # Without them, a block's keys pass through the registers.
+    most_keys = min(64, 2**14 // line_bytes) // (1 if has_tensor_cores else 2)
+    block_keys = max(MIN_DOT_SIZE, most_keys)
+    if not has_tensor_cores:
+        wanted = [Tile(_block(group), 4, 2)] * 2
+    elif card.capability == 90 and line_bytes <= 256 and group <= 64:
+        wanted = [Tile(128, 8, 5), Tile(64, 4, 3)]
+    else:
+        wanted = [Tile(max(_block(group), min(64, 2**15 // line_bytes)), 4, 3)] * 2
     wide, narrow = (
         Tile(queries, warps, card.stages(stages, 2 * block_keys * line_bytes, queries * line_bytes))
         for queries, warps, stages in wanted

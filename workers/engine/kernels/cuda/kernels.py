@@ -16,7 +16,7 @@ from tokenspool.workers.engine.kernels.cuda.graphs import Graphs, Recorder
 from tokenspool.workers.engine.kernels.cuda.layout import Work, lay_out
 from tokenspool.workers.engine.kernels.cuda.linear import TritonLinear, current
 from tokenspool.workers.engine.kernels.cuda.pointwise import Change
-from tokenspool.workers.engine.kernels.cuda.products import Matrix, Products, forgo_cublas, padded
+from tokenspool.workers.engine.kernels.cuda.products import Matrix, Products, padded
 from tokenspool.workers.engine.kernels.cuda.sample import sample
 from tokenspool.workers.engine.kernels.interface import (
     Activation,
@@ -95,7 +95,8 @@ class TritonKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
         return TritonLinear(Matrix(weight.contiguous(), scales, bias), activation, self.products)
 
-    forgo_cublas = staticmethod(forgo_cublas)
+    def allow_cublas(self, is_allowed: bool) -> None:
+        Products.may_use_cublas = is_allowed
 
     def stack(self, experts: Sequence[Mlp]) -> StackedExperts:
         return StackedExperts(experts)

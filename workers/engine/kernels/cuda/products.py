@@ -25,6 +25,8 @@ SIZES = (32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 1024, 12
 SIZES += (1024, 1280, 1536, 1792, 2048)
 # A head takes fewer rows at a time, since trying it with more would take gigabytes.
 WIDE_OUTPUTS, MAX_WIDE_ROWS = 2**16, 512
+# Another order of a sum changes few results in 16 bits, so a narrow weight could pass by luck.
+MIN_TRIED_OUTPUTS = 512
 MIN_PROGRAMS = 128
 # Whether cuBLASLt holds the bits, for each shape of weight that has been tried on a device.
 _holds: dict[Hashable, bool] = {}
@@ -134,33 +136,22 @@ def product_kernel(
         tl.store(to, total.to(out.dtype.element_ty), (row < last)[:, None] & inside)
 
 
-def forgo_cublas() -> bool:
-    """Use the Triton kernel for all that is run or recorded from now on. False if it was so."""
-    was_used = any(_holds.values())
-    _holds.update(dict.fromkeys(_holds, False))
-    return was_used
-
-
 class Products:
     """Multiplies on one device. Every call must have a padded number of rows."""
+
+    may_use_cublas = True  # for the whole process, as cuBLASLt's own settings are
 
     def __init__(self, device: torch.device, dtype: torch.dtype):
         self._dtype = dtype
         self._one = torch.ones((), device=device)
-        if device.type == "cuda":
-            matmul = torch.backends.cuda.matmul
-            torch.backends.cuda.preferred_blas_library("cublaslt")
-            # The second of each pair forbids splitting a sum.
-            matmul.allow_bf16_reduced_precision_reduction = (False, False)
-            matmul.allow_fp16_reduced_precision_reduction = (False, False)
 
     def __call__(self, x: Rows, matrix: Matrix) -> Product:
         weight = matrix.values
         if (shape := (weight.device, weight.dtype, *weight.shape)) not in _holds:
             _holds[shape] = self._try_cublas(weight)
             if not _holds[shape]:
-                log.info("cuBLASLt is not exact for %s; Triton multiplies those", weight.shape)
-        if not _holds[shape]:
+                log.debug("Triton multiplies the weights of %s", weight.shape)
+        if not (_holds[shape] and Products.may_use_cublas):
             return self.in_triton(x, matrix, len(x.values))
         return Product(self._in_cublas(x.values, weight), x.scales, matrix.scales, matrix.bias)
 
@@ -214,6 +205,14 @@ class Products:
 
     def _try_cublas(self, weight: Tensor) -> bool:
         """Tell whether rows get the same bits in every size of batch, and at other places in it."""
+        if len(weight) < MIN_TRIED_OUTPUTS:
+            return False
+        if weight.is_cuda:
+            matmul = torch.backends.cuda.matmul
+            torch.backends.cuda.preferred_blas_library("cublaslt")
+            # The second of each pair forbids splitting a sum.
+            matmul.allow_bf16_reduced_precision_reduction = (False, False)
+            matmul.allow_fp16_reduced_precision_reduction = (False, False)
         most = _most_rows(weight)
         dice = torch.Generator(weight.device).manual_seed(0)
         x = torch.randn(most, weight.shape[1], generator=dice, device=weight.device).to(

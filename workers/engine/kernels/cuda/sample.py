@@ -55,7 +55,7 @@ def _kth_largest(logits, best, k, SIZE: tl.constexpr, LANES: tl.constexpr):
     """Find it by bisection over the floats. `best` has the largest logit of each lane.
 
     The k-th largest of those is found in registers. It is the answer unless two of the top k share
-    a lane, so one pass over the logits usually confirms it, and 33 are the most.
+    a lane, and each such pair moves it up to the next logit. After a few of those, it bisects.
     """
     highest = _rank(tl.max(best, 0))
     low, high = _rank(tl.full([], float("-inf"), tl.float32)), highest
@@ -63,16 +63,20 @@ def _kth_largest(logits, best, k, SIZE: tl.constexpr, LANES: tl.constexpr):
         middle = (low + high + 1) >> 1
         is_low = tl.sum((best >= _of_rank(middle)).to(tl.int32), 0) >= k
         low, high = tl.where(is_low, middle, low), tl.where(is_low, high, middle - 1)
-    probe, high = low + 1, highest
+    high, turn = highest, tl.full([], 0, tl.int32)
     while low < high:
-        counts = tl.zeros([LANES], tl.int32)
+        probe = tl.where(turn < 4, low + 1, (low + high + 1) >> 1)
+        counts, nearest = tl.zeros([LANES], tl.int32), tl.full([LANES], float("inf"), tl.float32)
         for start in range(0, SIZE, LANES):
             token = start + tl.arange(0, LANES)
             seen = tl.load(logits + token, token < SIZE, float("-inf"))
-            counts += (seen >= _of_rank(probe)).to(tl.int32)
+            is_above = seen >= _of_rank(probe)
+            counts += is_above.to(tl.int32)
+            nearest = tl.where(is_above, tl.minimum(nearest, seen), nearest)
         is_low = tl.sum(counts, 0) >= k
-        low, high = tl.where(is_low, probe, low), tl.where(is_low, high, probe - 1)
-        probe = (low + high + 1) >> 1
+        # A probe of +0 also finds -0, whose rank is lower.
+        low = tl.where(is_low, tl.maximum(_rank(tl.min(nearest, 0)), probe), low)
+        high, turn = tl.where(is_low, high, probe - 1), turn + 1
     return _of_rank(low)
 
 

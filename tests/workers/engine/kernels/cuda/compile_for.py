@@ -27,7 +27,7 @@ from tokenspool.workers.engine.kernels.interface import (
 )
 from tokenspool.workers.engine.kernels.sampling import SamplingParams
 
-DTYPE = torch.bfloat16
+DTYPE = torch.bfloat16 if int(sys.argv[1]) >= 80 else torch.float16
 
 
 class AbsentGpu:
@@ -107,7 +107,8 @@ def main() -> None:
             "binary_bytes": len(kernel.asm["cubin"]),
             "tensor_cores": bool(re.search(r"\b(wg)?mma\.(mma_a)?sync", kernel.asm["ptx"])),
             "loads_ahead": "cp.async" in kernel.asm["ptx"],
-            "warps_in_a_row": max(map(int, layouts), default=0),
+            "warps_in_a_row": sorted(set(map(int, layouts))),
+            "queries": dict(zip(function.arg_names, args, strict=False)).get("QUERIES"),
             "head_size": dict(zip(function.arg_names, args, strict=False)).get("KEY_SIZE"),
         }
 

@@ -93,6 +93,8 @@ def _seed_and_small_grids(monkeypatch):
 
     torch.manual_seed(0)
     monkeypatch.setattr(products, "_holds", {})
+    monkeypatch.setattr(products, "MIN_TRIED_OUTPUTS", 2)
+    monkeypatch.setattr(products.Products, "may_use_cublas", True)
     if not torch.cuda.is_available():
         monkeypatch.setattr(products, "SIZES", (2, 4, 8, 16, 24, 48, 96))
         monkeypatch.setattr(products, "MIN_PROGRAMS", 1)

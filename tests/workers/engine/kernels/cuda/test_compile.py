@@ -1,4 +1,4 @@
-"""The kernels compile to machine code for an A100, an RTX 4090 and an H100, which needs none."""
+"""The kernels compile for a T4, an A100, an RTX 4090, an H100 and an RTX 5090."""
 
 import json
 import os
@@ -13,7 +13,9 @@ import tokenspool.workers.engine.kernels.cuda
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib"), [(75, 64), (80, 163), (89, 99), (90, 227), (120, 99)]
+)
 def test_every_kernel_compiles_and_fits(pytestconfig, capability, shared_kib):
     card = (str(capability), str(shared_kib * 1024))
     done = subprocess.run(
@@ -36,8 +38,11 @@ def test_every_kernel_compiles_and_fits(pytestconfig, capability, shared_kib):
     for each in compiled:
         assert each["binary_bytes"] > 0
         assert each["shared_bytes"] <= shared_kib * 1024, each
-        multiplies = each["name"] in ("attend_kernel", "product_kernel")
+        multiplies = capability >= 80 and each["name"] in ("attend_kernel", "product_kernel")
         assert each["tensor_cores"] == multiplies, each
         assert each["loads_ahead"] or not multiplies, each
-        if each["name"] == "attend_kernel" and each["head_size"] <= 128:
-            assert each["warps_in_a_row"] == 1, "two tiles would sum a row in different orders"
+    for size in (64, 128, 256):
+        wide, narrow = (
+            (e["queries"], e["warps_in_a_row"]) for e in compiled if e["head_size"] == size
+        )
+        assert wide == narrow or wide[1] == narrow[1] == [1], "they would sum a row differently"

@@ -39,7 +39,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
 @pytest.fixture(autouse=True)
 def _small_grids(monkeypatch, device):
     if device.type == "cpu":
-        monkeypatch.setattr(exactness, "TRIAL", exactness.Trial(3, 4))
+        monkeypatch.setattr(exactness, "TRIALS", [exactness.Trial(3, 4)])
         monkeypatch.setattr(selfcheck, "GPU_LENGTHS", (6, 5, 7))
 
 
@@ -251,7 +251,7 @@ def test_every_fused_family_is_exact_on_a_gpu(checkpoint, device, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "qwen2_moe"])
 def test_any_mix_of_jobs_with_drafts_and_takeovers_gives_what_each_gives_alone(
     checkpoint, device, name
 ):
