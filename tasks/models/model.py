@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from tokenspool.tasks.jobs.spec import ABILITIES, Kind
+from tokenspool.tasks.models.vision import Vision
 from tokenspool.tasks.redis.records import load_record
 
 
@@ -60,6 +61,7 @@ class Name:
     # The lengths that its vectors were trained to be cut to. True is any, and False none.
     matryoshka: list[int] | bool = False
     truncation: str | None = None  # its operator's choice, for requests that do not say
+    vision: Vision | None = None  # if it takes images
 
     def of_embedder(self, may_cut: bool) -> "Name":
         """Keep what an embedding model needs. With `may_cut`, its operator allows any length."""
@@ -98,7 +100,8 @@ class Model:
     def stored_fields(self) -> list[str]:
         """Return the fields of its hash, each before its value."""
         identity = {k: v for k, v in vars(self.identity).items() if k not in ("key", "tokenizer")}
-        facts = json.dumps({"name": vars(self.name), "identity": identity}, sort_keys=True)
+        parts = {"name": self.name, "identity": identity}
+        facts = json.dumps(parts, sort_keys=True, default=vars)
         tokenizer = self.identity.tokenizer
         # An API process reads a model again when its edition has changed.
         edition = _digest(facts + tokenizer)
@@ -110,6 +113,8 @@ class Model:
     def from_stored(cls, facts: str, tokenizer: str) -> Self:
         parts = json.loads(facts)
         identity = load_record(Identity, parts["identity"] | {"tokenizer": tokenizer})
+        if vision := parts["name"].get("vision"):
+            parts["name"]["vision"] = load_record(Vision, vision)
         return cls(load_record(Name, parts["name"]), identity)
 
 
