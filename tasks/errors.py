@@ -71,6 +71,13 @@ class FileGoneError(Exception):
     """A file was deleted, or expired, while it was being written or read."""
 
 
+class ImageGoneError(Exception):
+    """An image went with the last job or stored response that had it."""
+
+    def __init__(self) -> None:
+        super().__init__("One of its images is no longer stored")
+
+
 class NotInputError(Exception):
     """The file holds no requests, but a batch's results or a table."""
 

@@ -47,7 +47,8 @@ class JobSpec:
     logprobs: int | None = None
     prompt_logprobs: bool = False
     grammar: str | None = None  # in llguidance's form
-    # Jobs share cached prefixes and compiled grammars only within one scope.
+    images: list[str] = field(default_factory=list)  # the SHA-256 of each, in the prompt's order
+    # Jobs share cached prefixes, images and compiled grammars only within one scope.
     cache_scope: str = ""
     # The request had no max_tokens, so the job may start in any context that has room for a token.
     is_open_ended: bool = False
@@ -125,4 +126,6 @@ LIMITS: dict[str, Callable[[JobSpec], bool]] = {
     ),
 }
 # What the built-in engine offers with a model that generates.
-ABILITIES = tuple(sorted({*UNSET, *LIMITS, *notes.NEEDS}))
+ABILITIES = tuple(sorted({*UNSET, *LIMITS, *notes.NEEDS} - {"images"}))
+# What a worker offers besides, if its model takes images.
+IMAGE_ABILITIES = ("images",)

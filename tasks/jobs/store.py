@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenspool.tasks.combining import Combine, one_by_one
 from tokenspool.tasks.errors import RedisFullError, raise_refusal
+from tokenspool.tasks.images.store import Images
 from tokenspool.tasks.jobs.events import (
     End,
     Event,
@@ -75,6 +76,7 @@ class Store:
         self._redis, self._send = redis, send
         self._submit, self._get = combine(self._submit_some), combine(self._get_some)
         self.vectors = VectorStore(redis)
+        self.images = Images(redis)
 
     def submit(self, queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
         """Store all of the jobs or none."""

@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.errors import RedisAwayError
@@ -18,7 +19,7 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.workers.engine.results import Failure
 from tokenspool.workers.serving.attempt import Attempt
 from tokenspool.workers.serving.runner import Runner
-from tokenspool.workers.serving.source import StreamingSource, TokenSource
+from tokenspool.workers.serving.source import ImageSource, StreamingSource, TokenSource
 from tokenspool.workers.serving.vector_writer import VectorWriter
 from tokenspool.workers.serving.writer import TokenWriter
 
@@ -30,9 +31,12 @@ WRITERS: dict[Kind, type[TokenWriter | VectorWriter]] = {
     "rerank": VectorWriter,
 }
 LOW = PRIORITIES.index("low")
-# A job with a longer spec, a grammar or a past may take long to start, so it gets a thread.
+# A job with a longer spec, a grammar, images or a past may be slow to start, so it gets a thread.
 MAX_QUICK_SPEC_BYTES = 2**14
+QUICK_FIELDS = '"grammar":null,"images":[]'
 RETRY_EVERY = 0.2
+
+T = TypeVar("T")
 
 
 class Slots:
@@ -45,6 +49,7 @@ class Slots:
         low_slots: int | None,
     ):
         self._source, self._runner, self._leases = source, runner, leases
+        self._images = store.images
         self.writer = WRITERS[source.model.identity.task](store, leases, self.end)
         self.capacity, self.low_slots = source.slots, low_slots
         self.attempts: dict[str, Attempt] = {}  # by lease
@@ -139,7 +144,7 @@ class Slots:
         if claim.is_suspect:
             self._suspect = attempt
         self.on_start(attempt)
-        is_quick = len(claim.spec) <= MAX_QUICK_SPEC_BYTES and '"grammar":null' in claim.spec
+        is_quick = len(claim.spec) <= MAX_QUICK_SPEC_BYTES and QUICK_FIELDS in claim.spec
         if is_quick and claim.attempt == 1:
             self._start(attempt)
         else:
@@ -148,8 +153,14 @@ class Slots:
     def _start(self, attempt: Attempt) -> None:
         claim = attempt.claim
         try:
-            spec, logged = self._resume(attempt, JobSpec.loads(claim.spec))
-            prepared = self._source.prepare(attempt, spec, logged, claim.priority, claim.crashes)
+            asked, context = JobSpec.loads(claim.spec), self._source.offer.context_length
+            spec, logged = _patiently(attempt, self.writer.resume, attempt, asked, context)
+            job = (attempt, spec, logged, claim.priority, claim.crashes)
+            if spec.images:
+                read = partial(_patiently, attempt, self._images.read, spec.cache_scope)
+                prepared = cast(ImageSource, self._source).prepare(*job, read)
+            else:
+                prepared = self._source.prepare(*job)
         except Exception as error:
             self.writer.deliver([Failure(attempt, f"it could not start: {first_line(error)}")])
             return
@@ -160,15 +171,6 @@ class Slots:
         self._runner.add(prepared)
         if attempt.is_over:  # It may have been removed before it was added.
             self._runner.remove(attempt)
-
-    def _resume(self, attempt: Attempt, spec: JobSpec) -> tuple[JobSpec, list[int]]:
-        while True:
-            try:
-                return self.writer.resume(attempt, spec, self._source.offer.context_length)
-            except RedisAwayError:
-                if attempt.is_over:
-                    raise
-                time.sleep(RETRY_EVERY)
 
     def _free(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
@@ -186,3 +188,14 @@ class Slots:
             del self.attempts[claim.lease]
             self.on_end(attempt)
             log.debug("Attempt %d is over", claim.attempt, extra={"job": claim.job_id})
+
+
+def _patiently(attempt: Attempt, read: Callable[..., T], *arguments: object) -> T:
+    """Read from the store, through an outage, for as long as the attempt lasts."""
+    while True:
+        try:
+            return read(*arguments)
+        except RedisAwayError:
+            if attempt.is_over:
+                raise
+            time.sleep(RETRY_EVERY)

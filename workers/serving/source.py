@@ -28,6 +28,24 @@ class TokenSource(Protocol):
         """Return what `/v1/workers` shows. Any thread may ask."""
 
 
+class ImageSource(Protocol):
+    """A source whose offer has `IMAGE_ABILITIES`."""
+
+    def prepare(
+        self,
+        key: Hashable,
+        spec: JobSpec,
+        logged: list[int],
+        priority: int,
+        crashes: int,
+        read_image: Callable[[str], bytes],
+    ) -> Any:
+        """Prepare a job that has images, on a thread of its own.
+
+        `read_image` fetches the file of one of `spec.images`, and waits out an outage of Redis.
+        """
+
+
 class SteppedSource(TokenSource, Protocol):
     """An engine in this process. Only the engine's thread calls these."""
 

@@ -1,0 +1,1 @@
+"""The images in prompts: their pixels, and where they are kept."""
