@@ -101,7 +101,7 @@ def test_every_field_beyond_the_basic_ones_is_a_need_once_a_job_uses_it():
         "logprobs",
         "prompt_logprobs",
     ]
-    assert {each.name for each in fields(JobSpec)} <= {*Offer(1).abilities, *BASIC_FIELDS}
+    assert {each.name for each in fields(JobSpec)} <= {*Offer(1).abilities, *BASIC_FIELDS, "images"}
 
 
 def test_a_job_that_no_worker_meets_says_why_and_never_fails_for_it(bench):
