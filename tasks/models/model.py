@@ -4,11 +4,21 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from tokenspool.tasks.jobs.spec import ABILITIES, Kind
 from tokenspool.tasks.models.vision import Vision
 from tokenspool.tasks.redis.records import load_record
+
+
+class Summary(TypedDict, total=False):
+    """What a model's files say of its weights. What is not known is empty, 0 or absent."""
+
+    format: str
+    family: str
+    precision: str
+    parameters: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Identity:
     adapter: str = ""
     task: Kind = "generate"
     dimensions: int = 0  # of an embedding model's vectors
+    summary: Summary = field(default_factory=Summary, compare=False)
 
     @cached_property
     def key(self) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from typing_extensions import TypedDict
 
 from tokenspool.tasks.models.catalog import Catalog, Listing
-from tokenspool.tasks.models.model import Model, Offer
+from tokenspool.tasks.models.model import Model, Offer, Summary
 from tokenspool.tasks.redis.client import RedisClient, key
 
 
@@ -71,6 +71,11 @@ class Registry:
         with self._redis.commands() as client:
             stored: Any = client.hmget(key("model", queue), ["facts", "tokenizer"])
         return Model.from_stored(*stored) if all(stored) else None
+
+    def summary(self, queue: str) -> Summary:
+        """Read a model's summary, without its tokenizer of several megabytes."""
+        facts = self._redis.call("HGET", key("model", queue), "facts")
+        return Model.from_stored(facts, "").identity.summary if facts else {}
 
     def catalog(self) -> Catalog:
         """Point each name to its newest identity with a worker, else to the last that had one."""

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.checkpoints.files import find_file, revision_of, tokenizer_folder
+from tokenspool.workers.checkpoints.summary import summarize_folder
 from tokenspool.workers.pooling.recipe import read_json
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -48,7 +49,13 @@ def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str =
             response_template,
             matryoshka=_matryoshka(config),
         ),
-        Identity(weights or revision_of(folder), vocabulary_size, eos_ids, backend.to_str()),
+        Identity(
+            weights or revision_of(folder),
+            vocabulary_size,
+            eos_ids,
+            backend.to_str(),
+            summary=summarize_folder(folder, config),
+        ),
     )
 
 

@@ -7,8 +7,9 @@ from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.checkpoints.digests import digest_files
 from tokenspool.workers.checkpoints.gguf.ends import end_ids
-from tokenspool.workers.checkpoints.gguf.header import parts_of, read_metadata
+from tokenspool.workers.checkpoints.gguf.header import parts_of, read_header
 from tokenspool.workers.checkpoints.gguf.tokenizer import UnknownTokenizerError, build_tokenizer
+from tokenspool.workers.checkpoints.summary import summarize_gguf
 
 SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 SAMPLING_DEFAULTS = {
@@ -22,7 +23,8 @@ SAMPLING_DEFAULTS = {
 
 def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
     parts = parts_of(file)
-    metadata = read_metadata(parts[0])
+    headers = list(map(read_header, parts))
+    metadata, summary = headers[0].metadata, summarize_gguf(headers)
     fields = _under("tokenizer.ggml.", metadata)
     if not fields.get("tokens"):
         is_adapter = metadata.get("general.type") == "adapter"
@@ -47,7 +49,7 @@ def describe_gguf(file: Path, name: str, embeds: bool = False) -> Model:
         raise StartError(f"the tokenizer in {file} is damaged: {first_line(error)}") from error
     return Model(
         Name(name, _chat_template(metadata), specials, defaults),
-        Identity(digest_files(parts), len(tokens), eos_ids, tokenizer.to_str()),
+        Identity(digest_files(parts), len(tokens), eos_ids, tokenizer.to_str(), summary=summary),
     )
 
 

@@ -46,6 +46,12 @@ def tokenizer_of(file):
     return Tokenizer.from_str(describe_gguf(file, "m").identity.tokenizer)
 
 
+def test_a_summary_has_the_files_family_precision_and_count_of_weights(tmp_path):
+    file = write(tmp_path / "m.gguf", SMALL, **{"general.file_type": 15})
+    known = {"format": "gguf", "family": "llama", "precision": "Q4_K_M", "parameters": 128}
+    assert describe_gguf(file, "m").identity.summary == known | {"width": 0}
+
+
 def test_smollm2_s_tokenizer_comes_back_the_same(tmp_path):
     try:
         original = Tokenizer.from_file(hf_hub_download(DEFAULT_MODEL, "tokenizer.json"))
