@@ -17,6 +17,8 @@ from tokenspool.web.dialects.anthropic.wire import show_error
 from tokenspool.web.dialects.cohere import routes as rerank
 from tokenspool.web.dialects.cohere.wire import RERANK_PATHS, show_rerank_error
 from tokenspool.web.dialects.jobs import routes as jobs
+from tokenspool.web.dialects.ollama import model_routes as ollama_models
+from tokenspool.web.dialects.ollama import routes as ollama
 from tokenspool.web.dialects.openai import routes as openai
 from tokenspool.web.dialects.openai import tokens
 from tokenspool.web.dialects.openai.embeddings import routes as embeddings
@@ -77,6 +79,8 @@ def create_app(shared: Services) -> Flask:
     app.register_blueprint(tokens.routes)
     app.register_blueprint(anthropic.routes)
     app.register_blueprint(rerank.routes)
+    app.register_blueprint(ollama.routes)
+    app.register_blueprint(ollama_models.routes)
     app.register_blueprint(embeddings.routes)
     app.register_blueprint(openapi.routes)
     return app
@@ -94,6 +98,8 @@ def _answer_error(error: Exception) -> ResponseReturnValue:
         shown = show_error(failure)
     elif path.startswith(RERANK_PATHS):
         shown = show_rerank_error(failure)
+    elif path.startswith("/api/"):
+        shown = {"error": ollama.NO_ROUTE if is_unknown else failure.message}
     elif path.startswith("/v2/"):
         shown = {"error": triton.NO_ROUTE if is_unknown else failure.message}
     return jsonify(shown), failure.status, failure.headers

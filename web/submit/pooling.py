@@ -81,16 +81,21 @@ def count_done(job: Job, total: int, store: Store) -> int:
     return total if job.status == "completed" else job.attempts and store.vectors.count(job.id)
 
 
+def briefly_kept(job: NewJob, body: dict[str, Any]) -> NewJob:
+    """Shorten the retention of a job whose client waits for it, unless that may come back."""
+    if body.get("retention") or body.get("webhook_url") or request.headers.get("Idempotency-Key"):
+        return job
+    return replace(job, retention=min(job.retention, ANSWERED_SECONDS))
+
+
 def answer_or_accept(
     queue: str, job: NewJob, body: dict[str, Any], show: Callable[[Job, Store], T], path: str
 ) -> Deferred[T] | Accepted[T]:
     """Wait for the job, or with `background` only store it. It is read again below `path`."""
     store = services().store
     if not body.get("background"):
-        may_return = body.get("retention") or body.get("webhook_url")
-        if not (may_return or request.headers.get("Idempotency-Key")):
-            job = replace(job, retention=min(job.retention, ANSWERED_SECONDS))
-        return Call(queue, [job], body).answer(lambda jobs: show(jobs[0], store))
+        call = Call(queue, [briefly_kept(job, body)], body)
+        return call.answer(lambda jobs: show(jobs[0], store))
     [job_id] = accept(queue, [job], body).ids
     try:
         shown = show(find_job(job_id), store)

@@ -10,7 +10,10 @@ from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.web.http.request.errors import ApiError, quoted
 from tokenspool.web.http.services import services
 
-EXPOSED = "Content-Disposition, Location, Retry-After, X-Job-Id, X-Schema-Loosened, x-should-retry"
+EXPOSED = (
+    "Content-Disposition, Location, Retry-After, X-Ignored-Fields, X-Job-Id, X-Schema-Loosened,"
+    " x-should-retry"
+)
 
 
 def refuse_strangers(settings: ApiSettings) -> None:

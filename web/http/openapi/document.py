@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from tokenspool import __version__
 from tokenspool.web.dialects.anthropic.wire import AnthropicRefusalJson
 from tokenspool.web.dialects.cohere.wire import RERANK_PATHS, RerankRefusalJson
+from tokenspool.web.dialects.ollama.wire import OllamaRefusalJson
 from tokenspool.web.dialects.triton.wire import TritonRefusalJson
 from tokenspool.web.http.access.gate import is_public, public
 from tokenspool.web.http.openapi.declarations import inputs_of
@@ -28,6 +29,7 @@ REFUSALS = {
 }
 OWN_REFUSALS = {
     **dict.fromkeys(RERANK_PATHS, RerankRefusalJson),
+    "/api/": OllamaRefusalJson,
     "/v2": TritonRefusalJson,
     "/v1/messages": AnthropicRefusalJson,
 }

@@ -110,6 +110,13 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
         "responses/input_tokens": {"input": "a"},
         "messages": {"messages": CHAT, "max_tokens": 2},
         "messages/count_tokens": {"messages": CHAT},
+        "/api/chat": {"messages": CHAT, "stream": False, "options": {"num_predict": 2}},
+        "/api/generate": {"prompt": "a", "stream": False, "top_logprobs": 1},
+        "/api/embed": {"input": ["a"]},
+        "/api/embeddings": {"prompt": "a"},
+        "/api/show": {"model": "scripted"},
+        "/api/pull": {"model": "scripted", "stream": False},
+        "/api/delete": {"model": "idle"},
         "/tokenize": {"prompt": "a", "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
         "embeddings": {"input": "a"},
@@ -123,7 +130,7 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
     for operation in operations(document):
         given_body = bodies.get(operation.path.removeprefix("/v1/"), {"text_input": "a"})
         known["name"] = "client.js" if operation.path.startswith("/page") else "scripted"
-        if operation.label == "DELETE /v1/models/{name}":
+        if operation.label in ("DELETE /v1/models/{name}", "DELETE /api/delete"):
             known["name"] = "idle"
             Registry(connect(own_http.redis_url)).publish(scripted_model("idle"), Offer(100))
         case = operation.Case(

@@ -54,7 +54,7 @@ def show_embeddings(job: Job, store: Store) -> EmbeddingsJson:
     data: JsonArray[EmbeddingJson] = JsonArray()
     total = len(view["places"])
     if job.status == "completed":
-        for item in _items(job.id, view, store):
+        for item in embedded_items(job.id, view, store):
             data.append(item)  # One at a time, since a vector may have thousands of numbers.
     done = count_done(job, total, store)
     return {
@@ -69,7 +69,7 @@ def show_embeddings(job: Job, store: Store) -> EmbeddingsJson:
     }
 
 
-def _items(job_id: str, view: EmbeddingView, store: Store) -> Iterator[EmbeddingJson]:
+def embedded_items(job_id: str, view: EmbeddingView, store: Store) -> Iterator[EmbeddingJson]:
     places, count = view["places"], max(1, NUMBERS_PER_READ // view["stored_dimensions"])
     for start in range(0, len(places), count):
         if not (stored := store.vectors.read(job_id, places[start : start + count])):

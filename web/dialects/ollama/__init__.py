@@ -1,0 +1,1 @@
+"""Ollama's dialect: the routes under /api."""

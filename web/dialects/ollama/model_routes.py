@@ -1,0 +1,146 @@
+"""Ollama's routes that list, show, pull and delete models."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from flask import Blueprint
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tokenspool import __version__
+from tokenspool.tasks.models.catalog import Catalog, Listing
+from tokenspool.web.dialects.ollama.listing import (
+    Described,
+    OllamaLoadedJson,
+    OllamaShowJson,
+    OllamaTagJson,
+)
+from tokenspool.web.dialects.ollama.loading import follow
+from tokenspool.web.dialects.ollama.names import whole_name
+from tokenspool.web.dialects.ollama.pulling import (
+    SUCCESS,
+    OllamaProgressJson,
+    plan_pull,
+    show_progress,
+)
+from tokenspool.web.dialects.ollama.wire import NDJSON, Lines, error_line, line
+from tokenspool.web.http.access.callers import require_admin
+from tokenspool.web.http.openapi.declarations import takes
+from tokenspool.web.http.request.body import read_body, validate
+from tokenspool.web.http.request.errors import invalid
+from tokenspool.web.http.request.fields import Strict
+from tokenspool.web.http.services import services
+from tokenspool.web.submit.streams import UNBUFFERED, Stream, admit_reader
+
+# The release whose API is served. Clients compare it with the one that brought a feature.
+OLLAMA_VERSION = "0.24.0"
+
+routes = Blueprint("ollama_models", __name__, url_prefix="/api")
+
+
+class OllamaModelRequest(Strict):
+    model: str = ""
+    name: str = Field("", description="The older name of model.")
+
+    @property
+    def asked(self) -> str:
+        if not (self.model or self.name):
+            raise invalid("model", "model is required.")
+        return self.model or self.name
+
+
+class OllamaPullRequest(OllamaModelRequest):
+    stream: bool = True
+
+
+class OllamaVersionJson(TypedDict):
+    version: str
+    tokenspool: str
+
+
+class OllamaTagsJson(TypedDict):
+    models: list[OllamaTagJson]
+
+
+class OllamaLoadedModelsJson(TypedDict):
+    models: list[OllamaLoadedJson]
+
+
+@routes.get("/version")
+def version() -> OllamaVersionJson:
+    """Name the release of Ollama whose API this is, and this server's own."""
+    return {"version": OLLAMA_VERSION, "tokenspool": __version__}
+
+
+@routes.get("/tags")
+def tags() -> OllamaTagsJson:
+    """List the models that take jobs."""
+    catalog = services().registry.catalog()
+    return {"models": [each.as_tag() for each in _described(catalog, catalog.ranked())]}
+
+
+@routes.get("/ps")
+def loaded() -> OllamaLoadedModelsJson:
+    """List the models that are loaded."""
+    catalog = services().registry.catalog()
+    live = [each for each in catalog.ranked() if each.workers]
+    return {"models": [each.as_loaded() for each in _described(catalog, live)]}
+
+
+@routes.post("/show")
+@takes(OllamaModelRequest)
+def show() -> OllamaShowJson:
+    """Describe a model."""
+    asked, shared = validate(OllamaModelRequest, read_body()).asked, services()
+    catalog = shared.registry.catalog()
+    [described] = _described(catalog, [catalog.find(whole_name(catalog, asked))])
+    return described.in_full(shared.models.load(described.listing))
+
+
+@routes.post("/pull")
+@takes(OllamaPullRequest)
+def pull() -> OllamaProgressJson | Lines:
+    """Add a model of the Hugging Face hub, and wait until it takes jobs; for admins."""
+    require_admin()
+    request, shared = validate(OllamaPullRequest, read_body()), services()
+    (name, source), hangup = plan_pull(shared.registry.catalog(), request.asked), admit_reader()
+    if source:
+        shared.on_demand.add({"model": source, "name": name})
+    statuses = follow(shared, name, hangup)
+    if not request.stream:
+        for _ in statuses:
+            pass
+        return SUCCESS
+
+    def lines() -> Iterator[str]:
+        with closing(statuses):
+            try:
+                yield from map(line, show_progress(name, statuses))
+            except Exception as error:
+                yield error_line(error)
+
+    return Stream(lines(), headers=UNBUFFERED, content_type=NDJSON)
+
+
+@routes.delete("/delete")
+@takes(OllamaModelRequest)
+def delete() -> OllamaProgressJson:
+    """Unload and remove a model, and fail its waiting jobs; for admins."""
+    require_admin()
+    asked, shared = validate(OllamaModelRequest, read_body()).asked, services()
+    shared.on_demand.remove(whole_name(shared.registry.catalog(), asked))
+    return SUCCESS
+
+
+def _described(catalog: Catalog, listings: list[Listing]) -> list[Described]:
+    registry = services().registry
+    live = [worker for worker in registry.workers() if worker.is_live]
+    return [
+        Described(
+            each,
+            catalog.status(each.name),
+            registry.summary(each.queue),
+            [worker.report for worker in live if worker.queue == each.queue],
+        )
+        for each in listings
+    ]
