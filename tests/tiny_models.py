@@ -146,7 +146,9 @@ def _randomise(model: Any, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1:
+        if name.endswith("sinks"):  # transformers starts them at random.
+            parameter.copy_(noise)
+        elif parameter.ndim > 1:
             parameter.copy_(noise * 1.8 * model.config.hidden_size**-0.5)
         else:
             parameter.add_(noise * 0.2)

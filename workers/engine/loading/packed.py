@@ -13,7 +13,7 @@ from torch import nn
 
 from tokenspool.errors import first_line
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
-from tokenspool.workers.engine.loading.schemes import read_scheme
+from tokenspool.workers.engine.loading.schemes import Mxfp4, read_scheme
 from tokenspool.workers.engine.loading.stored import Tensors, fill, name_in_model
 from tokenspool.workers.engine.loading.weights import DenseCheckpoint
 from tokenspool.workers.engine.memory.mapped import page_releaser
@@ -40,7 +40,9 @@ class PackedCheckpoint:
                 f"its quantization_config is unusable ({reason})"
             ) from error
         del self.config.quantization_config
-        self.config.dtype = config.dtype or torch.bfloat16  # float32 would be the default.
+        if isinstance(self._scheme, Mxfp4):
+            # Where its config.json names no type, its other weights would take float32.
+            self.config.dtype = config.dtype or torch.bfloat16
         self.quantization = self._scheme.name
 
     def outline(self, dtype: torch.dtype) -> Any:

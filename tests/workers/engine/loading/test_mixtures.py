@@ -200,8 +200,10 @@ def test_gpt_oss_s_mxfp4_is_read_without_loss_for_every_scale_that_float16_has(
 
 def test_gpt_oss_runs_from_mxfp4_on_a_cpu_alone(checkpoint, tmp_path):
     packed, dense = save_mxfp4(checkpoint("gpt_oss"), tmp_path)
-    assert_same_logits(load(packed, PLAIN), Reference(dense).logits(TOKENS))
+    exact = load(packed, replace(PLAIN, dtype="float32"))
+    assert_same_logits(exact, Reference(dense).logits(TOKENS))
     native = load(packed, OPTIONS)
+    assert native.model.kernels.dtype == torch.bfloat16
     assert (native.quantization, native.model.kernels.name.split()[0]) == ("MXFP4", "native")
     assert footprint.of_model(str(packed), None, "auto").weights_bytes == native.weights_bytes
     with pytest.raises(NeedsOtherEngineError, match=r"\(MXFP4\), which run here only on a CPU"):

@@ -168,7 +168,7 @@ def test_a_planted_fault_in_a_mixture_fails(mixture, monkeypatch, weights, fault
 
 def test_rounding_that_often_chooses_another_expert_fails_no_kernels(tmp_path, monkeypatch):
     """The router's logits are so large that bfloat16 makes ties of them, and float32 does not."""
-    sizes = {"num_local_experts": 16, "num_experts_per_tok": 1, "num_hidden_layers": 4}
+    sizes = {"num_local_experts": 16, "num_experts_per_tok": 1, "num_hidden_layers": 10}
     tensors = load_file(save_tiny_model(tmp_path, "gpt_oss", **sizes) / "model.safetensors")
     for bias in (each for name, each in tensors.items() if name.endswith("router.bias")):
         bias.fill_(200)
