@@ -173,9 +173,18 @@ def test_rounding_that_often_chooses_another_expert_fails_no_kernels(tmp_path, m
     for bias in (each for name, each in tensors.items() if name.endswith("router.bias")):
         bias.fill_(200)
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    far_off, without_ties = torch.zeros(2), selfcheck.Reference.without_ties
+
+    def counting(reference, errors, *places):
+        kept = without_ties(reference, errors, *places)
+        far_off.add_((torch.stack([errors, kept]) > selfcheck.PART_ROOM).sum((1, 2)))
+        return kept
+
+    monkeypatch.setattr(selfcheck.Reference, "without_ties", counting)
     assert isinstance(kernels_for(tmp_path), NativeKernels)
-    monkeypatch.setattr(selfcheck.Reference, "without_ties", lambda _, errors, *places: errors)
-    assert_every_set_fails(tmp_path)
+    of_all_rows, of_those_judged = far_off
+    assert of_all_rows > 20
+    assert of_those_judged < of_all_rows / 3
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
