@@ -37,6 +37,8 @@ ENVIRONMENT = {
     # OpenMP threads that spin between calls take the cores from the kernels, Redis and the API.
     "GOMP_SPINCOUNT": "1000",
     "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise asking whether there is a GPU starts CUDA, after which no fork can use one.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
@@ -44,37 +46,54 @@ ENVIRONMENT = {
 }
 
 
-def run_worker(settings: WorkerSettings) -> Choice:
-    """Serve until the process ends. Return only if `--engine auto` chooses an outside engine."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))  # It holds no job yet.
+def prepare_imports(with_torch: bool, with_triton: bool | None = None) -> None:
+    """Keep out what is of no use. By default, Triton is of use where there is a GPU.
+
+    transformers imports both wherever they are installed: torch for seconds and 200 MB, and
+    Triton for 75 MB.
+    """
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    if settings.device != "auto":
-        parse_device(settings.device)
+    with_triton = has_gpu_driver() if with_triton is None else with_triton
+    for name, is_wanted in (("torch", with_torch), ("triton", with_triton)):
+        if not is_wanted:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        elif name in sys.modules and not sys.modules[name]:
+            del sys.modules[name]
+
+
+def run_worker(settings: WorkerSettings, is_chosen: bool = False) -> Choice:
+    """Serve until the process ends. Return only if `--engine auto` chooses an outside engine.
+
+    With `is_chosen`, a supervisor has found that the built-in engine is to try first.
+    """
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))  # It holds no job yet.
+    on_gpu = has_gpu_driver() if settings.device == "auto" else parse_device(settings.device)
+    prepare_imports(not settings.is_outside, bool(on_gpu) or settings.kernels == "triton")
     redis = connect_to_serve(settings)
 
     with marked_loading(registry := Registry(redis), settings.served_name):
-        source = _attach(settings, redis) if settings.is_outside else _load(settings, registry)
+        source = (
+            _attach(settings, redis)
+            if settings.is_outside
+            else _load(settings, registry, is_chosen)
+        )
         if isinstance(source, Choice):
             return source
         from tokenspool.workers.serving.service import serve
     return serve(source, redis, settings)
 
 
-def _load(settings: WorkerSettings, registry: Registry) -> SteppedSource | Choice:
+def _load(settings: WorkerSettings, registry: Registry, is_chosen: bool) -> SteppedSource | Choice:
     """Load the built-in engine. It is chosen here, so that torch is imported only once."""
     from tokenspool.workers.checkpoints.files import find_model
 
     folder = find_model(settings.model, settings.revision)
-    on_gpu = has_gpu_driver() if settings.device == "auto" else parse_device(settings.device)
-    if not on_gpu and settings.kernels != "triton":
-        # transformers has torch import it wherever it is installed, for 75 MB.
-        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
-
     kept = None
     if settings.engine == "auto":
         kept = _until_answered(lambda: engine_of_open_jobs(registry, settings.served_name))
+    if settings.engine == "auto" and not is_chosen:
         if (choice := choose_engine(settings, folder, kept)).settings.is_outside:
             return choice
         log.info("%s", choice)
@@ -105,8 +124,6 @@ def _warn_of_unused(settings: WorkerSettings, engine: str, names: Iterable[str])
 
 
 def _attach(settings: WorkerSettings, redis: RedisClient) -> StreamingSource:
-    # transformers imports torch wherever it is installed, for seconds and 200 MB.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from tokenspool.workers.checkpoints.adapters import apply_adapter
     from tokenspool.workers.outside.description import describe_without_weights, with_task
     from tokenspool.workers.outside.start import attach

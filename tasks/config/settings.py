@@ -258,7 +258,7 @@ class WorkerSettings(ServingSettings):
     )
     speculate: str = option(
         "lookup",
-        "whether a step checks drafts of a job's next tokens; only the native kernels do",
+        "whether a step checks drafts of a job's next tokens",
         choices=("lookup", "off"),
     )
     draft_model: str = option(

@@ -135,8 +135,8 @@ class Store:
         job = Job.from_stored(job_id, position, text, stored)
         if not unmet:
             return job
-        context, needs, *offers = unmet
-        return replace(job, waiting_reason=explain_wait(job.model, context, needs, offers))
+        context, needs, status, *offers = unmet
+        return replace(job, waiting_reason=explain_wait(job.model, context, needs, status, offers))
 
     def spec(self, job_id: str) -> JobSpec | None:
         stored = self._field(job_id, "spec")

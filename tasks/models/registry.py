@@ -53,18 +53,21 @@ class WorkerRecord(NamedTuple):
     is_live: bool
 
 
+def process_name(pid: int | None = None) -> str:
+    return f"{quote(socket.gethostname())}-{os.getpid() if pid is None else pid}"
+
+
 class Registry:
     def __init__(self, redis: RedisClient):
         self._redis = redis
-        self._process = f"{quote(socket.gethostname())}-{os.getpid()}"
 
-    def mark_loading(self, name: str, seconds: float) -> None:
-        """Say that this process is loading a model, until `publish` or for `seconds`."""
-        self._redis.run("models/loading", self._process, name, int(seconds * 1000))
+    def mark_loading(self, name: str, seconds: float, pid: int | None = None) -> None:
+        """Say that this process, or `pid`, is loading a model, until `publish` or for `seconds`."""
+        self._redis.run("models/loading", process_name(pid), name, int(seconds * 1000))
 
     def publish(self, model: Model, offer: Offer) -> None:
         """Store a model as a starting worker has it, with that worker's offer."""
-        who = (model.queue, model.name.id, str(offer), self._process)
+        who = (model.queue, model.name.id, str(offer), process_name())
         self._redis.run("models/publish", *who, *model.stored_fields())
 
     def model(self, queue: str) -> Model | None:

@@ -1,12 +1,19 @@
 """Where a model stands, as the supervisor that loads it on demand reports that."""
 
 import json
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 from tokenspool.tasks.redis.records import compact, load_record
 
 State = Literal["loaded", "loading", "downloading", "unloaded", "failed"]
+
+
+class Download(NamedTuple):
+    """How far a download is, in bytes."""
+
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,15 @@ class Status:
     gpu_bytes: int = 0  # the part of that which is on GPUs
     unloads_at: float | None = None  # in Unix time, unless a job comes. None is "when needed".
     is_configured: bool = False  # by a supervisor's command line or config, and not added
+    is_placed: bool = False  # It has its memory, and may still be loading.
+    base: str | None = None  # of an adapter, which is loaded and removed with it
     order: int = 0  # the last one that the supervisor has acted on
+
+    def of_adapter(self, base: str) -> Self:
+        return replace(self, base=base)
+
+    def without_memory(self) -> Self:
+        return replace(self, memory_bytes=0, gpu_bytes=0)
 
     def dumps(self) -> str:
         """Put the state first, where Lua reads it."""

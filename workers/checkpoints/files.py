@@ -15,7 +15,6 @@ from typing import NamedTuple
 from huggingface_hub import (
     hf_hub_download,
     list_repo_files,
-    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
@@ -28,6 +27,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.workers.checkpoints.digests import digest_files, digest_parts, sha256
+from tokenspool.workers.checkpoints.download import download_snapshot
 from tokenspool.workers.checkpoints.gguf.files import find_gguf, is_gguf
 from tokenspool.workers.checkpoints.gguf.header import MAGIC
 from tokenspool.workers.engine.loading import adapter_config
@@ -226,7 +226,7 @@ def _list_files(model: str, revision: str | None) -> list[str]:
 
 def _download(model: str, folder: Path, wanted: list[str], unwanted: list[str]) -> None:
     try:
-        snapshot_download(
+        download_snapshot(
             model, revision=folder.name, allow_patterns=wanted, ignore_patterns=unwanted
         )
     except Exception as error:

@@ -6,9 +6,12 @@ local fields, found, bytes = {}, {}, 0
 for i = 1, tonumber(take()) do fields[i] = take() end
 local STATUS, IS_LARGE = 1, 2
 
+-- A model that a supervisor loads on demand is judged by what it offered when it was last loaded.
 local function unmet_by(offers, job)
   if first_to_meet(offers, job) then return {} end
-  local unmet = {context_needed(job), job.needs}
+  local status = statuses()[is_served(job.queue)]
+  if status and #offers == 0 then offers = known_offers(job.queue) end
+  local unmet = {context_needed(job), job.needs, status or ''}
   for _, offer in ipairs(offers) do unmet[#unmet + 1] = offer.text end
   return unmet
 end

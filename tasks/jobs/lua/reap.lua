@@ -24,6 +24,14 @@ local function delete_if_empty(queue)
   call('DEL', key('model', queue))
 end
 
+-- Of a model that is loaded on demand, the identity that was served last stays.
+local function is_on_a_list(model)
+  for _, other in ipairs(models) do
+    if other.name == model.name and tonumber(other.seen) > tonumber(model.seen) then return false end
+  end
+  return statuses()[model.name] or call('HEXISTS', key('added'), model.name) == 1
+end
+
 -- Only once their jobs have been requeued.
 local function forget_silent_workers(queue, before)
   for _, id in ipairs(call('ZRANGEBYSCORE', key('workers', queue), '-inf', before)) do
@@ -46,7 +54,7 @@ for _, model in ipairs(models) do
         .. ' worker has served the revision of this job for ten minutes. Submit it again.'))
       delete_if_empty(queue)
     end
-  elseif now - model.used > UNUSED_MS then
+  elseif now - model.used > UNUSED_MS and not is_on_a_list(model) then
     delete_if_empty(queue)
   end
 end

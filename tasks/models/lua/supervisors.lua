@@ -32,3 +32,11 @@ local function give_order(name, verb)
   local before = tonumber((call('HGET', key('orders'), name) or '0'):match('^%d+'))
   call('HSET', key('orders'), name, string.format('%d %s', math.max(now, before + 1), verb))
 end
+
+local function others_statuses(me, name)
+  local found = {}
+  for _, id in ipairs(live_supervisors()) do
+    if id ~= me then found[#found + 1] = call('HGET', key('supervisor', id), name) or nil end
+  end
+  return found
+end

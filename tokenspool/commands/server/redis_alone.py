@@ -5,12 +5,15 @@ import logging
 import time
 from pathlib import Path
 
+from tokenspool.commands.server.processes import catch_stop_signals
 from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import ProcessSettings
 
 log = logging.getLogger(__name__)
+
+POLL_INTERVAL = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     configure_logging("redis", arguments.log_level, arguments.log_format)
     # Imported here, so that --help does not wait for it.
     from tokenspool.commands.server.up.storage import own_redis
-    from tokenspool.commands.server.up.workers import POLL_INTERVAL, catch_stop_signals
 
     should_stop = catch_stop_signals()
     memory = from_arguments(UpSettings, arguments).redis_memory

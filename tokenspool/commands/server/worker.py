@@ -5,14 +5,16 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from dataclasses import replace
 from typing import NoReturn
 
+from tokenspool.commands.server.processes import catch_stop_signals, command_line, own_environment
 from tokenspool.commands.server.store_access import not_running
-from tokenspool.commands.server.up.settings import UpSettings
+from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.commands.server.up.storage import running_redis
 from tokenspool.errors import StartError
-from tokenspool.options import add_options, from_arguments
+from tokenspool.options import add_options, from_arguments, to_environment
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
@@ -21,7 +23,13 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, WorkerSettings, UpSettings, without=("devices", "config", "redis_memory"))
+    others = ("devices", "config", "redis_memory")
+    add_options(parser, WorkerSettings, UpSettings, OnDemandSettings, without=others)
+    parser.add_argument(
+        "--on-demand",
+        action="store_true",
+        help="load and unload this model and the added ones as `up` does",
+    )
     # `--engine auto` gives this where it takes an outside engine only for its speed.
     parser.add_argument("--or-builtin", action="store_true", help=argparse.SUPPRESS)
     parser.epilog = (
@@ -41,6 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
             raise not_running(up.folder)
         settings = replace(settings, redis_url=url)
     configure_logging("worker", settings.log_level, settings.log_format)
+    if arguments.on_demand:
+        return _load_on_demand(settings, arguments)
+    if given := arguments.given_options & {"--keep-alive", "--model-dir"}:
+        raise StartError(f"{min(given)} needs --on-demand")
     # Imported here, so that --help does not wait for it.
     from tokenspool.commands.server.up.engine import check_engine
 
@@ -57,11 +69,29 @@ def run(arguments: argparse.Namespace) -> int:
     return _start_over(choice.settings, *["--or-builtin"] * choice.is_optional)
 
 
+def _load_on_demand(settings: WorkerSettings, arguments: argparse.Namespace) -> int:
+    from tokenspool.commands.server.up.config import ModelList
+    from tokenspool.commands.server.up.models import ModelSupervisor
+    from tokenspool.tasks.start import connect_to_serve
+
+    up, on_demand = (
+        from_arguments(UpSettings, arguments),
+        from_arguments(OnDemandSettings, arguments),
+    )
+    should_stop = catch_stop_signals()
+    with ModelSupervisor(ModelList.of(settings, up, on_demand)) as models:
+        models.connect(connect_to_serve(settings), settings.redis_url)
+        while not should_stop():
+            models.keep_running()
+            time.sleep(models.pause)
+    return 0
+
+
 def _supervise(settings: WorkerSettings, or_builtin: bool) -> int:
     """Run the engine, and an attached worker for each name, as children."""
     from tokenspool.commands.server.up.devices import place_engine
     from tokenspool.commands.server.up.engine import install_engine
-    from tokenspool.commands.server.up.workers import WorkerSupervisor, catch_stop_signals
+    from tokenspool.commands.server.up.workers import run_for_good
     from tokenspool.tasks.models.registry import Registry
     from tokenspool.tasks.start import connect_to_serve
     from tokenspool.workers.main import marked_loading
@@ -72,13 +102,14 @@ def _supervise(settings: WorkerSettings, or_builtin: bool) -> int:
     registry = Registry(connect_to_serve(settings))
     with marked_loading(registry, settings.served_name):
         install_engine(placed)
+
+    def unmark() -> None:
+        with contextlib.suppress(RedisAwayError):
+            registry.mark_loading(settings.served_name, 0)
+
     should_stop = catch_stop_signals()
     try:
-        with WorkerSupervisor([placed]) as supervisor:
-            supervisor.wait_until_ready(should_stop)
-            with contextlib.suppress(RedisAwayError):
-                registry.mark_loading(settings.served_name, 0)
-            supervisor.run_until(should_stop)
+        run_for_good(placed, registry, should_stop, unmark)
     except StartError as error:
         if not or_builtin or should_stop():
             raise
@@ -89,6 +120,5 @@ def _supervise(settings: WorkerSettings, or_builtin: bool) -> int:
 
 def _start_over(settings: WorkerSettings, *flags: str) -> NoReturn:
     """Become a worker with other settings. That frees all that torch holds, a GPU's memory too."""
-    from tokenspool.commands.server.up.workers import command_line, environment_for
-
-    os.execve(sys.executable, [*command_line("worker"), *flags], environment_for(settings))
+    variables = own_environment() | to_environment(settings)
+    os.execve(sys.executable, [*command_line("worker"), *flags], variables)

@@ -45,11 +45,12 @@ def health() -> HealthJson:
 @routes.get("/ready")
 @public
 def ready() -> ReadyJson:
-    """Whether Redis takes new jobs and a worker is up."""
+    """Whether Redis takes new jobs and a model can run them."""
     served = ready_models(services())
     # Read the tokenizers now, so that the first job does not wait for that.
     for each in served:
-        services().models.load(each)
+        if each.workers:
+            services().models.load(each)
     return {"status": "ready", "models": sorted(each.name for each in served)}
 
 

@@ -67,9 +67,10 @@ def status() -> DeploymentStatusJson:
     """Queues, workers and Redis's memory."""
     seen = _fresh_overview()
     models = [_show_model(seen, model) for model in seen.models]
-    is_stuck = any(each["queued"] and not each["workers"] for each in models)
+    served = set(filter(seen.catalog.is_served, seen.catalog.models))
+    is_stuck = any(each["queued"] and each["model"] not in served for each in models)
     return DeploymentStatusJson(
-        status="no_worker" if not seen.workers else "degraded" if is_stuck else "ok",
+        status="no_worker" if not served else "degraded" if is_stuck else "ok",
         time=seen.time,
         queued=sum(each["queued"] for each in models),
         running=sum(each["running"] for each in models),

@@ -30,7 +30,7 @@ def find_gguf(model: str, revision: str | None = None) -> Path:
 
 
 def _download(repo: str, kind: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from tokenspool.workers.checkpoints.download import download_snapshot
 
     any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in kind)
     wanted = [f"*[-._]{any_case}{end}.gguf" for end in ("", "-?????-of-?????")]
@@ -38,7 +38,7 @@ def _download(repo: str, kind: str, revision: str | None) -> Path:
         wanted = [f"*{part[1]}-?????-of-{part[3]}.gguf" if (part := PART.fullmatch(kind)) else kind]
     try:
         # An mmproj file is the vision half of a model.
-        folder = snapshot_download(
+        folder = download_snapshot(
             repo, revision=revision, allow_patterns=wanted, ignore_patterns="*mmproj*"
         )
     except Exception as error:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.tokenspool.commands.server.up.planning import plan_workers
 from tests.workers.checkpoints.gguf.test_description import SMALL, write
 from tokenspool.cli import main
 from tokenspool.commands.server.up.config import read_config
-from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
+from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.commands.server.up.engine import install_engine, launcher_for
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
@@ -53,7 +54,7 @@ def never():
 
 
 def planned(devices, **settings):
-    return plan_workers([ModelPlan(WorkerSettings(**settings), devices)], 0.9, never)
+    return plan_workers([ModelPlan(WorkerSettings(**settings), devices)], never)
 
 
 def line_of(settings):
@@ -114,7 +115,7 @@ def test_a_config_divides_a_gpu_between_engines_and_finds_adapters_beside_it(tmp
         '[[model]]\nmodel = "org/far"\nengine = "vllm"\nengine_url = "unix:///run/e.sock"\n'
     )
     plans = read_config(tmp_path / "models.toml", ModelPlan(WorkerSettings(), "0"))
-    vllm, llama, _ = plan_workers(plans, 0.9, never)
+    vllm, llama, _ = plan_workers(plans, never)
     # Of 21.6 GiB they need 12 and 6.5, and each gets half of the rest.
     assert [round(24 * each.memory_fraction, 2) for each in (vllm, llama)] == [13.55, 8.05]
     flags = ("--gpu-memory-utilization", "--lora-modules", "--max-lora-rank", "--max-loras")
@@ -216,7 +217,7 @@ def test_an_adapter_that_has_the_model_s_name_is_served_without_its_base():
 
 
 def test_auto_leaves_the_device_open_where_torch_cannot_use_the_gpus():
-    [worker] = plan_workers([ModelPlan(WorkerSettings(), "auto")], 0.9, lambda: 0)
+    [worker] = plan_workers([ModelPlan(WorkerSettings(), "auto")], lambda: 0)
     assert worker.device == "auto"
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
@@ -13,8 +13,10 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 from tokenspool.commands.server import up
+from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.commands.server.up.supervisor import Supervisor
-from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
+from tokenspool.tasks.config.settings import ApiSettings
 
 
 class TrialError(Exception):
@@ -33,7 +35,7 @@ class Deployment:
 
     def check(self) -> None:
         """Raise if a worker has died, and restart any other process that has."""
-        for worker in self._supervisor.workers:
+        for worker in self._supervisor.models.workers:
             if worker.has_ended:
                 cause = "the likely cause is too little memory"
                 raise TrialError(f"{worker.name} {worker.ending} under load; {cause}")
@@ -41,15 +43,16 @@ class Deployment:
 
 
 @contextlib.contextmanager
-def deploy(workers: Sequence[WorkerSettings]) -> Iterator[Deployment]:
-    """Run these workers with an API and a Redis. Raise StartError if they cannot start."""
+def deploy(plan: ModelPlan) -> Iterator[Deployment]:
+    """Run a model's workers with an API and a Redis. Raise StartError if they cannot start."""
     with contextlib.ExitStack() as stack:
         # The supervisor's warnings would break up the progress bar. The report says what failed.
         log = logging.getLogger(up.__name__)
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenspool-sweep-")))
-        supervisor = Supervisor(ApiSettings(port=0), workers, folder, output=subprocess.DEVNULL)
+        models = ModelList([plan], plan, folder)
+        supervisor = Supervisor(ApiSettings(port=0), models, folder, output=subprocess.DEVNULL)
         stack.enter_context(supervisor).wait_until_ready()
         yield Deployment(supervisor)
 

@@ -16,7 +16,7 @@ from tokenspool.commands.server.sweep.load import measure
 from tokenspool.commands.server.sweep.prompts import job_bodies
 from tokenspool.commands.server.sweep.report import Report, cells
 from tokenspool.commands.server.sweep.results import Arrangement, Budget, Trial
-from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
+from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.errors import StartError, first_line
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.settings import WorkerSettings
@@ -62,8 +62,7 @@ def _run_trial(
     try:
         settings = _worker_settings(report.options)
         plan = ModelPlan(settings, arrangement.devices(report.device))
-        workers = plan_workers([plan], settings.memory_fraction)
-        with deploy(workers) as started:
+        with deploy(plan) as started:
             bar.set_description(f"{arrangement} running")
             return Trial(arrangement, asyncio.run(measure(started, bodies, clients, bar.update)))
     except (StartError, TrialError, OSError, EOFError) as error:

@@ -3,18 +3,32 @@
 import logging
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
-from tokenspool.commands.server.processes import die_with_parent
+from tokenspool.errors import StartError
 
 log = logging.getLogger(__name__)
 
 MAX_RESTART_PAUSE = 30.0
 MIN_STEADY_SECONDS = 20.0
+STOP_TIMEOUT = 10
+
+
+class CrashError(StartError):
+    """A process died before it was ready, without refusing to start. Another try may succeed."""
+
+
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
+P = TypeVar("P", bound=Process)
 
 
 class Backoff:
@@ -40,20 +54,10 @@ class Backoff:
         return self.restart_at is not None and time.monotonic() >= self.restart_at
 
 
-class Child:
-    def __init__(self, name: str, command: Sequence[str], **how: Any):
-        """Start `command`, passing `how` on to Popen."""
-        self.name = name
-        self._launch = partial(
-            subprocess.Popen,
-            command,
-            stdin=subprocess.DEVNULL,
-            # Ctrl-C must reach only `up`, which stops Redis last.
-            process_group=0,
-            preexec_fn=partial(die_with_parent, signal.SIGTERM),
-            **how,
-        )
-        self.process, self._backoff = self._launch(), Backoff()
+class Child(Generic[P]):
+    def __init__(self, name: str, launch: Callable[[], P]):
+        self.name, self._launch = name, launch
+        self.process, self._backoff = launch(), Backoff()
 
     def keep_running(self) -> None:
         """Restart the process if it has ended, without waiting."""
@@ -73,21 +77,17 @@ class Child:
 
     @property
     def ending(self) -> str:
-        return describe_ending(self.process.returncode)
+        return describe_ending(self.process.poll() or 0)
+
+    def stop(self, timeout: float) -> None:
+        """Terminate the leader of a process group, and kill the group after `timeout` seconds."""
+        self.process.send_signal(signal.SIGTERM)
+        kill_at = time.monotonic() + timeout
+        while not self.has_ended:
+            if time.monotonic() > kill_at:
+                os.killpg(self.process.pid, signal.SIGKILL)
+            time.sleep(0.01)
 
 
 def describe_ending(code: int) -> str:
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-
-
-def stop(children: Sequence[Child], timeout: float) -> None:
-    """Terminate the children, and kill those that are left after `timeout` seconds."""
-    for child in children:
-        child.process.terminate()
-    deadline = time.monotonic() + timeout
-    for child in children:
-        try:
-            child.process.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            os.killpg(child.process.pid, signal.SIGKILL)
-            child.process.wait()

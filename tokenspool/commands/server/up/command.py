@@ -5,12 +5,11 @@ import json
 import logging
 import shlex
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenspool.commands.server.up.config import read_config
-from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
-from tokenspool.commands.server.up.settings import UpSettings
+from tokenspool.commands.server.processes import catch_stop_signals
+from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
@@ -26,7 +25,9 @@ QUESTION = "Why is the sky blue?"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, UpSettings, WorkerSettings, ApiSettings, without=["grace"])
+    add_options(
+        parser, UpSettings, OnDemandSettings, WorkerSettings, ApiSettings, without=["grace"]
+    )
     parser.epilog = (
         "examples:\n"
         "  tokenspool up\n"
@@ -41,40 +42,24 @@ def run(arguments: argparse.Namespace) -> int:
     api = from_arguments(ApiSettings, arguments)
     configure_logging("up", api.log_level, api.log_format)
     # Imported here, so that --help does not wait for it.
-    from tokenspool.commands.server.up.engine import check_engine, install_engine
     from tokenspool.commands.server.up.supervisor import Supervisor
-    from tokenspool.commands.server.up.workers import catch_stop_signals
 
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
-    plans = [p._replace(settings=check_engine(p.settings)) for p in _plan_models(own, worker)]
-    names = list(dict.fromkeys(name for plan in plans for name in plan.settings.served_names))
-    workers = plan_workers(plans, worker.memory_fraction)
-    for each in workers:
-        install_engine(each)
+    models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
     should_stop = catch_stop_signals()
-    with Supervisor(api, workers, own.folder, redis_memory=own.redis_memory) as supervisor:
-        default = next((plan.settings.served_name for plan in plans if plan.is_default), None)
+    with Supervisor(api, models, own.folder, redis_memory=own.redis_memory) as supervisor:
+        default = next((p.settings.served_name for p in models.plans if p.is_default), None)
         # On a Redis that others share, the default may be that of another `up`'s config.
         if default or not api.redis_url:
             supervisor.registry.configure_default(default)
         if supervisor.wait_until_ready(should_stop):
-            tasks = _tasks(supervisor.registry)
+            names, tasks = supervisor.models.served_names, _tasks(supervisor.registry)
             print(_welcome(supervisor.url, names, tasks, supervisor.needs_key), flush=True)
             supervisor.run_until(should_stop)
         log.info("Stopping")
     return 0
-
-
-def _plan_models(own: UpSettings, worker: WorkerSettings) -> list[ModelPlan]:
-    shared = ModelPlan(worker, worker.device if own.devices == "auto" else own.devices)
-    if not own.config:
-        return [shared]
-    for name in ("model", "name", "revision", "adapter"):
-        if getattr(worker, name) != getattr(WorkerSettings, name):
-            raise StartError(f"with --config, {name} goes in a [[model]] table, not in --{name}")
-    return read_config(Path(own.config).expanduser(), shared)
 
 
 def _tasks(registry: "Registry") -> dict[str, str]:

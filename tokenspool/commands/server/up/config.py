@@ -1,22 +1,85 @@
-"""Reading the file of `up --config`: one [[model]] table a model, with a worker's options."""
+"""The models of a supervisor: its command line's, those of `up --config`, and added ones."""
 
-import argparse
-import difflib
+import json
 import tomllib
-from dataclasses import Field, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from tokenspool.commands.server.up.allowed import is_vouched_for
 from tokenspool.commands.server.up.devices import ModelPlan
+from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.errors import StartError
-from tokenspool.tasks.config.engine_address import parse_adapter
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.tasks.models.options import MAX_MODELS, check_for_callers, parse_options
 from tokenspool.workers.checkpoints.adapters import one_for_each_name, own_adapter
 
 MAX_CONFIG_BYTES = 2**20
-MAX_MODELS = 64
-OPTIONS = {each.name: each for each in fields(WorkerSettings) if each.name != "redis_url"}
-KEYS = (*OPTIONS, "devices", "default")
+# An added model takes these from the command line. The others there were meant for one model.
+OF_THE_MACHINE = (
+    "redis_url",
+    "log_level",
+    "log_format",
+    "lease",
+    "allow_data_loss",
+    "threads",
+    "step_timeout",
+    "kernels",
+    "kernel_dir",
+    "celery_events",
+)
+
+
+@dataclass(frozen=True)
+class ModelList:
+    plans: Sequence[ModelPlan]
+    shared: ModelPlan  # the command line's
+    data_dir: Path
+    folders: Sequence[Path] = ()  # that added models may be read from
+
+    @classmethod
+    def of(cls, worker: WorkerSettings, up: UpSettings, on_demand: OnDemandSettings) -> Self:
+        """Make the list that a command line gives."""
+        shared = ModelPlan(worker, worker.device if up.devices == "auto" else up.devices)
+        if on_demand.keep_alive is not None:
+            shared = shared._replace(keep_alive=on_demand.keep_alive)
+        folders = [Path(each).expanduser().absolute() for each in on_demand.model_dir]
+        if missing := [each for each in folders if not each.is_dir()]:
+            raise StartError(f"--model-dir {missing[0]} is not a folder")
+        if up.config and (given := worker.given(("model", "name", "revision", "adapter"))):
+            flag = given[0]
+            raise StartError(f"with --config, {flag[2:]} goes in a [[model]] table, not in {flag}")
+        plans = read_config(Path(up.config).expanduser(), shared) if up.config else [shared]
+        return cls(plans, shared, up.folder, folders)
+
+    @property
+    def memory_fraction(self) -> float:
+        return self.shared.settings.memory_fraction
+
+    def on_redis(self, url: str) -> Self:
+        shared, *plans = (
+            each._replace(settings=replace(each.settings, redis_url=url))
+            for each in (self.shared, *self.plans)
+        )
+        return replace(self, plans=plans, shared=shared)
+
+    def by_name(self) -> dict[str, list[ModelPlan]]:
+        """Group the plans by their name, with the default first."""
+        grouped: dict[str, list[ModelPlan]] = {}
+        for plan in sorted(self.plans, key=lambda each: not each.is_default):
+            grouped.setdefault(plan.settings.served_name, []).append(plan)
+        return grouped
+
+    def plan_for(self, stored: str) -> tuple[ModelPlan, Sequence[Path] | None]:
+        """Return an added model's plan, and the folders that it may read, or None for all."""
+        options = parse_options(json.loads(stored))
+        is_operators = is_vouched_for(stored, self.data_dir)
+        if not is_operators:
+            check_for_callers(options)
+        settings = WorkerSettings(**{k: getattr(self.shared.settings, k) for k in OF_THE_MACHINE})
+        plan = _with_options(self.shared._replace(settings=settings), options)
+        return plan, None if is_operators else self.folders
 
 
 def read_config(file: Path, shared: ModelPlan) -> list[ModelPlan]:
@@ -26,7 +89,7 @@ def read_config(file: Path, shared: ModelPlan) -> list[ModelPlan]:
     for number, table in enumerate(tables, 1):
         try:
             plans.append(_plan(table, shared, file.parent))
-        except (ValueError, argparse.ArgumentTypeError, StartError) as error:
+        except (ValueError, StartError) as error:
             raise StartError(f"{file}, [[model]] number {number}: {error}") from error
     sources: dict[str, tuple[str | None, ...]] = {}
     for each in (each for plan in plans for each in one_for_each_name(plan.settings)):
@@ -65,60 +128,29 @@ def _read_tables(file: Path) -> list[dict[str, Any]]:
     return tables
 
 
+def with_paths_from(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """Make those names absolute that are folders or files in `folder`. The model keeps its name."""
+
+    def find(name: str) -> str:
+        return str(local.absolute()) if (local := folder / name).exists() else name
+
+    found = {key: find(options[key]) for key in ("model", "draft_model") if options.get(key)}
+    if "adapter" in options:
+        pairs = (each.split("=", 1) for each in options["adapter"])
+        options = options | {"adapter": tuple(f"{name}={find(path)}" for name, path in pairs)}
+    name = {"name": options["model"]} if (folder / options["model"]).exists() else {}
+    return name | options | found
+
+
 def _plan(table: dict[str, Any], shared: ModelPlan, folder: Path) -> ModelPlan:
-    given = {name.replace("-", "_"): value for name, value in table.items()}
-    if len(given) < len(table):
-        raise ValueError("a key is there twice, with - and with _")
-    for name in given.keys() - KEYS:
-        nearest = difflib.get_close_matches(name, KEYS, 1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"there are {', '.join(KEYS)}"
-        raise ValueError(f"{name!r} is not a worker's option; {hint}")
-    if not given.get("model"):
-        raise ValueError('it needs model = "NAME", a name on the hub or a folder')
-    if not isinstance(is_default := given.pop("default", False), bool):
+    if not isinstance(is_default := table.pop("default", False), bool):
         raise ValueError(f"default is {is_default!r}, not true or false")
-    if {"device", "devices"} <= given.keys():
-        raise ValueError("it has both device and devices; keep one")
-    devices = given.pop("devices", given.pop("device", shared.devices))
-    adapters = _adapters(given.pop("adapter", []), folder)
-    values = {name: _parse(OPTIONS[name], value) for name, value in given.items()}
     # A folder or a GGUF file is looked for beside the file, wherever `up` is started.
-    if (local := folder / values["model"]).exists():
-        values = {"name": values["model"]} | values | {"model": str(local.absolute())}
-    if values.get("draft_model") and (local := folder / values["draft_model"]).exists():
-        values["draft_model"] = str(local.absolute())
-    return ModelPlan(
-        replace(shared.settings, **values, adapter=adapters),
-        ",".join(map(str, devices if isinstance(devices, list) else [devices])),
-        has_own_fraction="memory_fraction" in values,
-        is_default=is_default,
-    )
+    options = with_paths_from(folder, parse_options(table))
+    return _with_options(shared._replace(is_default=is_default), options)
 
 
-def _adapters(given: Any, folder: Path) -> tuple[str, ...]:
-    """Read `{NAME = "PATH"}`, `"NAME=PATH"` or a list of those. A path may be beside the file."""
-    if isinstance(given, dict):
-        given = [f"{name}={path}" for name, path in given.items()]
-    entries = given if isinstance(given, list) else [given]
-    pairs = [parse_adapter(str(entry)).split("=", 1) for entry in entries]
-    return tuple(
-        f"{name}={local.absolute() if (local := folder / path).exists() else path}"
-        for name, path in pairs
-    )
-
-
-def _parse(option: Field[Any], value: Any) -> Any:
-    """Check a value as the command line would."""
-    if option.default is False:
-        if not isinstance(value, bool):
-            raise ValueError(f"{option.name} is {value!r}, not true or false")
-        return value
-    if type(value) not in (str, int, float):
-        raise ValueError(f"{option.name} is {value!r}, not a number or a text in quotes")
-    try:
-        parsed = option.metadata["type"](str(value))
-    except argparse.ArgumentTypeError as error:
-        raise ValueError(f"{option.name}: {error}") from error
-    if (choices := option.metadata["choices"]) and parsed not in choices:
-        raise ValueError(f"{option.name} is {value!r}, not one of {', '.join(choices)}")
-    return parsed
+def _with_options(shared: ModelPlan, options: dict[str, Any]) -> ModelPlan:
+    own = {key: options[key] for key in ("devices", "keep_alive") if key in options}
+    settings = replace(shared.settings, **{k: v for k, v in options.items() if k not in own})
+    return shared._replace(settings=settings, fraction=options.get("memory_fraction"), **own)

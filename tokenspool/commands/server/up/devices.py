@@ -1,14 +1,15 @@
-"""From each model's `--devices` to the settings of each worker."""
+"""From a model's `--devices` to the settings of each of its workers."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenspool.commands.server.up.memory import Estimator, divide_memory, estimate_needs
+from tokenspool.commands.server.up.memory import devices_of
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
-from tokenspool.workers.hardware import check_gpus, count_cores, count_gpus, parse_device
+from tokenspool.workers.hardware import check_gpus, parse_device
 from tokenspool.workers.outside.launching.gpus import check_device, gpu_sizes, may_have_gpu
 
 
@@ -17,31 +18,22 @@ class ModelPlan(NamedTuple):
 
     settings: WorkerSettings
     devices: str
-    has_own_fraction: bool = False  # of each device, which its workers there share
+    fraction: float | None = None  # of each device, if it has its own. Its workers there share it.
     is_default: bool = False
+    keep_alive: float = math.inf
 
 
-def plan_workers(
-    plans: Sequence[ModelPlan],
-    memory_fraction: float,
-    gpus: Callable[[], int] = count_gpus,
-    estimate: Estimator = estimate_needs,
-) -> list[WorkerSettings]:
-    """Return the settings of every worker. Those on one device share `memory_fraction` of it."""
-    workers: list[WorkerSettings] = []
-    fixed: dict[int, float] = {}
-    gpus = functools.cache(gpus)
-    for plan in plans:
-        own = _workers_of(plan, gpus)
-        if plan.has_own_fraction:
-            fractions = divide_memory(own, {}, plan.settings.memory_fraction, estimate)
-            fixed |= enumerate(fractions, len(workers))
-        workers += own
-    fractions = divide_memory(workers, fixed, memory_fraction, estimate)
-    threads = max(1, count_cores() // max(1, sum(not each.engine_url for each in workers)))
+def place_workers(plan: ModelPlan, gpus: Callable[[], int]) -> list[ModelPlan]:
+    """Return a plan for each of its workers, whose settings have the device and the slots."""
+    workers = _workers_of(plan, gpus)
+    used = [device for each in workers for device in devices_of(each)]
     return [
-        replace(each, memory_fraction=fraction, threads=each.threads or threads)
-        for each, fraction in zip(workers, fractions, strict=True)
+        plan._replace(
+            settings=each,
+            fraction=plan.fraction
+            and plan.fraction / max(map(used.count, devices_of(each)), default=1),
+        )
+        for each in workers
     ]
 
 

@@ -1,18 +1,15 @@
 """An outside engine that a supervisor keeps running, on a private socket with a private key."""
 
-import contextlib
 import logging
 import secrets
 import shutil
-import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from tokenspool.commands.server.up.child import Backoff, describe_ending
+from tokenspool.commands.server.up.child import STOP_TIMEOUT, Backoff, CrashError, describe_ending
 from tokenspool.errors import StartError, escape_controls
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.adapters import check_adapters
@@ -37,7 +34,8 @@ class Engine:
         folder = tempfile.mkdtemp(prefix="tokenspool-", dir=None if is_short else "/tmp")
         self._socket, self._key = Path(folder, "engine.sock"), secrets.token_hex(24)
         self._run: EngineRun | None = None
-        self._backoff, self._has_been_ready = Backoff(), False
+        self._backoff = Backoff()
+        self._kill_at: float | None = None
 
     def for_attaching(self) -> WorkerSettings:
         return replace(
@@ -50,14 +48,13 @@ class Engine:
         )
 
     def keep_running(self) -> None:
-        """Start or restart it, without waiting. Raise StartError if its first run cannot load."""
+        """Start or restart it, without waiting. Raise StartError if a run cannot load."""
         if not (run := self._run):
             self._turn = take_turn_to_load(self._settings.device)
             if self._turn:
                 self._start()
             return
         if run.is_ready.is_set():
-            self._has_been_ready = True
             self._end_turn()
         if self._backoff.is_due:
             self._start()
@@ -66,10 +63,24 @@ class Engine:
             ending = describe_ending(run.process.returncode)
             if run.has_hung:
                 ending = f"made no step for {self._settings.step_timeout:g} s (--step-timeout)"
-            if not self._has_been_ready:
+            if not run.is_ready.is_set():
                 reason = escape_controls(run.output.reason()) or "it gave no reason"
-                raise StartError(f"{self.name} {ending} before it was ready: {reason}")
+                error = StartError if run.process.returncode > 0 else CrashError
+                raise error(f"{self.name} {ending} before it was ready: {reason}")
             self._backoff.ended(f"{self.name} {ending}")
+
+    def stop(self) -> bool:
+        """Go on with stopping it, and tell whether all its processes have gone."""
+        if run := self._run:
+            if self._kill_at is None:
+                self._kill_at = time.monotonic() + STOP_TIMEOUT
+                run.terminate()
+            if run.process.poll() is None and time.monotonic() < self._kill_at:
+                return False
+            run.kill()
+        self._end_turn()
+        shutil.rmtree(self._socket.parent, ignore_errors=True)
+        return True
 
     def _end_turn(self) -> None:
         if self._turn:
@@ -78,21 +89,6 @@ class Engine:
     def _start(self) -> None:
         self._run = EngineRun(self._launcher, self._settings, self._socket, self._key)
         self._backoff.started()
-
-
-def stop_engines(engines: Sequence[Engine], timeout: float) -> None:
-    """Terminate the engines, and kill what is left of them after `timeout` seconds."""
-    runs = [each._run for each in engines if each._run]
-    for run in runs:
-        run.terminate()
-    deadline = time.monotonic() + timeout
-    for run in runs:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            run.process.wait(max(0, deadline - time.monotonic()))
-        run.kill()
-    for each in engines:
-        each._end_turn()
-        shutil.rmtree(each._socket.parent, ignore_errors=True)
 
 
 def check_engine(settings: WorkerSettings) -> WorkerSettings:

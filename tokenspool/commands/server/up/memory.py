@@ -1,14 +1,11 @@
-"""Dividing each device's memory among the workers on it."""
+"""Dividing each device's memory among the workers that may be on it."""
 
-import multiprocessing
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.choice import choose_engine
-from tokenspool.workers.engine.memory.budget import in_units
+from tokenspool.workers.engine.memory.host import memory_limit
 from tokenspool.workers.outside.launching.gpus import memory_of, numbers_of
 
 CPU = -1
@@ -22,7 +19,19 @@ class Need(NamedTuple):
     has_pool: bool = True  # of KV, which can use any memory that is spare
 
 
-Estimator = Callable[[Sequence[WorkerSettings]], list[Need]]
+class Claim(NamedTuple):
+    settings: WorkerSettings
+    need: Need | None = None  # if it is known
+    fraction: float | None = None  # that its operator has given it
+
+    def least(self, device: int, unknown: float) -> float:
+        if self.fraction:
+            return self.fraction
+        return self.need.bytes_per_device / self.need.totals[device] if self.need else unknown
+
+    @property
+    def grows(self) -> bool:
+        return not self.fraction and (not self.need or self.need.has_pool)
 
 
 def devices_of(worker: WorkerSettings) -> list[int]:
@@ -30,47 +39,43 @@ def devices_of(worker: WorkerSettings) -> list[int]:
     return [] if worker.engine_url else numbers_of(worker.device) or [CPU]
 
 
-def divide_memory(
-    workers: Sequence[WorkerSettings], fixed: dict[int, float], whole: float, estimate: Estimator
-) -> list[float]:
-    """Return each worker's fraction. Those in `fixed`, by index, have theirs already.
+def must_measure(workers: Sequence[WorkerSettings]) -> bool:
+    """Tell whether workers of different sizes share a device."""
+    loads = {(device, _load_of(each)) for each in workers for device in devices_of(each)}
+    return len(loads) > len({device for device, _ in loads})
 
-    The others share what is left of `whole` on each device: each gets what its model needs, and an
-    equal part of the rest for its KV pool. A worker on several GPUs gets its smallest share of any.
+
+def divide_memory(claims: Sequence[Claim], whole: float) -> list[float]:
+    """Return each worker's fraction. It does not depend on which are loaded, so no context varies.
+
+    Workers that fit together in `whole` of a device each get what they need, and an equal part of
+    the rest for a KV pool. Where they do not, each leaves room for as many of the smallest as fit
+    beside it. A worker on several GPUs gets its smallest share of any.
     """
-    shares: list[list[float]] = [[fixed[i]] if i in fixed else [] for i in range(len(workers))]
-    needs: dict[int, Need] = {}
-    for device in sorted({device for each in workers for device in devices_of(each)}):
-        here = [i for i, each in enumerate(workers) if device in devices_of(each)]
-        taken, sharing = sum(fixed.get(i, 0) for i in here), [i for i in here if i not in fixed]
-        where = "the CPU" if device == CPU else f"GPU {device}"
-        if taken > 1 + 1e-9 or (sharing and taken >= whole):
-            others = " and leave nothing for the others" if sharing else ""
-            raise StartError(f"the memory fractions on {where} add up to {taken:g}{others}")
-        least = dict.fromkeys(sharing, 0.0)
-        if len({_load_of(workers[i]) for i in sharing}) > 1:
-            missing = [i for i in sharing if i not in needs]
-            needs |= zip(missing, estimate([workers[i] for i in missing]), strict=True)
-            total = needs[sharing[0]].totals[device]
-            least = {i: needs[i].bytes_per_device / total for i in sharing}
-            if sum(least.values()) > whole - taken:
-                each = [f"{workers[i].served_name} {in_units(needs[i][0])}" for i in sharing]
-                raise StartError(
-                    f"the models on {where} need {' + '.join(each)}, and"
-                    f" {in_units(int((whole - taken) * total))} may be used; move one to another"
-                    " device, or raise --memory-fraction"
-                )
-        growing = [i for i in sharing if i not in needs or needs[i].has_pool] or sharing
-        for i in sharing:
-            spare = (whole - taken - sum(least.values())) / len(growing)
-            shares[i].append(least[i] + spare * (i in growing))
+    shares: list[list[float]] = [[each.fraction] if each.fraction else [] for each in claims]
+    for device in {device for each in claims for device in devices_of(each.settings)}:
+        here = [i for i, each in enumerate(claims) if device in devices_of(each.settings)]
+        # Copies of one model need no measuring. Beside others, one of unknown size gets it all.
+        unknown = whole if must_measure([claims[i].settings for i in here]) else 0.0
+        least = {i: claims[i].least(device, unknown) for i in here}
+        for first in here:
+            company, used = [first], least[first]
+            for other in sorted(set(here) - {first}, key=lambda i: (least[i], i)):
+                if used + least[other] <= whole:
+                    company, used = [*company, other], used + least[other]
+            sharing = [i for i in company if not claims[i].fraction]
+            growing = [i for i in sharing if claims[i].grows] or sharing
+            for i in sharing:
+                shares[i].append(least[i] + (whole - used) / len(growing) * (i in growing))
     return [min(each, default=whole) for each in shares]
 
 
-def estimate_needs(workers: Sequence[WorkerSettings]) -> list[Need]:
-    """Size models from their configs, in a child, so that `up` holds neither torch nor a GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return list(child.map(_estimate, workers))
+def share_held(report: Mapping[str, Any]) -> float:
+    """Bound what a loaded worker holds. On a CPU, the built-in engine takes only what is of use."""
+    if report.get("device") != "cpu" or report["engine"] != "builtin" or "kv_bytes" not in report:
+        return math.inf
+    held: int = max(report["memory_bytes"], report["weights_bytes"]) + report["kv_bytes"]
+    return held / memory_limit()
 
 
 def _load_of(worker: WorkerSettings) -> tuple[object, ...]:
@@ -88,11 +93,12 @@ def _load_of(worker: WorkerSettings) -> tuple[object, ...]:
     )
 
 
-def _estimate(worker: WorkerSettings) -> Need:
+def estimate_need(worker: WorkerSettings) -> Need | None:
+    """Size a worker from its model's config. That imports torch and starts CUDA."""
     from tokenspool.workers.checkpoints.files import find_model
 
-    if worker.engine == "auto":
-        worker = choose_engine(worker, find_model(worker.model, worker.revision)).settings
+    if not devices_of(worker):
+        return None
     if worker.starts_engine:
         from tokenspool.workers.outside.engines.registry import ENGINES
 
@@ -110,7 +116,7 @@ def _estimate(worker: WorkerSettings) -> Need:
     if task_of(worker, folder) != "generate":
         return Need(least_bytes(folder, worker, on_gpu), totals, has_pool=False)
     model = footprint.of_model(worker.model, worker.revision, worker.dtype, on_gpu, worker.quantize)
-    if worker.draft_model and worker.speculate != "off" and not on_gpu:
+    if worker.draft_model and worker.speculate != "off":
         draft = footprint.of_model(worker.draft_model, None, worker.dtype, on_gpu, worker.quantize)
         model = model.with_draft(draft)
     kv_tokens = worker.kv_tokens or worker.context or arrangements.usual_context(model)

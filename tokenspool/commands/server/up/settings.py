@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenspool.options import option, size
+from tokenspool.tasks.models.options import parse_keep_alive
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,16 @@ class UpSettings:
     @property
     def redis_folder(self) -> Path:
         return self.folder / "redis"
+
+
+@dataclass(frozen=True)
+class OnDemandSettings:
+    keep_alive: float | None = option(
+        None,
+        "unload a model after this long without a job (default: only when its memory is needed)",
+        parse_keep_alive,
+        metavar="TIME",
+    )
+    model_dir: tuple[str, ...] = option(
+        (), "a folder whose models admins may add through the API", metavar="FOLDER"
+    )

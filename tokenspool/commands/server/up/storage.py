@@ -4,15 +4,18 @@ import contextlib
 import fcntl
 import logging
 import os
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
+from tokenspool.commands.server.processes import start_process
 from tokenspool.commands.server.up.aof import clean_up, explain_damage
-from tokenspool.commands.server.up.child import Child, stop
+from tokenspool.commands.server.up.child import Child
 from tokenspool.commands.server.up.erasure import Eraser
 from tokenspool.commands.server.up.redis_program import RECORD, server_for
 from tokenspool.errors import StartError
@@ -32,7 +35,7 @@ MAX_DEFAULT_MEMORY = 8 * 10**9
 class OwnRedis:
     url: str
     folder: Path
-    child: Child
+    child: Child[subprocess.Popen[bytes]]
     eraser: Eraser
 
     def keep_running(self) -> None:
@@ -73,8 +76,8 @@ def own_redis(folder: Path, memory: int | None = None, umask: int = 0o077) -> It
         command += ["--port", "0", "--unixsocket", str(socket)]
         command += ["--dir", str(folder), "--logfile", "redis.log"]
         # The server holds the lock too, so that no second one starts while it is still writing.
-        child = Child("Redis", command, pass_fds=[lock], umask=umask)
-        stack.callback(stop, [child], 60)
+        child = Child("Redis", partial(start_process, command, pass_fds=[lock], umask=umask))
+        stack.callback(child.stop, 60)
         while not socket.exists():
             _check_alive(child, program, folder)
             time.sleep(0.02)
@@ -98,7 +101,7 @@ def running_redis(folder: Path) -> str | None:
     return None
 
 
-def _check_alive(child: Child, program: str, folder: Path) -> None:
+def _check_alive(child: Child[subprocess.Popen[bytes]], program: str, folder: Path) -> None:
     if child.has_ended:
         cause = "its disk is full" if is_full(folder) else f"{folder / 'redis.log'} says why"
         raise StartError(explain_damage(program, folder) or f"Redis {child.ending}; {cause}")

@@ -1,49 +1,102 @@
-"""Keeping a whole deployment running: Redis, the workers and the API, started in that order."""
+"""Keeping a whole deployment running: Redis, the API and the models."""
 
 import contextlib
 import http.client
 import logging
-from collections.abc import Sequence
+import socket
+import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Self
 
+from tokenspool.cli import REASON_FD_VARIABLE
 from tokenspool.commands.server.keyless import check_keys, with_kept_key
-from tokenspool.commands.server.processes import listen, url_of
+from tokenspool.commands.server.processes import (
+    command_line,
+    listen,
+    own_environment,
+    start_process,
+    url_of,
+)
+from tokenspool.commands.server.up.child import STOP_TIMEOUT, Child
+from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.models import ModelSupervisor
 from tokenspool.commands.server.up.storage import OwnRedis, own_redis
-from tokenspool.commands.server.up.workers import WorkerSupervisor
-from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
+from tokenspool.errors import CANNOT_START, ChildStartError, StartError
+from tokenspool.options import to_environment
+from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.start import connect_to_serve
 
 log = logging.getLogger(__name__)
 
+MAX_FAILURES_BEFORE_READY = 4
 
-class Supervisor(WorkerSupervisor):
-    """Also runs the API and, if `api` names no Redis, one in `data_dir`."""
+
+class Supervisor:
+    """Runs the API, the models and, if `api` names no Redis, one in `data_dir`, for a `with`.
+
+    Children are restarted only within calls of its methods, from the main thread.
+    """
 
     url: str  # of the API
     needs_key: bool
+    registry: Registry
 
     def __init__(
         self,
         api: ApiSettings,
-        workers: Sequence[WorkerSettings],
+        models: ModelList,
         data_dir: Path,
         *,
         redis_memory: int | None = None,
         output: int | None = None,
     ):
-        super().__init__(workers, output=output)
+        """Send the children's output to the file descriptor `output`, if given."""
+        self.models = ModelSupervisor(models, output)
         self._api_settings, self._data_dir, self._redis_memory = api, data_dir, redis_memory
+        self._output = output
         self._storage: OwnRedis | None = None
 
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self._stack:
+            self._start()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._stack.close()
+
+    def wait_until_ready(self, should_stop: Callable[[], bool] = lambda: False) -> bool:
+        """Wait until every child serves; False if told to stop first."""
+        while not should_stop():
+            self._check_api_start()
+            self.keep_running()
+            if self.models.is_ready and self._api_is_ready():
+                return True
+            time.sleep(self.models.pause)
+        return False
+
+    def run_until(self, should_stop: Callable[[], bool]) -> None:
+        while not should_stop():
+            self.keep_running()
+            time.sleep(self.models.pause)
+
     def keep_running(self) -> None:
+        """Restart the children that have died, and load what is wanted, without waiting."""
         if self._storage:
             self._storage.keep_running()
-        super().keep_running()
+        self._api.keep_running()
+        self.models.keep_running()
 
     def _start(self) -> None:
         api = with_kept_key(self._api_settings)
         listener = self._stack.enter_context(listen(api.host, api.port))
         self.url = url_of(listener)
+        self._stack.enter_context(self.models)
         if not api.redis_url:
             folder = self._data_dir / "redis"
             self._storage = self._stack.enter_context(own_redis(folder, self._redis_memory))
@@ -53,15 +106,37 @@ class Supervisor(WorkerSupervisor):
                 redis_disk=api.redis_disk or str(folder),
                 locked_file=api.locked_file or str(self._data_dir / "locked"),
             )
-        self.needs_key = check_keys(api, self._connect(api))
+        redis = connect_to_serve(api)
+        self._stack.callback(redis.pool.disconnect)
+        self.registry, self.needs_key = Registry(redis), check_keys(api, redis)
         if self._storage:
             log.info("Redis is at %s", api.redis_url)
-        self._start_workers(api.redis_url)
         # Its workers stop with it, so there is little for the API to wait for.
-        self._spawn("The API", "api", replace(api, grace=0.5), listener)
+        self._start_api(replace(api, grace=0.5), listener)
+        self.models.connect(redis, api.redis_url)
+        self._stack.callback(self.models.stop)
 
-    def _is_ready(self) -> bool:
-        return super()._is_ready() and self._api_is_ready()
+    def _start_api(self, settings: ApiSettings, listener: socket.socket) -> None:
+        # In this file, it says why it cannot start.
+        self._reason = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        variables = to_environment(settings) | {REASON_FD_VARIABLE: str(self._reason.fileno())}
+        launch = partial(
+            start_process,
+            [*command_line("api"), f"--listen-fd={listener.fileno()}"],
+            env=own_environment() | variables,
+            pass_fds=[self._reason.fileno(), listener.fileno()],
+            stdout=self._output,
+            stderr=self._output,
+        )
+        self._api = Child("The API", launch)
+        self._stack.callback(self._api.stop, STOP_TIMEOUT)
+
+    def _check_api_start(self) -> None:
+        if self._api.failures >= MAX_FAILURES_BEFORE_READY:
+            raise StartError("The API keeps failing before it is ready")
+        if self._api.process.poll() == CANNOT_START:
+            self._reason.seek(0)
+            raise ChildStartError(self._reason.read().decode() or f"The API {self._api.ending}")
 
     def _api_is_ready(self) -> bool:
         api = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=1)

@@ -1,172 +1,137 @@
-"""Keeping workers and their engines running, and leaving none behind."""
+"""The processes of one replica: a worker for each of its names, and an engine if it starts one."""
 
 import contextlib
-import os
 import signal
 import socket
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import IO, Self
+from collections.abc import Callable, Iterable
+from functools import partial
 
-import psutil
-
-from tokenspool.cli import REASON_FD_VARIABLE
-from tokenspool.commands.server.up.child import Child, stop
-from tokenspool.commands.server.up.engine import Engine, stop_engines
-from tokenspool.errors import CANNOT_START, ChildStartError, StartError
-from tokenspool.options import ENVIRONMENT_PREFIX, to_environment
-from tokenspool.tasks.config.settings import ProcessSettings, ServingSettings, WorkerSettings
+from tokenspool.commands.server.up.child import STOP_TIMEOUT, Backoff, Child, CrashError
+from tokenspool.commands.server.up.engine import Engine
+from tokenspool.commands.server.up.fork_server import Forked, ForkServer, Tell
+from tokenspool.errors import StartError
+from tokenspool.tasks.config.logs import configure_logging
+from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
-from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.redis.client import RedisClient
-from tokenspool.tasks.start import connect_to_serve
+from tokenspool.tasks.models.registry import Registry, WorkerRecord
 from tokenspool.workers.checkpoints.adapters import one_for_each_name
+from tokenspool.workers.choice import Choice
 
 POLL_INTERVAL = 0.1
-MAX_FAILURES_BEFORE_READY = 4
-STOP_TIMEOUT = 10
 
 
-class WorkerSupervisor:
-    """Runs workers, and the engines of those that start one, for a `with`.
+class OtherEngineError(StartError):
+    """With the weights in hand, `--engine auto` has chosen an outside engine after all."""
 
-    Children are restarted only within calls of its methods. Make them from the main thread, since
-    a child dies with the thread that started it.
-    """
+    def __init__(self, choice: Choice):
+        super().__init__(str(choice))
+        self.choice = choice
 
-    registry: Registry
-    workers: list[Child]  # in the order of their settings, each followed by its adapters'
 
-    def __init__(self, workers: Sequence[WorkerSettings], *, output: int | None = None):
-        """Send the children's output to the file descriptor `output`, if given."""
-        self._worker_settings, self._output = workers, output
-        self._engines: list[Engine] = []
-        # Our own commands, each with the file in which it says why it cannot start.
-        self._servers: dict[Child, IO[bytes]] = {}
+class Workers:
+    """They are restarted only within calls of `keep_running`, and no call waits."""
 
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as self._stack:
-            self._start()
-            self._stack = self._stack.pop_all()
-        return self
+    def __init__(self, settings: WorkerSettings, server: ForkServer, registry: Registry):
+        self._registry = registry
+        self._engine = Engine(settings) if settings.starts_engine else None
+        self.children = [
+            Child(
+                f"The worker of {each.served_name} on {each.device}",
+                partial(server.fork, _work, each),
+            )
+            for each in one_for_each_name(
+                self._engine.for_attaching() if self._engine else settings
+            )
+        ]
+        self._names = settings.served_names
+        self.live: list[WorkerRecord] = []
+        self._have_served: set[Forked] = set()
+        self._kill_at: float | None = None
 
-    def __exit__(self, *failure: object) -> None:
-        self._stack.close()
+    @property
+    def are_serving(self) -> bool:
+        return len(self.live) == len(self.children)
 
-    def wait_until_ready(self, should_stop: Callable[[], bool] = lambda: False) -> bool:
-        """Wait until every child serves; False if told to stop first."""
-        while not should_stop():
-            self._check_start()
-            self.keep_running()
-            if self._is_ready():
-                return True
-            time.sleep(POLL_INTERVAL)
-        return False
-
-    def run_until(self, should_stop: Callable[[], bool]) -> None:
-        while not should_stop():
-            self.keep_running()
-            time.sleep(POLL_INTERVAL)
-
-    def keep_running(self) -> None:
-        """Restart the children that have died, without waiting."""
-        for engine in self._engines:
-            engine.keep_running()
-        for child in self._servers:
+    def keep_running(self, records: Iterable[WorkerRecord]) -> None:
+        """Restart what has died while it served. Raise StartError if one ended before that."""
+        host = socket.gethostname()
+        by_pid = {r.report.get("pid"): r for r in records if r.report.get("host") == host}
+        self.live = []
+        if self._engine:
+            self._engine.keep_running()
+        for child in self.children:
+            process, has_ended = child.process, child.has_ended
+            if record := by_pid.get(process.pid):
+                self._have_served.add(process)
+                self.live += [record] * (record.is_live and not has_ended)
+            if has_ended and process not in self._have_served:
+                if isinstance(process.news, Choice):
+                    raise OtherEngineError(process.news)
+                if process.refusal:
+                    raise StartError(process.refusal)
+                raise CrashError(f"{child.name} {child.ending} before it was ready")
             child.keep_running()
+        self._have_served &= {child.process for child in self.children}
 
-    def _start(self) -> None:
-        self._connect(settings := self._worker_settings[0])
-        self._start_workers(settings.redis_url)
+    def stop(self) -> bool:
+        """Go on with stopping them, and tell whether all have gone, so that the memory is free.
 
-    def _connect(self, settings: ServingSettings) -> RedisClient:
-        redis = connect_to_serve(settings)
-        self._stack.callback(redis.pool.disconnect)
-        self.registry = Registry(redis)
-        return redis
-
-    def _start_workers(self, redis_url: str) -> None:
-        # The workers stop first, and hand their jobs back.
-        self._stack.callback(stop_engines, self._engines, STOP_TIMEOUT)
-        self._stack.callback(lambda: stop(list(self._servers), STOP_TIMEOUT))
-        self.workers = []
-        for settings in self._worker_settings:
-            if settings.starts_engine:
-                self._engines.append(engine := Engine(settings))
-                settings = engine.for_attaching()
-            for each in one_for_each_name(replace(settings, redis_url=redis_url)):
-                name = f"The worker of {each.served_name} on {each.device}"
-                self.workers.append(self._spawn(name, "worker", each))
-
-    def _spawn(
-        self,
-        name: str,
-        command: str,
-        settings: ProcessSettings,
-        listener: socket.socket | None = None,
-    ) -> Child:
-        """Start `tokenspool COMMAND` with exactly these settings, whatever the environment says."""
-        reason = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        listeners = [listener.fileno()] if listener else []
-        child = Child(
-            name,
-            command_line(command) + [f"--listen-fd={each}" for each in listeners],
-            env=environment_for(settings) | {REASON_FD_VARIABLE: str(reason.fileno())},
-            pass_fds=[reason.fileno(), *listeners],
-            stdout=self._output,
-            stderr=self._output,
-        )
-        self._servers[child] = reason
-        return child
-
-    def _check_start(self) -> None:
-        """Raise if a child has refused to start, or keeps dying before it is ready."""
-        for child, reason in self._servers.items():
-            if child.failures >= MAX_FAILURES_BEFORE_READY:
-                raise StartError(f"{child.name} keeps failing before it is ready")
-            if child.process.poll() == CANNOT_START:
-                reason.seek(0)
-                raise ChildStartError(reason.read().decode() or f"{child.name} {child.ending}")
-
-    def _is_ready(self) -> bool:
-        try:
-            live = [each.report for each in self.registry.workers() if each.is_live]
-        except RedisAwayError:
+        The workers go first, and hand their jobs back.
+        """
+        self.live = []
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + STOP_TIMEOUT
+            self._signal(signal.SIGTERM)
+        elif time.monotonic() > self._kill_at:
+            self._signal(signal.SIGKILL)
+        if not all(child.has_ended for child in self.children):
             return False
-        pids = {each.get("pid") for each in live if each.get("host") == socket.gethostname()}
-        # A worker that has chosen an outside engine serves through a child of its own.
-        pids |= set(map(_parent_of, pids))
-        return all(worker.process.pid in pids for worker in self.workers)
+        # One that ended while it loaded has left its mark.
+        while self.children:
+            child, name = self.children.pop(), self._names.pop()
+            with contextlib.suppress(RedisAwayError):
+                self._registry.mark_loading(name, 0, child.process.pid)
+        return not self._engine or self._engine.stop()
+
+    def _signal(self, number: int) -> None:
+        for child in self.children:
+            child.process.send_signal(number)
 
 
-def _parent_of(pid: int | None) -> int | None:
-    with contextlib.suppress(psutil.Error):
-        return pid and psutil.Process(pid).ppid()
-    return None
+def run_for_good(
+    settings: WorkerSettings,
+    registry: Registry,
+    should_stop: Callable[[], bool],
+    on_ready: Callable[[], None],
+) -> None:
+    """Keep one outside engine's replica running. Raise StartError if it cannot start at all."""
+    backoff, has_served = Backoff(), False
+    with contextlib.closing(ForkServer(with_torch=False)) as server:
+        while not should_stop():
+            workers = Workers(settings, server, registry)
+            backoff.started()
+            try:
+                while not should_stop():
+                    with contextlib.suppress(RedisAwayError):
+                        workers.keep_running(registry.workers())
+                    if workers.are_serving and not has_served:
+                        has_served = True
+                        on_ready()
+                    time.sleep(POLL_INTERVAL)
+            except StartError as error:
+                if not has_served:
+                    raise
+                backoff.ended(str(error))
+            finally:
+                while not workers.stop():
+                    time.sleep(POLL_INTERVAL)
+            while not (backoff.is_due or should_stop()):
+                time.sleep(POLL_INTERVAL)
 
 
-def command_line(command: str) -> list[str]:
-    # -P keeps the current folder off the path, where a file of the user's could hide a library.
-    return [sys.executable, "-P", "-m", "tokenspool", command]
+def _work(_: Tell, settings: WorkerSettings) -> Choice:
+    from tokenspool.workers.main import run_worker
 
-
-def environment_for(settings: ProcessSettings) -> dict[str, str]:
-    """Return this process's variables, with these settings in place of its own."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name == REASON_FD_VARIABLE or not name.startswith(ENVIRONMENT_PREFIX)
-    } | to_environment(settings)
-
-
-def catch_stop_signals() -> Callable[[], bool]:
-    """Catch the signals that ask a supervisor to stop, and return a test of whether one came."""
-    caught: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # nohup's choice to ignore a hang-up stands.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: caught.append(number))
-    return lambda: bool(caught)
+    configure_logging("worker", settings.log_level, settings.log_format)
+    return run_worker(settings, is_chosen=True)

@@ -1,7 +1,8 @@
 import pytest
 
+from tests.tokenspool.commands.server.up.planning import plan_workers
 from tokenspool.commands.server.up.config import read_config
-from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
+from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.commands.server.up.memory import Need
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
@@ -23,13 +24,13 @@ def tables(*bodies):
     return "".join(f"[[model]]\n{body}\n" for body in bodies)
 
 
-def estimate(workers):
+def estimate(worker):
     totals = {0: 40 * GB, 1: 20 * GB}
-    return [Need(NEEDS[each.model] // (each.device.count("+") + 1), totals) for each in workers]
+    return Need(NEEDS.get(worker.model, GB) // (worker.device.count("+") + 1), totals)
 
 
 def fractions(plans, gpus=2):
-    workers = plan_workers(plans, 0.9, lambda: gpus, estimate)
+    workers = plan_workers(plans, lambda: gpus, estimate)
     return [(each.model, each.device, round(each.memory_fraction, 3)) for each in workers]
 
 
@@ -126,21 +127,21 @@ def test_a_table_s_own_fraction_stands_and_the_others_share_what_is_left(read):
     assert fractions(read(text)) == [("x", "0", 0.25), ("x", "0", 0.25), ("y", "0", 0.4)]
 
 
-@pytest.mark.parametrize(
-    ("bodies", "cause"),
-    [
-        (['model = "huge"', 'model = "small"'], r"GPU 0 need huge 37.* \+ small 1.*may be used"),
-        ([f'model = "{name}"\nmemory_fraction = 0.6' for name in "xy"], "add up to 1.2"),
-        (['model = "x"\nmemory_fraction = 0.9', 'model = "y"'], "leave nothing for the others"),
-    ],
-)
-def test_models_that_cannot_share_a_device_are_refused_with_the_numbers(read, bodies, cause):
-    with pytest.raises(StartError, match=cause):
-        fractions(read(tables(*bodies)), gpus=1)
+def test_models_that_do_not_fit_together_each_leave_room_for_the_smallest(read):
+    text = tables(
+        *(f'model = "{m}"\nname = "{n}"' for n, m in enumerate(["large"] * 3 + ["small"]))
+    )
+    # Any two of the large and the small one need 34 GB of 36, so each gets a third of the rest.
+    assert [share for *_, share in fractions(read(text), gpus=1)] == [0.417] * 3 + [0.067]
+
+
+def test_a_model_that_seems_too_large_gets_the_whole_device_to_try(read):
+    plans = read(tables('model = "huge"', 'model = "small"'))
+    assert fractions(plans, gpus=1) == [("huge", "0", 0.9), ("small", "0", 0.9)]
 
 
 def test_an_embedding_model_gets_what_it_needs_and_leaves_the_rest_to_a_kv_pool():
     needs = [Need(2 * GB, {0: 20 * GB}, has_pool=False), Need(6 * GB, {0: 20 * GB})]
     plans = [ModelPlan(WorkerSettings(model=name), "0") for name in ("embedder", "chat")]
-    workers = plan_workers(plans, 0.9, lambda: 1, lambda _: needs)
+    workers = plan_workers(plans, lambda: 1, lambda each: needs[each.model == "chat"])
     assert [each.memory_fraction for each in workers] == pytest.approx([0.1, 0.8])

@@ -1,12 +1,13 @@
 import pytest
 
-from tokenspool.commands.server.up.devices import ModelPlan, plan_workers
+from tests.tokenspool.commands.server.up.planning import plan_workers
+from tokenspool.commands.server.up.devices import ModelPlan
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 
 
 def planned(devices, gpus, **settings):
-    workers = plan_workers([ModelPlan(WorkerSettings(**settings), devices)], 0.9, lambda: gpus)
+    workers = plan_workers([ModelPlan(WorkerSettings(**settings), devices)], lambda: gpus)
     return [(each.device, each.concurrency, each.memory_fraction) for each in workers]
 
 

@@ -136,11 +136,6 @@ def test_a_config_serves_several_models_and_a_worker_adds_one_more(
     with client_of(up) as http:
         narrow, wide = sorted(http.workers(), key=lambda each: each["model"])
         assert (narrow["concurrency"], wide["context_length"]) == (2, 512)
-        narrow, wide = (
-            float(psutil.Process(each["pid"]).environ()["TOKENSPOOL_MEMORY_FRACTION"])
-            for each in (narrow, wide)
-        )
-        assert (narrow < wide, narrow + wide) == (True, pytest.approx(0.9))
         _, _, url, _, body = shlex.split(up.says(r"curl .*\n")[0])
         assert http.post(url, content=body).status_code == 200
 

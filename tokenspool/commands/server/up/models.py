@@ -1,0 +1,204 @@
+"""Loading and unloading the models of one machine, by what waits for them."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from tokenspool.commands.server.up.child import Child
+from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.fork_server import Forked, ForkServer
+from tokenspool.commands.server.up.memory import Claim, divide_memory, must_measure
+from tokenspool.commands.server.up.model import Host, ManagedModel, WorkerReplica
+from tokenspool.commands.server.up.turns import next_moves
+from tokenspool.errors import StartError
+from tokenspool.tasks.errors import RedisAwayError, RedisFullError
+from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.supervision import Supervision
+from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.workers.hardware import count_cores
+
+log = logging.getLogger(__name__)
+
+# A job for an unloaded model waits half of this to be noticed.
+LOOK_EVERY = 0.05
+LOOK_EVERY_IN_SWAP = 0.01
+MAX_PREPARING = 4
+
+
+class ModelSupervisor:
+    """Runs the models of a command line, and those that are added, for a `with`.
+
+    It acts only within calls of its methods. Make them from the main thread, since a child dies
+    with the thread that started it.
+    """
+
+    _host: Host
+
+    def __init__(self, model_list: ModelList, output: int | None = None):
+        """Send the workers' output to the file descriptor `output`, if given."""
+        self._list = model_list
+        self._servers = {each: ForkServer(each, output) for each in (True, False)}
+        self._models: dict[str, ManagedModel] = {}
+        self._configured: list[ManagedModel] = []
+        self._refused: dict[str, Status] = {}
+        self._logged_failures: dict[str, str | None] = {}
+        self._has_looked = self.is_ready = False
+
+    def __enter__(self) -> Self:
+        """Begin with the imports, which take longest, and need no Redis."""
+        for plan in self._list.plans:
+            self._servers[not plan.settings.is_outside].start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.stop()
+
+    def connect(self, redis: RedisClient, redis_url: str) -> None:
+        self._host = Host(Supervision(redis), Registry(redis), self._servers)
+        self._list = self._list.on_redis(redis_url)
+        for name, plans in self._list.by_name().items():
+            self._models[name] = ManagedModel(self._host, plans)
+        self._configured = list(self._models.values())
+
+    def stop(self) -> None:
+        """Stop every process. The workers hand their jobs back, so do it while Redis still runs."""
+        for model in self._models.values():
+            model.leave()
+        while not all(model.has_stopped for model in self._models.values()):
+            time.sleep(LOOK_EVERY_IN_SWAP)
+            for model in self._models.values():
+                model.leave()
+        if self._has_looked:
+            with contextlib.suppress(RedisAwayError):
+                self._host.store.leave()
+        self._has_looked = False
+        for server in self._servers.values():
+            server.close()
+
+    @property
+    def workers(self) -> list[Child[Forked]]:
+        running = (replica.workers for replica, _ in self._replicas())
+        return [child for each in running if each for child in each.children]
+
+    @property
+    def served_names(self) -> list[str]:
+        return [name for model in self._configured if not model.failure for name in model.names]
+
+    @property
+    def pause(self) -> float:
+        """Say how soon `keep_running` should be called again."""
+        is_swapping = any(r.state in ("starting", "stopping") for r, _ in self._replicas())
+        is_working = any(model.is_working for model in self._models.values())
+        return LOOK_EVERY_IN_SWAP if self.is_ready and (is_swapping or is_working) else LOOK_EVERY
+
+    def keep_running(self) -> None:
+        """Do what is due, without waiting. Raise StartError if no model of its own can start."""
+        # Without Redis no worker could start, and those that run keep their jobs.
+        with contextlib.suppress(RedisAwayError, RedisFullError):
+            self._look()
+
+    def _look(self) -> None:
+        seen = self._host.store.look([n for model in self._models.values() for n in model.names])
+        records = self._host.registry.workers()
+        for name, model in list(self._models.items()):
+            demand = seen.demand_for(model.names)
+            if not self._has_looked:
+                model.order = demand.order  # Those of an earlier run are void.
+            if model.is_leaving or model.options not in (None, seen.added.get(name)):
+                model.leave()
+                if model.has_stopped:
+                    del self._models[name]
+            else:
+                model.look(demand, records, seen.now)
+        self._take_added(seen.added, seen.orders)
+        self._has_looked = True
+        self._prepare_and_load(seen.now)
+        self._check_start()
+        self._report()
+
+    def _take_added(self, added: dict[str, str], orders: dict[str, int]) -> None:
+        taken = {name for model in self._models.values() for name in model.names}
+        self._refused = {}
+        for name in [name for name in added if name not in taken]:
+            try:
+                plan, folders = self._list.plan_for(added[name])
+                if twice := taken & set(plan.settings.served_names):
+                    raise StartError(f"another model is named {min(twice)}")
+            except (StartError, ValueError) as error:
+                self._refused[name] = Status("failed", str(error), order=orders.get(name, 0))
+                continue
+            order = 0 if self._has_looked else orders.get(name, 0)
+            self._models[name] = ManagedModel(self._host, [plan], added[name], folders, order)
+            taken |= set(plan.settings.served_names)
+
+    def _prepare_and_load(self, now: float) -> None:
+        # The added models wait for the start, so that a long list does not slow it.
+        models = list(self._models.values()) if self.is_ready else self._configured
+        measures = must_measure([r.plan.settings for r, _ in self._replicas() if not r.is_retired])
+        for model in models:
+            if sum(each.is_working for each in models) < MAX_PREPARING:
+                model.begin_work(measures)
+        prepared = [model for model in models if model.is_prepared(measures)]
+        if self.is_ready or all(model in prepared or model.failure for model in models):
+            self._load(prepared, now)
+        for has_torch, server in self._servers.items():
+            if not any(model.uses(has_torch) for model in self._models.values()):
+                server.close()
+
+    def _load(self, prepared: Sequence[ManagedModel], now: float) -> None:
+        owners = dict(self._replicas())
+        ready = [r for model in prepared for r in model.replicas if not r.is_retired]
+        if any(each.want for each in ready):
+            claims = [Claim(each.plan.settings, each.need, each.plan.fraction) for each in ready]
+            whole = self._list.memory_fraction
+            for each, share in zip(ready, divide_memory(claims, whole), strict=True):
+                if each.state == "stopped":
+                    each.share, each.limit = share, 1.0 if each.plan.fraction else whole
+            starting = []
+            present = [each for each in owners if each in ready or each.state != "stopped"]
+            for replica, victims in next_moves(present, now):
+                replica.begin_swap(victims, now)
+                for victim in (each for each in victims if each.state != "stopping"):
+                    log.info("Unloading %s to make room for %s", victim.model, replica.model)
+                    owners[victim].stop(victim)
+                if not victims:
+                    replica.state = "starting"
+                    starting.append(replica)
+            threads = self._threads()
+            for replica in starting:
+                owners[replica].start(replica, threads, now)
+        for each in ready:
+            each.is_asked_for &= not each.want
+
+    def _threads(self) -> int:
+        """Divide the cores among the replicas that are busy or starting."""
+        computing = sum(
+            replica.state == "starting" or (replica.state == "serving" and not replica.idle_since)
+            for replica, _ in self._replicas()
+            if replica.devices
+        )
+        return max(1, count_cores() // max(1, computing))
+
+    def _check_start(self) -> None:
+        if not self.is_ready and all(model.is_settled for model in self._configured):
+            if all(failures := [model.any_failure for model in self._configured]):
+                raise StartError("; ".join(dict.fromkeys(map(str, failures))))
+            self.is_ready = True
+
+    def _report(self) -> None:
+        statuses = dict(self._refused)
+        for model in self._models.values():
+            status = model.status()
+            statuses |= {name: status.of_adapter(model.name) for name in model.names}
+            statuses[model.name] = status
+            if self.is_ready and model.any_failure != self._logged_failures.get(model.name):
+                if reason := model.any_failure:
+                    log.error("%s cannot be loaded: %s", model.name, reason)
+                self._logged_failures[model.name] = reason
+        self._host.store.report(statuses)
+
+    def _replicas(self) -> Iterator[tuple[WorkerReplica, ManagedModel]]:
+        return ((each, model) for model in self._models.values() for each in model.replicas)
