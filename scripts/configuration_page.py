@@ -4,7 +4,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-from tokenspool.commands.server.up.settings import UpSettings
+from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.options import variable
 from tokenspool.tasks.config.settings import ApiSettings, ServingSettings, WorkerSettings
 
@@ -33,6 +33,7 @@ SECTIONS: dict[str, Any] = {
     "The API": ApiSettings,
     "A worker": WorkerSettings,
     "`up`": UpSettings,
+    "`up` and `worker --on-demand`": OnDemandSettings,
 }
 
 

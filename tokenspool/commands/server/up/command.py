@@ -5,6 +5,7 @@ import json
 import logging
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenspool.commands.server.processes import catch_stop_signals
@@ -42,12 +43,15 @@ def run(arguments: argparse.Namespace) -> int:
     api = from_arguments(ApiSettings, arguments)
     configure_logging("up", api.log_level, api.log_format)
     # Imported here, so that --help does not wait for it.
+    from tokenspool.commands.server.up.engine import check_engine
     from tokenspool.commands.server.up.supervisor import Supervisor
 
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
     models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
+    checked = [each._replace(settings=check_engine(each.settings)) for each in models.plans]
+    models = replace(models, plans=checked)
     should_stop = catch_stop_signals()
     with Supervisor(api, models, own.folder, redis_memory=own.redis_memory) as supervisor:
         default = next((p.settings.served_name for p in models.plans if p.is_default), None)
