@@ -124,7 +124,9 @@ def main() -> None:
             loads = our_loads(rig, str(given.gguf), given.log)
             peer = ollama_loads(rig, given.ollama, given.gguf)
             ours, theirs = race(given.rounds, tokenspool=loads, ollama=peer)
-        print(f"{given.gguf.name}'s first token: {ours / theirs:.2f} of Ollama's time (target: 0.5)")
+        print(
+            f"{given.gguf.name}'s first token: {ours / theirs:.2f} of Ollama's time (target: 0.5)"
+        )
     if "start" in given.only:
         with Rig() as rig:
             release = extract(LAST_RELEASE, rig.folder)
