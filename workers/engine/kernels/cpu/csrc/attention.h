@@ -124,10 +124,11 @@ static void mix_run(const AttentionCall *call, Tables tables, Run run, int fetch
                  .lead = tiles == 1 && fetches_next_head ? value_words : 0};
     Fetcher values = fetcher_for(kv, run, start, value_words, BLOCK_PAGES);
     long share = CEIL_DIV(BLOCK_PAGES * tile.page_steps * 2 * LANES, tiles);
-    for (long from = run.from; from < run.to; from += BLOCK_PAGES * PAGE) {
+    long block = tiles > 1 ? BLOCK_PAGES * PAGE : run.to;
+    for (long from = run.from; from < run.to; from += block) {
         const float *weights = tables.scores + staged_floats(from, kv->bf16);
         tile.pages = run.pages + from / PAGE;
-        tile.steps = steps_for(MIN(run.to - from, BLOCK_PAGES * PAGE), kv->bf16);
+        tile.steps = steps_for(MIN(run.to - from, block), kv->bf16);
         for (long at = 0, vecs; at < stride; at += vecs * LANES) {
             vecs = run.count <= FEW_ROWS && at + 4 * LANES <= stride ? 4 : 2;
             for (long v = 0; v < vecs; v++) tile.columns[v] = start + at + v * LANES;

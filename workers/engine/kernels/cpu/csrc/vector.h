@@ -70,8 +70,8 @@ INLINE void store_some(float *to, vec v, long count) {
 
 /* e^x = 2^n * e^r with |r| <= ln(2) / 2, where a Taylor series reaches float precision.
    Results under 1e-30 are zero: denormal floats are very slow, and a masked score must give 0.
-   It is a long chain, so up to EXPONENTIALS vectors take turns, in place. */
-#define EXPONENTIALS (LANES == 16 ? 4 : 2)
+   It is a long chain, so where there are registers for them, a few vectors take turns. */
+#define EXPONENTIALS (LANES == 16 ? 4 : 1)
 INLINE void exponentials(vec *x, int count) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits */
     const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
