@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from tests.tiny_embedders import pooling, save_modules, write_json
+from tokenspool.commands.server.up.engine import check_engine
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.checkpoints.task import task_of
@@ -49,7 +50,7 @@ def test_a_cross_encoder_reranks_and_only_that_and_only_on_the_built_in_engine(t
     with pytest.raises(UnsupportedModelError, match="it is a reranker"):
         open_checkpoint(tmp_path)
     with pytest.raises(StartError, match="only the built-in engine reranks"):
-        task_of(WorkerSettings(engine="vllm"), tmp_path)
+        check_engine(WorkerSettings(model=str(tmp_path), engine="vllm"))
 
 
 def test_no_other_model_is_made_to_rerank(tmp_path):

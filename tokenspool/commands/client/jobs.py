@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _prompt_start(job: Job) -> str:
     messages = job.request.get("messages")
-    prompt = messages[-1].get("content") if messages else job.request.get("prompt")
+    plain = job.request.get("prompt") or job.request.get("query")
+    prompt = messages[-1].get("content") if messages else plain
     text = " ".join(prompt[:1000].split()) if isinstance(prompt, str) else ""
     return escape_controls(
         text if len(text) <= MAX_PROMPT_CHARACTERS else f"{text[:MAX_PROMPT_CHARACTERS]}..."

@@ -102,7 +102,10 @@ def check_engine(settings: WorkerSettings) -> WorkerSettings:
         raise StartError("--engine-args is for an outside engine that is started here")
     check_adapters(settings)
     if settings.starts_engine:
+        from tokenspool.workers.outside.description import with_task
+
         launcher_for(settings)
+        with_task(settings)  # A reranker is refused before an engine is installed for it.
     if choice:
         log.info("%s", choice)
     return settings
