@@ -39,6 +39,7 @@ class ParserSettings(TypedDict, total=False):
     calls: CallSyntax
     ignored: str  # a pattern for markup that is no part of the answer
     names: list[str]  # of the functions on offer
+    custom: list[str]  # those of them whose input is free text
     types: ArgumentTypes
     marks: dict[str, str]  # by token id, the tags that are special tokens and so have no text
 
@@ -48,6 +49,9 @@ class TurnView(TypedDict):
 
     reading: ParserSettings
     dropped_turns: NotRequired[int]
+    left_out: NotRequired[list[str]]  # the types of the tools that the model is not offered
+    loosened: NotRequired[list[str]]  # the formats of custom tools, which no grammar enforces
+    only_prompt: NotRequired[bool]  # it fills the prefix cache, and its one token is not shown
 
 
 class PlainView(TypedDict):
@@ -67,6 +71,7 @@ class ChoiceView(TypedDict):
 
 class ChatView(ChoiceView, TurnView):
     kind: Literal["chat"]
+    other_choices: NotRequired[list[str]]  # for the first of several: their jobs
     logprobs: bool
 
 

@@ -24,7 +24,7 @@ from tokenspool.web.http.request.parsing import check_values
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.turns import current_owner
 from tokenspool.web.submit.foreground import not_completed, without_request
-from tokenspool.web.submit.intake import loosened_header, ready_to_store
+from tokenspool.web.submit.intake import notices, ready_to_store
 
 DAY = 86400
 # From these sizes on, noting a line as a suspect costs nothing beside its work.
@@ -140,7 +140,7 @@ class LineProcessor:
         if len(jobs) > (most := min(settings.max_queued, math.inf if own is None else own)):
             raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
         jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings)
-        if headers := loosened_header(jobs[0].spec.grammar):
+        if headers := notices(jobs[0]):
             jobs[0].view = cast(View, {**jobs[0].view, **LineView(headers=headers)})
         # A result must wait for a feeder, however long the API is down.
         for job in jobs:

@@ -59,10 +59,18 @@ class FunctionCallJson(TypedDict):
     arguments: str
 
 
+class CustomCallJson(TypedDict):
+    name: str
+    input: str
+
+
 class ChatCallJson(TypedDict):
+    """It has the field that its type names."""
+
     id: str
-    type: Literal["function"]
-    function: FunctionCallJson
+    type: Literal["function", "custom"]
+    function: NotRequired[FunctionCallJson]
+    custom: NotRequired[CustomCallJson]
 
 
 class AssistantMessageJson(TypedDict):
@@ -85,7 +93,7 @@ class MessageReader:
     def __init__(self, job_id: str, reading: ParserSettings):
         self.parser = OutputParser(reading)
         self._job_id = job_id
-        self._calls = 0
+        self._calls, self._is_custom = 0, False
 
     def delta(self, event: Token | End) -> dict[str, Any]:
         return self._join(self._pieces(event))
@@ -111,14 +119,16 @@ class MessageReader:
                 continue
             calls = delta.setdefault("tool_calls", [])
             if kind == "call":
-                named = {"id": call_id(self._job_id, self._calls), "type": "function"}
-                function = {"name": text, "arguments": ""}
-                calls.append({"index": self._calls, **named, "function": function})
+                self._is_custom = text in self.parser.custom
+            form, body = ("custom", "input") if self._is_custom else ("function", "arguments")
+            if kind == "call":
+                named = {"id": call_id(self._job_id, self._calls), "type": form}
+                calls.append({"index": self._calls, **named, form: {"name": text, body: ""}})
                 self._calls += 1
             elif calls:
-                calls[-1]["function"]["arguments"] += text
+                calls[-1][form][body] += text
             else:
-                calls.append({"index": self._calls - 1, "function": {"arguments": text}})
+                calls.append({"index": self._calls - 1, form: {body: text}})
         return delta
 
 

@@ -8,8 +8,9 @@ from pydantic import ConfigDict, Field
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.parts import SentContent, read_content
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat
+from tokenspool.web.chat.turn.custom_tools import INPUT
 from tokenspool.web.chat.turn.plan import Turn
-from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet, past_call
+from tokenspool.web.chat.turn.tools import MAX_TOOLS, CustomTool, Function, Mode, ToolSet, past_call
 from tokenspool.web.http.request.fields import Strict
 from tokenspool.web.http.services.models import ServedModel
 
@@ -23,6 +24,22 @@ class ToolCall(Strict):
     id: str | None = None
     function: CalledFunction
 
+    def for_template(self) -> dict[str, Any]:
+        return past_call(self.id or "", self.function.name, self.function.arguments)
+
+
+class CalledCustomTool(Strict):
+    name: str
+    input: str
+
+
+class CustomCall(Strict):
+    id: str | None = None
+    custom: CalledCustomTool
+
+    def for_template(self) -> dict[str, Any]:
+        return past_call(self.id or "", self.custom.name, {INPUT: self.custom.input})
+
 
 class ChatMessage(Strict):
     """Fields beyond these, such as `name`, go to the chat template as they are."""
@@ -31,14 +48,11 @@ class ChatMessage(Strict):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: SentContent | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ToolCall | CustomCall] | None = None
     function_call: CalledFunction | None = Field(None, description="The older form of one call.")
 
     def for_template(self) -> dict[str, Any]:
-        calls = [
-            past_call(c.id or "", c.function.name, c.function.arguments)
-            for c in self.tool_calls or ()
-        ]
+        calls = [each.for_template() for each in self.tool_calls or ()]
         if self.function_call and not calls:
             calls = [past_call("", self.function_call.name, self.function_call.arguments)]
         extra = {k: v for k, v in (self.model_extra or {}).items() if v is not None}
@@ -48,9 +62,23 @@ class ChatMessage(Strict):
         return extra | {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})
 
 
-class ChatTool(Strict):
+class ChatFunctionTool(Strict):
     type: Literal["function"]
     function: Function
+
+    def as_function(self) -> Function:
+        return self.function
+
+
+class ChatCustomTool(Strict):
+    type: Literal["custom"]
+    custom: CustomTool
+
+    def as_function(self) -> Function:
+        return self.custom.as_function()
+
+
+ChatTool = Annotated[ChatFunctionTool | ChatCustomTool, Field(discriminator="type")]
 
 
 class AllowedChatTools(Strict):
@@ -73,12 +101,12 @@ class ChatFields(ConversationRequest):
     continue_final_message: bool | None = None
 
     def tool_set(self) -> ToolSet:
-        offered = [tool.function for tool in self.tools or ()]
+        offered = [tool.as_function() for tool in self.tools or ()]
         choice, several = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, ChatTool):
-            return ToolSet.of(offered, "required", [choice.function.name], several=False)
+        if isinstance(choice, ChatFunctionTool | ChatCustomTool):
+            return ToolSet.of(offered, "required", [choice.as_function().name], several=False)
         if isinstance(choice, ChatToolSubset):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            names = [tool.as_function().name for tool in choice.allowed_tools.tools]
             return ToolSet.of(offered, choice.allowed_tools.mode, names, several)
         return ToolSet.of(offered, choice, None, several)
 

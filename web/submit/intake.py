@@ -15,6 +15,7 @@ from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.store import Submitted
 from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.jobs.view import TurnView, is_turn
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.units import show_seconds
 from tokenspool.web.http.access.callers import caller
@@ -25,6 +26,7 @@ from tokenspool.web.submit.answer_limits import within_answer_limits
 
 MAX_KEY_CHARACTERS = 1024
 LOOSENED_HEADER = "X-Schema-Loosened"
+LEFT_OUT_HEADER = "X-Tools-Left-Out"
 # A header that is too long makes nginx answer 502.
 MAX_HEADER_CHARACTERS = 1000
 
@@ -56,8 +58,7 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
         if not error.may_have_run:
             raise
         raise _perhaps_stored(error, jobs[0].id, can_retry=bool(admission.idempotency)) from error
-    if headers := loosened_header(jobs[0].spec.grammar):
-        _add_headers(headers)
+    add_notices(jobs[0])
     return submitted
 
 
@@ -91,31 +92,44 @@ def ready_to_store(
     return with_webhook(within_answer_limits(jobs), webhook_url, settings)
 
 
-def loosened_header(grammar: str | None) -> dict[str, str]:
-    """Return the header that names what a grammar leaves out, if it leaves anything out."""
-    places = GrammarNotes.of(grammar).loosened
+def notices(job: NewJob) -> dict[str, str]:
+    """Return the headers that name what a job leaves out of its request, if anything."""
+    view: TurnView = job.view if is_turn(job.view) else {"reading": {}}
+    loosened = GrammarNotes.of(job.spec.grammar).loosened + view.get("loosened", [])
+    lists = {LOOSENED_HEADER: loosened, LEFT_OUT_HEADER: view.get("left_out", [])}
+    return {name: _listed(items) for name, items in lists.items() if items}
+
+
+def add_notices(job: NewJob) -> None:
+    if headers := notices(job):
+        _add_headers(headers)
+
+
+def _listed(items: list[str]) -> str:
     shown: list[str] = []
     room = MAX_HEADER_CHARACTERS
-    for place in places:
-        if (room := room - len(place) - 2) < 0:
-            shown.append(f"and {len(places) - len(shown)} more")
+    for item in items:
+        if (room := room - len(item) - 2) < 0:
+            shown.append(f"and {len(items) - len(shown)} more")
             break
-        shown.append(place)
-    return {LOOSENED_HEADER: ", ".join(shown)} if shown else {}
+        shown.append(item)
+    return ", ".join(shown)
 
 
 def idempotency(body: dict[str, Any]) -> tuple[str, str]:
-    """Return digests of the caller's Idempotency-Key and of the request, or two empty strings.
-
-    The stream fields are left out, since a retry may ask for a stream.
-    """
+    """Return digests of the caller's Idempotency-Key and of the request, or two empty strings."""
     if not (key := request.headers.get("Idempotency-Key")):
         return "", ""
     if len(key) > MAX_KEY_CHARACTERS:
         message = f"Idempotency-Key has {len(key)} characters; the limit is {MAX_KEY_CHARACTERS}."
         raise invalid("Idempotency-Key", message)
+    return _digest([caller().owner, key]), fingerprint(body)
+
+
+def fingerprint(body: dict[str, Any], *scope: str) -> str:
+    """Digest a request. The stream fields are left out, since a retry may ask for a stream."""
     meaning = {k: v for k, v in body.items() if v is not None and not k.startswith("stream")}
-    return _digest([caller().owner, key]), _digest([request.path, meaning])
+    return _digest([request.path, meaning, *scope])
 
 
 def key_reused() -> ApiError:

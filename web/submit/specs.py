@@ -72,7 +72,7 @@ def make_spec(
         frequency_penalty=sampling.frequency_penalty or 0.0,
         logit_bias=bias,
         stop=stops,
-        is_open_ended=not sampling.asked_tokens,
+        is_open_ended=max_tokens != sampling.asked_tokens,
         ignore_eos=bool(sampling.ignore_eos),
         **{name: values[name] for name in DEFAULT_SAMPLING},
         **more,
@@ -88,6 +88,8 @@ def resolved_fields(spec: JobSpec) -> dict[str, Any]:
 
 def _max_tokens(model: ServedModel, prompt_tokens: int, sampling: Sampling, param: str) -> int:
     asked, room = sampling.asked_tokens, model.context_length
+    if sampling.ends_at_context and prompt_tokens + (asked or 0) > room:
+        asked = None
     if prompt_tokens + (asked or 1) <= room:
         return asked or room - prompt_tokens
     wanted = (

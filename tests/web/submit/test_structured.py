@@ -5,10 +5,12 @@ import pytest
 
 from tests import batching
 from tokenspool.tasks.grammars.notes import GrammarNotes
+from tokenspool.tasks.jobs.job import NewJob
+from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.start import connect
 from tokenspool.web.submit import structured
-from tokenspool.web.submit.intake import MAX_HEADER_CHARACTERS, loosened_header
+from tokenspool.web.submit.intake import MAX_HEADER_CHARACTERS, notices
 from tokenspool.web.submit.structured import ResponseFormat, StrictSchema, asked_schema
 
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {}}
@@ -169,7 +171,8 @@ def test_a_key_s_schema_takes_the_first_place_that_another_s_backlog_frees(monke
 
 def test_a_long_list_of_loosened_keywords_is_cut_and_counted():
     places = [f"#/properties/p{n:03}/not" for n in range(500)]
-    (header,) = loosened_header(GrammarNotes(places).attach('start: "a"')).values()
+    spec = JobSpec([1], 1, grammar=GrammarNotes(places).attach('start: "a"'))
+    (header,) = notices(NewJob(spec, 60)).values()
     *shown, rest = header.split(", ")
     assert (shown, rest) == (places[: len(shown)], f"and {500 - len(shown)} more")
     assert MAX_HEADER_CHARACTERS - 30 < len(header) < MAX_HEADER_CHARACTERS + 30

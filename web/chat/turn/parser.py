@@ -21,6 +21,7 @@ from tokenspool.web.chat.turn.calls import (
     match_start,
     may_grow,
 )
+from tokenspool.web.chat.turn.custom_tools import CustomInputs
 
 
 class OutputParser:
@@ -39,6 +40,8 @@ class OutputParser:
         self._pieces: list[Piece] = []
         self._is_last = self._is_cut_short = False
         self._call: CallReader = ObjectReader(None)
+        self.custom = settings.get("custom", [])  # the tools whose arguments are free text
+        self._inputs = CustomInputs(self.custom)
         self.reasoning_tokens = self.calls = 0
 
     def push(self, token: Token) -> list[Piece]:
@@ -65,7 +68,7 @@ class OutputParser:
         while self._state():
             pass
         pieces, self._pieces = self._pieces, []
-        return pieces
+        return self._inputs.read(pieces, self._is_last) if self.custom else pieces
 
     def _opening(self) -> bool:
         start = self._rest.lstrip()

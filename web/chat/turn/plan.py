@@ -30,10 +30,16 @@ class Turn(NamedTuple):
     make_grammar: Callable[[], str | None]  # Only a job needs it, and a count of tokens does not.
     reading: ParserSettings
     dropped_turns: int = 0
+    tools: ToolSet = ToolSet()
 
     @property
     def view(self) -> TurnView:
-        return {"reading": self.reading, "dropped_turns": self.dropped_turns}
+        view: TurnView = {"reading": self.reading, "dropped_turns": self.dropped_turns}
+        if self.tools.left_out:
+            view["left_out"] = list(self.tools.left_out)
+        if loosened := [f"{each.name}#/format" for each in self.tools.custom if each.has_grammar]:
+            view["loosened"] = loosened
+        return view
 
     @property
     def grammar(self) -> str | None:
@@ -89,12 +95,14 @@ def plan_turn(
     is_thinking = bool(reasoning and end.endswith(reasoning.open.rstrip()))
     form = TurnFormat(calls, reasoning, is_thinking, capabilities.tag_ids)
     if not (is_bound or is_taught):
-        return Turn(prompt, lambda: None, _reading(capabilities, form, tools, own, end))
+        return Turn(
+            prompt, lambda: None, _reading(capabilities, form, tools, own, end), tools=tools
+        )
     reading = _reading(capabilities, form, tools, None, end)
     if variables.get("continue_final_message") and not is_thinking:
         form = replace(form, reasoning=None)
     grammar = partial(turn_grammar, form, tools, schema, params[1], is_taught, owner)
-    return Turn(prompt, grammar, reading)
+    return Turn(prompt, grammar, reading, tools=tools)
 
 
 def _as_text(
@@ -155,6 +163,8 @@ def _reading(
     if tools.offered:
         reading["calls"] = calls = (own and own.calls) or call_syntax(form.calls)
         reading["names"] = [each.name for each in tools.allowed]
+        if tools.custom:
+            reading["custom"] = [each.name for each in tools.custom]
         if calls["body"] in ("tags", "whole"):
             reading["types"] = argument_types(tools.offered)
     if marks := {n: tag for n, tag in capabilities.silent_tags.items() if mentions(reading, tag)}:

@@ -1,11 +1,13 @@
 """The functions that a request offers, and which of them the model may or must call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from tokenspool.tasks.pacing import pace
+from tokenspool.web.chat.turn.custom_tools import INPUT
 from tokenspool.web.chat.turn.formats import dumps
 from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import Strict
@@ -29,17 +31,71 @@ class Function(Strict):
         return {"type": "function", "function": shown}
 
 
+class CustomFunction(Function):
+    """A custom tool, as the model sees it."""
+
+    has_grammar: bool = False  # one that it is only told about
+
+
+class InputGrammar(Strict):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class InputFormat(Strict):
+    """A chat completion has the fields of a grammar in `grammar`, and a response has them here."""
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+    grammar: InputGrammar | None = None
+
+
+class CustomTool(Strict):
+    name: Name
+    description: str | None = None
+    format: InputFormat | None = None
+
+    def as_function(self) -> Function:
+        grammar = self.format and (self.format.grammar or self.format)
+        rule = ""
+        if grammar and grammar.definition:
+            rule = f"The {INPUT} must fit this {grammar.syntax} grammar:\n{grammar.definition}"
+        text = {"type": "string", "description": "The tool's whole input, as free text."}
+        parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+        return CustomFunction.model_construct(
+            name=self.name,
+            description="\n\n".join(filter(None, (self.description, rule))),
+            parameters=parameters | {"additionalProperties": False},
+            has_grammar=bool(rule),
+        )
+
+
+class HostedTool(Strict):
+    """A tool that its provider runs or has trained its models on, such as web_search."""
+
+    type: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,64}$")]
+
+
 @dataclass(frozen=True)
 class ToolSet:
     offered: list[Function] = field(default_factory=list)
     allowed: list[Function] = field(default_factory=list)
     is_forced: bool = False
     may_call_several: bool = True
+    left_out: Sequence[str] = ()  # the types of the hosted tools
 
     @classmethod
     def of(
-        cls, offered: list[Function], mode: Mode, only: list[str] | None, several: bool
+        cls,
+        offered: list[Function],
+        mode: Mode,
+        only: list[str] | None,
+        several: bool,
+        left_out: Sequence[str] = (),
     ) -> "ToolSet":
+        if len(offered) > MAX_TOOLS:
+            raise invalid("tools", f"tools: there are {len(offered):,}; the limit is {MAX_TOOLS}.")
         names = [each.name for each in offered]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise invalid("tools", f"tools: two are named {quoted(twice)}.")
@@ -50,7 +106,13 @@ class ToolSet:
         if mode == "required" and not allowed:
             raise invalid("tool_choice", "tool_choice asks for a call, and there are no tools.")
         # A model that sees tools may write a call, so with "none" it sees none.
-        return cls() if mode == "none" else cls(offered, allowed, mode == "required", several)
+        if mode == "none":
+            return cls()
+        return cls(offered, allowed, mode == "required", several, sorted(set(left_out)))
+
+    @property
+    def custom(self) -> list[CustomFunction]:
+        return [each for each in self.offered if isinstance(each, CustomFunction)]
 
 
 def in_plainer_words(value: Any) -> Any:

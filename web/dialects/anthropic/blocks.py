@@ -1,17 +1,31 @@
 """Anthropic's messages and their content blocks, and the chat that they stand for."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.message import Attachment, Image, Part, joined
-from tokenspool.web.chat.turn.tools import past_call
+from tokenspool.web.chat.turn.tools import Function, Name, past_call
 from tokenspool.web.http.request.fields import MAX_MESSAGES, Strict
+from tokenspool.web.submit.structured import JsonSchema
 
 BY_TYPE = Field(discriminator="type")
 SEVERAL = Field(max_length=MAX_MESSAGES)
+
+
+class OwnTool(Strict):
+    # It is checked first, so a built-in tool is refused for its type, not for lacking a schema.
+    type: Literal["custom"] | None = None
+    name: Name
+    description: str | None = None
+    input_schema: JsonSchema
+    strict: bool | None = None
+
+    def as_function(self) -> Function:
+        shared = self.model_dump(include={"name", "description", "strict"})
+        return Function.model_construct(**shared, parameters=self.input_schema)
 
 
 class TextBlock(Strict):
@@ -120,22 +134,64 @@ class ToolResultBlock(Strict):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": joined(parts)}
 
 
-Block = ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+class ToolName(Strict):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolDefinition(Strict):
+    type: Literal["tool_definition"]
+    definition: OwnTool
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class ToolChangeBlock(Strict):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolName | ToolDefinition, BY_TYPE]
+
+
+Block = ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
+
+
+class TurnConfig(Strict):
+    effort: str | None = Field(None, description="The template's reasoning_effort.")
 
 
 class InputMessage(Strict):
     role: Literal["system", "user", "assistant"]
-    content: str | Annotated[list[Annotated[Block, BY_TYPE]], SEVERAL]
+    content: str | Annotated[list[Annotated[Block, BY_TYPE]], SEVERAL] = ""
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "system" and (self.clear_at or self.output_config):
+            raise ValueError("Only a system message may have clear_at or output_config")
+        if "content" not in self.model_fields_set and not self.effort:
+            raise ValueError("A message needs content, unless it only sets output_config")
+        return self
+
+    @property
+    def effort(self) -> str | None:
+        return self.output_config.effort if self.output_config else None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [] if isinstance(self.content, str) else self.content
 
     def for_template(self) -> list[dict[str, Any]]:
         """Return the message as a chat's: one for each result of a tool, then its own."""
-        blocks = [] if isinstance(self.content, str) else self.content
+        blocks = self.blocks
         results = [
             each.for_template() for each in paced(blocks) if isinstance(each, ToolResultBlock)
         ]
         own: dict[str, Any] = {"role": self.role, "content": joined(parts_of(self.content))}
         if self.role != "assistant":
-            return [*results, own] if own["content"] or not results else results
+            is_needed = own["content"] or (self.role == "user" and not results)
+            return [*results, own] if is_needed else results
         calls = [
             past_call(b.id, b.name, b.input) for b in paced(blocks) if isinstance(b, ToolUseBlock)
         ]

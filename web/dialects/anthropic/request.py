@@ -9,33 +9,42 @@ from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room
 from tokenspool.web.chat.turn.plan import Turn
-from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, Name, ToolSet
-from tokenspool.web.dialects.anthropic.blocks import SEVERAL, InputMessage, TextBlock
-from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest
+from tokenspool.web.chat.turn.tools import MAX_TOOLS, HostedTool, Mode, ToolSet
+from tokenspool.web.dialects.anthropic.blocks import (
+    SEVERAL,
+    InputMessage,
+    OwnTool,
+    TextBlock,
+    ToolChangeBlock,
+    ToolDefinition,
+    TurnConfig,
+)
+from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest, unsupported
 from tokenspool.web.dialects.openai.jobs import JobFactory
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import ApiError, invalid
-from tokenspool.web.http.request.fields import MAX_MESSAGES, MAX_STOPS, Stop, Strict
+from tokenspool.web.http.request.fields import (
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOKENS,
+    WHOLE,
+    Stop,
+    Strict,
+)
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.specs import make_spec
 from tokenspool.web.submit.structured import JsonSchema, StrictSchema
 
 # Claude Code's first system block. It differs in each request, so no prefix could be reused.
 BILLING_BLOCK = "x-anthropic-billing-header"
+SERVER_TOOLS = r"^(web_search|web_fetch|code_execution|tool_search_tool|advisor)_[a-z0-9_]{1,32}$"
 MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
-class CustomTool(Strict):
-    # It is checked first, so a built-in tool is refused for its type, not for lacking a schema.
-    type: Literal["custom"] | None = None
-    name: Name
-    description: str | None = None
-    input_schema: JsonSchema
-    strict: bool | None = None
+class ServerTool(HostedTool):
+    """Anthropic runs it. Its other built-in tools are run by clients, which rely on them."""
 
-    def as_function(self) -> Function:
-        shared = self.model_dump(include={"name", "description", "strict"})
-        return Function.model_construct(**shared, parameters=self.input_schema)
+    type: Annotated[str, Field(pattern=SERVER_TOOLS)]
 
 
 class ToolChoice(Strict):
@@ -53,8 +62,7 @@ class OutputFormat(Strict):
     definition: JsonSchema = Field(alias="schema")
 
 
-class OutputConfig(Strict):
-    effort: str | None = Field(None, description="The template's reasoning_effort.")
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
@@ -80,9 +88,12 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
     }
 
     messages: Annotated[list[InputMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS), WHOLE] | None = Field(
+        None, description="0 only computes the prompt, for the cache."
+    )
     system: str | Annotated[list[TextBlock], SEVERAL] | None = None
     stop_sequences: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    tools: Annotated[list[CustomTool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[OwnTool | ServerTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -103,17 +114,36 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         return self.thinking is not None and self.thinking.type != "disabled"
 
     def tool_set(self) -> ToolSet:
-        offered = [tool.as_function() for tool in self.tools or ()]
+        offered = [tool.as_function() for tool in self._own_tools()]
+        hosted = [tool.type for tool in self.tools or () if isinstance(tool, ServerTool)]
+        if hosted and not offered:
+            # Such a request is made for the tool's results, which the model would invent.
+            what = f"tools[0].type: {hosted[0]}"
+            raise unsupported("tools[0].type", "Run the tools in your client.", what)
         choice = self.tool_choice or ToolChoice(type="auto")
         if choice.type == "tool" and not choice.name:
             raise invalid("tool_choice.name", "tool_choice.name is needed with the type tool.")
         only = [choice.name] if choice.type == "tool" and choice.name else None
         is_single = only or choice.disable_parallel_tool_use or self.parallel_tool_calls is False
-        return ToolSet.of(offered, MODES[choice.type], only, not is_single)
+        return ToolSet.of(offered, MODES[choice.type], only, not is_single, hosted)
 
-    def plan(self, model: ServedModel) -> Turn:
+    def _own_tools(self) -> list[OwnTool]:
+        """List the request's tools, with those that its messages add and without those removed."""
+        tools = [tool for tool in self.tools or () if isinstance(tool, OwnTool)]
+        defined: dict[str, OwnTool] = {}
+        is_removed: dict[str, bool] = {}
+        for block in paced(block for message in self.messages for block in message.blocks):
+            if isinstance(block, ToolChangeBlock):
+                is_removed[block.tool.name] = block.type == "tool_removal"
+                if isinstance(block.tool, ToolDefinition):
+                    defined[block.tool.name] = block.tool.definition
+        tools = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+        return [tool for tool in tools if not is_removed.get(tool.name)]
+
+    def plan(self, model: ServedModel, owner: str) -> Turn:
         config = self.output_config or OutputConfig.model_validate({})
-        variables = self.template_variables(config.effort) | {"enable_thinking": self.thinks}
+        effort = next((each.effort for each in self.messages[::-1] if each.effort), config.effort)
+        variables = self.template_variables(effort) | {"enable_thinking": self.thinks}
         variables |= self.chat_template_kwargs or {}
         chat = self._chat()
         # A last message of the assistant's is the start of its answer.
@@ -127,23 +157,30 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         room = min(self.asked_tokens or model.context_length, usual_room(model))
         # Anthropic's format has no `strict`, and promises a valid answer.
         schema = StrictSchema(form.definition) if form else None
-        return plan_chat(self, model, caller().owner, chat, schema, variables, room, params)
+        return plan_chat(self, model, owner, chat, schema, variables, room, params)
 
     def _chat(self) -> list[dict[str, Any]]:
         system = self.system or ""
         if isinstance(system, list):
             system = "\n".join(b.text for b in system if not b.text.startswith(BILLING_BLOCK))
         first = [{"role": "system", "content": system}] if system else []
-        return first + [each for message in paced(self.messages) for each in message.for_template()]
+        asked_at = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
+        chat = first + [
+            each
+            for index, message in enumerate(paced(self.messages))
+            if index >= asked_at or message.clear_at != "next_user_message"
+            for each in message.for_template()
+        ]
+        if not chat:
+            raise invalid("messages", "messages: none of them has any content.")
+        return chat
 
 
 def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
     model = factory.model
-    turn = asked.plan(model)
-    sampling = asked.model_copy(update={"stop": asked.stop_sequences})
-    # Clients must send max_tokens, and send Claude's. So the context's end is a way to stop.
-    if len(turn.prompt) + (asked.asked_tokens or 0) > model.context_length:
-        sampling.max_tokens = sampling.max_completion_tokens = None
+    turn = asked.plan(model, caller().owner)
+    tokens = 1 if asked.max_tokens == 0 else asked.max_tokens
+    sampling = asked.model_copy(update={"stop": asked.stop_sequences, "max_tokens": tokens})
     spec = make_spec(model, turn.prompt, sampling, "messages", **turn.spec_fields)
     view: MessageView = {
         "kind": "message",
@@ -152,4 +189,6 @@ def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
         "model": model.name.id,
         "choice": 0,
     }
+    if asked.max_tokens == 0:
+        view["only_prompt"] = True
     return next(factory.jobs(spec, view))

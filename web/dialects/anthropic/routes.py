@@ -6,6 +6,7 @@ from typing_extensions import TypedDict
 from tokenspool.web.dialects.anthropic.request import MessagesRequest, make_job
 from tokenspool.web.dialects.anthropic.wire import AnthropicMessageJson, Reply, show_stream
 from tokenspool.web.dialects.openai.jobs import JobFactory
+from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import IDEMPOTENT, takes
 from tokenspool.web.http.request.body import read_body
 from tokenspool.web.http.services import services
@@ -41,4 +42,5 @@ def create() -> Deferred[AnthropicMessageJson] | Stream:
 def count_tokens() -> TokenCountJson:
     """Count the tokens of a chat's prompt."""
     asked = MessagesRequest.read(read_body())
-    return {"input_tokens": len(asked.plan(services().models.choose(asked.model)).prompt)}
+    turn = asked.plan(services().models.choose(asked.model), caller().owner)
+    return {"input_tokens": len(turn.prompt)}

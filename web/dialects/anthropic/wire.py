@@ -136,14 +136,19 @@ class Reply:
         raise no_such_job(self._job_id)
 
     def token(self, token: Token) -> list[Event]:
+        if self._view.get("only_prompt"):
+            return []
         self._token_ids.append(token.token_id)
         self._characters += len(token.text)
         return self._take(self._parser.push(token))
 
     def end(self, end: End) -> list[Event]:
         check_completed(end)
+        if only_prompt := self._view.get("only_prompt"):
+            usage = end.usage | {"completion_tokens": 0}
+            end = end._replace(text="", finish_reason="length", usage=usage)
         events = self._take(self._parser.finish(end.text))
-        events += [] if self._blocks else self._open("text")
+        events += [] if self._blocks or only_prompt else self._open("text")
         reason = self._parser.finish_reason(end.finish_reason)
         sequence = self._stop_sequence(end) if reason == "stop" else None
         is_full = end.finish_reason == "length" and self._is_open_ended
@@ -172,7 +177,7 @@ class Reply:
         return events
 
     def _open(self, kind: str, name: str = "") -> list[Event]:
-        events = self._close() if self._blocks else []
+        events = self._close()
         head = {"type": kind} | ({"signature": ""} if kind == "thinking" else {})
         if kind == "tool_use":
             head |= {"id": call_id(self._job_id, self._calls), "name": name}
@@ -181,6 +186,8 @@ class Reply:
         return [*events, self._event("start", content_block=block.shown())]
 
     def _close(self, is_whole: bool = True) -> list[Event]:
+        if not self._blocks:
+            return []
         self._blocks[-1].is_whole = is_whole
         if self._blocks[-1].kind != "thinking":
             return [self._event("stop")]

@@ -9,6 +9,7 @@ from tokenspool.web.http.request.body import validate
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.request.fields import WHOLE, JobOptions, Sampling, Strict
 from tokenspool.web.http.request.refusals import refuse_unhonoured
+from tokenspool.web.http.services.models import ServedModel
 
 MAX_CHOICES = 128
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES), WHOLE]
@@ -39,6 +40,8 @@ class OpenAiRequest(Sampling, JobOptions):
     """Unknown fields are ignored, but for those of other servers that would change the answer."""
 
     refused: ClassVar[dict[str, str]] = REFUSED
+    # Clients send the limit of a model that they know, whatever this one's context.
+    ends_at_context = True
 
     model: str | None = Field(None, description="Needed when several models are served.")
     stream: bool | None = None
@@ -59,6 +62,11 @@ class OpenAiRequest(Sampling, JobOptions):
     @property
     def asked_priority(self) -> Priority | None:
         return self.priority if isinstance(self.priority, str) else TIERS.get(self.service_tier)
+
+    def room_in(self, model: ServedModel) -> int | None:
+        """Return the tokens that truncation must leave, unless they would crowd out the chat."""
+        asked = self.asked_tokens
+        return asked if asked and asked <= model.context_length // 2 else None
 
 
 def unsupported(param: str, advice: str = "", what: str = "") -> Exception:

@@ -10,6 +10,7 @@ from werkzeug.routing import PathConverter
 from tokenspool.tasks.models.catalog import ModelJson
 from tokenspool.tasks.models.registry import RemovedModelJson
 from tokenspool.web.dialects.openai.chat.request import ChatRequest, prepare_chat
+from tokenspool.web.dialects.openai.chat.stored import ended_choices
 from tokenspool.web.dialects.openai.chat.wire import ChatChoice, ChatCompletionJson
 from tokenspool.web.dialects.openai.choices import (
     KEEP_ALIVE,
@@ -30,6 +31,7 @@ from tokenspool.web.http.request.fields import Strict, Text
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.foreground import Call, Deferred
 from tokenspool.web.submit.streams import Stream
+from tokenspool.web.submit.waiting import Wait
 
 routes = Blueprint("openai", __name__, url_prefix="/v1")
 routes.record_once(lambda state: state.app.url_map.converters.update(model=NameConverter))
@@ -58,6 +60,12 @@ class ModelsJson(TypedDict):
 def chat() -> Deferred[ChatCompletionJson] | Stream:
     """Complete a chat."""
     return _complete(prepare_chat, ChatChoice)
+
+
+@routes.get("/chat/completions/<completion_id>")
+def stored_chat(completion_id: str, *, wait: Wait = 0) -> ChatCompletionJson:
+    """Read a chat completion that has ended, or wait so many seconds for its end."""
+    return show_whole(ChatChoice, ended_choices(completion_id, wait), services().store)
 
 
 @routes.post("/completions")

@@ -1,7 +1,7 @@
 """The request fields that dialects share, each with its limit."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -117,6 +117,9 @@ class JobOptions(Strict):
 
 class Sampling(Strict):
     """What is left out takes the model's default."""
+
+    # Whether a max_tokens beyond the context means the rest of it. Otherwise it is refused.
+    ends_at_context: ClassVar[bool] = False
 
     max_tokens: MaxTokens | None = Field(None, description="Default: the rest of the context.")
     max_completion_tokens: MaxTokens | None = Field(None, description="The same as max_tokens.")

@@ -14,8 +14,8 @@ class ApiHeartbeat:
     def __init__(self, redis: RedisClient, relay: Relay):
         self._redis = redis
         self._relay = relay
-        self._id = secrets.token_hex(8)
-        self._presence = Presence(redis, self._id)
+        self.id = secrets.token_hex(8)
+        self._presence = Presence(redis, self.id)
         self._refusals: Counter[str] = Counter()
 
     def refused(self, status: int, code: str) -> None:
@@ -23,8 +23,6 @@ class ApiHeartbeat:
 
     def report(self) -> None:
         refusals = [str(part) for pair in self._refusals.items() for part in pair]
-        if not self._redis.run(
-            "monitoring/api_heartbeat", self._id, self._relay.readers, *refusals
-        ):
+        if not self._redis.run("monitoring/api_heartbeat", self.id, self._relay.readers, *refusals):
             self._presence.open()
-            self._redis.run("monitoring/api_heartbeat", self._id, self._relay.readers)
+            self._redis.run("monitoring/api_heartbeat", self.id, self._relay.readers)

@@ -236,3 +236,20 @@ def test_a_refusal_has_anthropics_shape_and_names_the_cause(
     response = families.post(PATH, json={"model": "hermes", "messages": user("a")} | fields)
     assert words in refusal(response, status)["message"]
     anthropic.types.ErrorResponse.model_validate(response.json(), strict=True)
+
+
+def test_max_tokens_of_0_computes_the_prompt_and_answers_nothing(families, client):
+    message = both_ways(families, client, messages=user("a"), max_tokens=0)
+    assert (message.content, message.stop_reason) == ([], "max_tokens")
+    job = families.job(f"job_{message.id[-40:]}")
+    assert (job["status"], job["usage"]["completion_tokens"]) == ("completed", 1)
+    assert message.usage.input_tokens == job["usage"]["prompt_tokens"]
+    assert message.usage.output_tokens == 0
+
+
+def test_a_server_s_tool_beside_the_client_s_is_left_out_and_named(families):
+    tools = [*TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
+    asked = {"model": "hermes", "messages": user("a"), "max_tokens": 3}
+    both, own = (families.post(PATH, json=asked | {"tools": each}) for each in (tools, TOOLS))
+    assert both.headers["X-Tools-Left-Out"] == "web_search_20250305"
+    assert both.json()["content"] == own.json()["content"]

@@ -61,11 +61,13 @@ def things_that_exist(http):
     of_table = {"endpoint": "/v1/jobs", "metadata": {"table": {"file_id": used}}}
     batch = http.post("/v1/batches", json={"input_file_id": used, **of_table})
     response = http.post("/v1/responses", json={"input": "a", "max_output_tokens": 2})
+    chat = http.post("/v1/chat/completions", json={"messages": CHAT, "max_tokens": 2})
     return {
         "job_id": http.run("a", max_tokens=2)["id"],
         "embedding_id": http.post("/v1/embeddings", json={"input": "a"}).json()["id"],
         "rerank_id": http.post("/v1/rerank", json=RERANK).json()["id"],
         "response_id": response.json()["id"],
+        "completion_id": chat.json()["id"],
         "file_id": spare,
         "batch_id": batch.json()["id"],
         "name": "scripted",

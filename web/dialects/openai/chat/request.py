@@ -1,6 +1,6 @@
 """A chat completion's body, and the jobs that it asks for."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -39,7 +39,8 @@ def prepare_chat(
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
     factory = JobFactory.of(asked, body, services)
     schema = asked_schema(asked.response_format)
-    turn = asked.plan(factory.model, caller.owner, asked.messages, schema, asked.asked_tokens)
+    room = asked.room_in(factory.model)
+    turn = asked.plan(factory.model, caller.owner, asked.messages, schema, room)
     logprobs = asked.top_logprobs or 0 if asked.logprobs else None
     spec = make_spec(
         factory.model, turn.prompt, asked, "messages", logprobs=logprobs, **turn.spec_fields
@@ -50,5 +51,8 @@ def prepare_chat(
         "logprobs": bool(asked.logprobs),
         "model": factory.model.name.id,
         "choice": 0,
+        "other_choices": [],
     }
-    return factory.model.queue, within_size(factory.jobs(spec, view, asked.n or 1))
+    first, *others = within_size(factory.jobs(spec, view, asked.n or 1))
+    cast(ChatView, first.view)["other_choices"] = [each.id for each in others]
+    return factory.model.queue, [first, *others]

@@ -1,19 +1,25 @@
 """A response's input items: as they are sent, as they are kept, and as a chat."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag, TypeAdapter
 
 from tokenspool.web.chat.message import Attachment, Content, Part, joined
 from tokenspool.web.chat.parts import SentContent, SentPart, read_content
+from tokenspool.web.chat.turn.custom_tools import INPUT
 from tokenspool.web.chat.turn.tools import past_call
+from tokenspool.web.dialects.openai.responses.tools import Tool, Tools, full_name
 from tokenspool.web.http.request.fields import Strict
 
 ID_PREFIXES = {
     "message": "msg",
     "function_call": "fc",
     "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
     "reasoning": "rs",
+    "additional_tools": "at",
 }
 KINDS = (*ID_PREFIXES, "item_reference")
 SENT_PART: TypeAdapter[SentPart] = TypeAdapter(SentPart)
@@ -35,14 +41,26 @@ class CallItem(Strict):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str | None
 
     def kept(self) -> dict[str, Any]:
-        return self.model_dump() | {"arguments": self.arguments or "{}"}
+        return self.model_dump(exclude_none=True) | {"arguments": self.arguments or "{}"}
+
+
+class CustomCallItem(Strict):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def kept(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class ResultItem(Strict):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: SentContent
 
@@ -65,6 +83,16 @@ class ReasoningItem(Strict):
         return {"type": "reasoning", "summary": [], "content": content}
 
 
+class ToolsItem(Strict):
+    """Tools that are offered from here on. Codex sends all of its own so, for some models."""
+
+    type: Literal["additional_tools"]
+    tools: Tools
+
+    def kept(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True) | {"role": "developer"}
+
+
 class ItemReference(Strict):
     """An item of one of the caller's stored responses."""
 
@@ -83,7 +111,10 @@ Item = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[ResultItem, Tag("function_call_output")]
+    | Annotated[CustomCallItem, Tag("custom_tool_call")]
+    | Annotated[ResultItem, Tag("custom_tool_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[ToolsItem, Tag("additional_tools")]
     | Annotated[ItemReference, Tag("item_reference")],
     Discriminator(
         _kind,
@@ -99,21 +130,31 @@ def as_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for item in items:
         text = _content(item.get("content") or item.get("output") or "")
         last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
-        if item["type"] == "function_call_output":
+        if item["type"].endswith("_call_output"):
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": text})
         elif item["type"] == "reasoning":
             messages.append({"role": "assistant", "content": "", "reasoning_content": text})
-        elif item["type"] == "function_call":
+        elif item["type"].endswith("_call"):
             if not last:
                 messages.append(last := {"role": "assistant", "content": ""})
-            call = past_call(item["call_id"], item["name"], item["arguments"])
+            arguments = {INPUT: item["input"]} if "input" in item else item["arguments"]
+            name = full_name(item.get("namespace"), item["name"])
+            call = past_call(item["call_id"], name, arguments)
             last.setdefault("tool_calls", []).append(call)
+        elif item["type"] == "additional_tools":
+            continue
         elif item["role"] == "assistant" and last and not last["content"]:
             last["content"] = text
         else:
             role = "system" if item["role"] == "developer" else item["role"]
             messages.append({"role": role, "content": text})
     return messages
+
+
+def added_tools(items: list[dict[str, Any]]) -> Iterator[Tool]:
+    for item in items:
+        if item["type"] == "additional_tools":
+            yield from ToolsItem.model_validate(item).tools
 
 
 def item_id(kind: str, job_id: str, place: str) -> str:

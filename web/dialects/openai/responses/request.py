@@ -11,11 +11,22 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.view import ResponseView
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat
 from tokenspool.web.chat.turn.plan import Turn
-from tokenspool.web.chat.turn.tools import MAX_TOOLS, Function, Mode, ToolSet
+from tokenspool.web.chat.turn.tools import ToolSet
 from tokenspool.web.dialects.openai.fields import REFUSED, OpenAiRequest, as_sent
 from tokenspool.web.dialects.openai.jobs import JobFactory
 from tokenspool.web.dialects.openai.responses.conversation import Conversation, Items, Recall
-from tokenspool.web.dialects.openai.responses.items import Item, MessageItem, as_messages
+from tokenspool.web.dialects.openai.responses.items import (
+    Item,
+    MessageItem,
+    added_tools,
+    as_messages,
+)
+from tokenspool.web.dialects.openai.responses.tools import (
+    ToolChoice,
+    Tools,
+    shown_tools,
+    tool_set_of,
+)
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.request.fields import (
@@ -36,25 +47,6 @@ REPEATED = "It is only repeated in the response."
 Label = Annotated[str, Field(max_length=1024)]
 
 
-class OfFunction(Strict):
-    type: Literal["function"]
-
-
-# As a base, `type` is checked first. So a built-in tool is refused for it, not for lacking a name.
-class FunctionTool(Function, OfFunction):
-    pass
-
-
-class NamedTool(OfFunction):
-    name: str
-
-
-class ToolSubset(Strict):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS)]
-
-
 class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
@@ -65,6 +57,10 @@ class TextOptions(Strict):
 
 class ReasoningOptions(Strict):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class CacheOptions(Strict):
+    prewarm: bool | None = Field(None, description="Only compute the prompt, for the cache.")
 
 
 class ResponseRequest(ConversationRequest, OpenAiRequest):
@@ -81,27 +77,32 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
     include: list[str] | None = Field(None, description=f"Only {LOGPROBS} has an effect.")
     top_logprobs: TopLogprobs | None = None
     text: TextOptions | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Mode | NamedTool | ToolSubset | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
     reasoning: ReasoningOptions | None = None
     max_tool_calls: Annotated[int, Field(ge=0), WHOLE] | None = Field(None, description=REPEATED)
     safety_identifier: Label | None = Field(None, description=REPEATED)
     prompt_cache_key: Label | None = Field(None, description=REPEATED)
+    prompt_cache_options: CacheOptions | None = None
+
+    @property
+    def asked_tokens(self) -> int | None:
+        return 1 if self.is_prewarming else self.max_output_tokens or super().asked_tokens
+
+    @property
+    def is_prewarming(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     def tool_set(self) -> ToolSet:
-        offered: list[Function] = list(self.tools or ())
-        choice, several = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, NamedTool):
-            return ToolSet.of(offered, "required", [choice.name], several=False)
-        if isinstance(choice, ToolSubset):
-            return ToolSet.of(offered, choice.mode, [each.name for each in choice.tools], several)
-        return ToolSet.of(offered, choice, None, several)
+        several = self.parallel_tool_calls is not False
+        return tool_set_of(self.tools or (), self.tool_choice or "auto", several)
 
     @property
     def text_format(self) -> TextFormat:
         return (self.text and self.text.format) or TextFormat.model_validate({"type": "text"})
 
     def recall(self, store: Store, caller: Caller) -> Conversation:
+        """Return the whole conversation, and take the tools that it adds among the request's."""
         given = self.input or []
         items: list[Item] = (
             [MessageItem(role="user", content=given)] if isinstance(given, str) else given
@@ -109,18 +110,21 @@ class ResponseRequest(ConversationRequest, OpenAiRequest):
         conversation = Recall(store, caller).conversation(self.previous_response_id, items)
         if not conversation.items:
             raise invalid("input", "input is needed, unless there is a previous_response_id.")
+        self.tools = [*(self.tools or ()), *added_tools(conversation.items)]
         return conversation
 
     def plan(self, model: ServedModel, owner: str, items: Items) -> Turn:
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (chat := first + as_messages(items)):
+            raise invalid("input", "input: it has tools, and no message.")
         return plan_chat(
             self,
             model,
             owner,
-            first + as_messages(items),
+            chat,
             schema_of(self.text_format.type, self.text_format, "text.format"),
             self.template_variables(self.reasoning.effort if self.reasoning else None),
-            self.max_output_tokens or self.asked_tokens,
+            self.room_in(model),
             ("input", "text.format"),
         )
 
@@ -134,11 +138,10 @@ def prepare_response(
     factory = JobFactory.of(asked, body, services)
     conversation = asked.recall(services.store, caller)
     turn = asked.plan(factory.model, caller.owner, conversation.items)
-    sampling = asked.model_copy(update={"max_tokens": asked.max_output_tokens or asked.max_tokens})
     logprobs = asked.top_logprobs or (0 if LOGPROBS in (asked.include or ()) else None)
     try:
         spec = make_spec(
-            factory.model, turn.prompt, sampling, "input", logprobs=logprobs, **turn.spec_fields
+            factory.model, turn.prompt, asked, "input", logprobs=logprobs, **turn.spec_fields
         )
     except ApiError as error:
         error.param = "max_output_tokens" if error.param == "max_tokens" else error.param
@@ -152,6 +155,8 @@ def prepare_response(
         "model": factory.model.name.id,
         "choice": 0,
     }
+    if asked.is_prewarming:
+        view["only_prompt"] = True
     if conversation.link:
         del view["items"]
     jobs = [replace(job, link=conversation.link) for job in factory.jobs(spec, view)]
@@ -175,7 +180,7 @@ def _shown(asked: ResponseRequest, spec: JobSpec, truncation: str | None) -> dic
         "frequency_penalty": spec.frequency_penalty,
         "top_logprobs": spec.logprobs or 0,
         "text": {"format": usual | text_format},
-        "tools": [tool.model_dump() for tool in asked.tools or ()],
+        "tools": shown_tools(asked.tools or ()),
         "tool_choice": choice if isinstance(choice, str) else as_sent(choice),
         "parallel_tool_calls": asked.parallel_tool_calls is not False,
         "reasoning": {

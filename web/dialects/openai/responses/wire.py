@@ -22,6 +22,7 @@ from tokenspool.web.dialects.openai.jobs import created
 from tokenspool.web.dialects.openai.logprobs import LogprobJson, listed
 from tokenspool.web.dialects.openai.responses.items import item_id, output_text, reasoning_text
 from tokenspool.web.dialects.openai.responses.open_responses import restate_event
+from tokenspool.web.dialects.openai.responses.tools import namespaces_in
 from tokenspool.web.http.request.answers import JsonArray, in_chunks, json_pieces
 from tokenspool.web.http.request.wire import response_id, wire_json
 from tokenspool.web.relay.cursor import Lost, Status, Update
@@ -29,11 +30,13 @@ from tokenspool.web.submit.foreground import retry_through_outage
 
 Event = dict[str, Any]
 
-ITEM_OF = {"text": "message", "reasoning": "reasoning", "call": "function_call"}
+ITEM_OF = {"text": "message", "reasoning": "reasoning"}
+BODY_OF = {"function_call": "arguments", "custom_tool_call": "input"}
 CONTENT_OF = {
     "message": "output_text",
     "reasoning": "reasoning_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 
@@ -52,13 +55,23 @@ class ContentPartJson(TypedDict):
 
 class ResponseItemJson(TypedDict):
     id: str
-    type: Literal["message", "reasoning", "function_call", "function_call_output"]
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "additional_tools",
+    ]
     status: Literal["in_progress", "completed", "incomplete"]
     role: NotRequired[str | None]
     content: NotRequired[list[ContentPartJson] | None]
     call_id: NotRequired[str | None]
     name: NotRequired[str | None]
+    namespace: NotRequired[str | None]
     arguments: NotRequired[str | None]
+    input: NotRequired[str | None]
     output: NotRequired[str | list[ContentPartJson] | None]
 
 
@@ -113,7 +126,7 @@ class OutputItem:
     def shown(self, is_new: bool = False) -> dict[str, Any]:
         head = {"id": self.id, "type": self.kind, "status": self.status}
         if self.call:
-            return head | self.call | {"arguments": "".join(self.texts)}
+            return head | self.call | {BODY_OF[self.kind]: "".join(self.texts)}
         own: dict[str, Any] = {"role": "assistant"} if self.kind == "message" else {"summary": []}
         return {**head, **own, "content": [] if is_new else [self.part()]}
 
@@ -141,7 +154,7 @@ class OutputItem:
 
     def done(self, status: str) -> list[Event]:
         self.status = status
-        whole: dict[str, Any] = {"arguments" if self.call else "text": "".join(self.texts)}
+        whole: dict[str, Any] = {BODY_OF.get(self.kind, "text"): "".join(self.texts)}
         whole |= {"logprobs": self.logprobs or []} if self.kind == "message" else {}
         part = [] if self.call else [self.event("content_part.done", part=self.part())]
         item = {
@@ -163,6 +176,8 @@ class Replay:
         # As objects, a request's tools can take many times the memory while its stream waits.
         self._shown = dump_large(view["shown"])
         self._parser = OutputParser(view["reading"])
+        self._namespaces = namespaces_in(view["shown"]["tools"])
+        self._only_prompt = view.get("only_prompt", False)
         self._items: list[OutputItem] = []
         # Tokens that have had no text yet, such as the first bytes of a character.
         self._unshown: list[Token] = []
@@ -172,14 +187,19 @@ class Replay:
         return [{"type": "response.created", "response": self.response(status)}]
 
     def token(self, token: Token) -> list[Event]:
+        if self._only_prompt:
+            return []
         self._unshown.append(token)
         return self._take(self._parser.push(token))
 
     def end(self, end: End, finished_at: float | None) -> list[Event]:
+        if self._only_prompt:
+            usage = end.usage | {"completion_tokens": 0}
+            end = end._replace(text="", finish_reason="stop", usage=usage)
         events = self._take(self._parser.finish(end.text))
         is_cut_short = self._parser.finish_reason(end.finish_reason) == "length"
         status = "incomplete" if is_cut_short and end.status == "completed" else end.status
-        if end.status == "completed":
+        if end.status == "completed" and not self._only_prompt:
             events += [] if self._items else self._open("message")
             events += self._items[-1].done(status)
         elif self._items:
@@ -213,9 +233,11 @@ class Replay:
     def _take(self, pieces: list[Piece]) -> list[Event]:
         events = []
         for kind, text in pieces:
-            goes_on = self._items and self._items[-1].kind == ITEM_OF.get(kind, "function_call")
-            if kind == "call" or not goes_on:
-                events += self._open(ITEM_OF[kind], text)
+            if kind == "call":
+                is_custom = text in self._parser.custom
+                events += self._open("custom_tool_call" if is_custom else "function_call", text)
+            elif kind in ITEM_OF and not (self._items and self._items[-1].kind == ITEM_OF[kind]):
+                events += self._open(ITEM_OF[kind])
             if kind != "call":
                 events.append(self._items[-1].grow(text, listed(self._unshown)))
             self._unshown.clear()
@@ -224,11 +246,10 @@ class Replay:
     def _open(self, kind: str, name: str = "") -> list[Event]:
         events = self._items[-1].done("completed") if self._items else []
         index = len(self._items)
-        call = (
-            {"call_id": call_id(self.job_id, index), "name": name}
-            if kind == "function_call"
-            else {}
-        )
+        call: dict[str, str] = {}
+        if kind in BODY_OF:
+            call = {"call_id": call_id(self.job_id, index), "name": name}
+            call |= self._namespaces.get(name, {})
         self._items.append(OutputItem(kind, item_id(kind, self.job_id, f"o{index}"), index, call))
         return events + self._items[-1].added()
 

@@ -1,0 +1,74 @@
+"""A client's own retry, after the API process that held its call was killed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.rig import wait_for
+from tests.deployment import Deployment
+from tests.scripted_worker import undisturbed
+from tests.web.dialects.openai.clients import CHAT_TOOLS, client_of, job_id, user
+
+pytestmark = pytest.mark.slow
+
+PATH = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def own(redis_program):
+    with Deployment() as made:
+        made.http = made.simple()
+        yield made
+
+
+def running(http):
+    return {job["id"] for job in http.get("/v1/jobs?status=running").json()["data"]}
+
+
+def notes(own):
+    client = own.server.client
+    return sum(map(client.hlen, client.keys("tokenspool:calls:*")))
+
+
+def test_the_openai_package_s_retry_rejoins_its_job(own):
+    api, prompt = own.api(), "[pace:0.1]"
+    client = client_of(own.client(api).until_ready()).with_options(max_retries=20)
+    asked = {"model": "scripted", "messages": user(prompt), "max_tokens": 20}
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(client.chat.completions.create, **asked)
+        wait_for(lambda: notes(own))
+        api.kill()
+        [first] = own.http.get("/v1/jobs").json()["data"]
+        api.start()
+        answer = call.result()
+    assert answer.choices[0].message.content == undisturbed(f"user\n{prompt}\nassistant\n", 20)
+    assert [job["id"] for job in own.http.get("/v1/jobs").json()["data"]] == [job_id(answer)]
+    assert job_id(answer) == first["id"]
+    wait_for(lambda: not notes(own))
+
+
+@pytest.mark.parametrize("is_agent", [False, True])
+def test_each_orphan_goes_to_one_retry_and_a_waiting_call_s_job_to_none(own, is_agent):
+    body = {"messages": user("[hold:1]"), "stream": True} | (
+        {"tools": CHAT_TOOLS} if is_agent else {}
+    )
+    api, streams = own.api(), []
+    doomed = own.client(api).until_ready()
+
+    def call(http, count, **other):
+        headers = {} if is_agent else {"x-stainless-retry-count": str(count)}
+        request = http.build_request("POST", PATH, json=body | other, headers=headers)
+        streams.append(http.send(request, stream=True))
+        return streams[-1].headers["X-Job-Id"]
+
+    orphans = {call(doomed, 0), call(doomed, 0)}
+    others = {call(own.http, 1)}
+    api.kill()
+    others.add(call(own.http, 1, temperature=0.5))
+    others |= set() if is_agent else {call(own.http, 0)}
+    assert {call(own.http, 1), call(own.http, 2)} == orphans
+    others.add(call(own.http, 1))
+    assert len(orphans | others) == len(streams) - 2
+    for stream in streams:
+        stream.close()
+    wait_for(lambda: not (running(own.http) or notes(own)))
