@@ -142,16 +142,6 @@ def revision_of(folder: Path) -> str:
     )
 
 
-def outside_command(model: str, folder: Path, revision: str | None, devices: str) -> str:
-    """Return the command that serves this model on an outside engine, for a refusal to end with."""
-    engine, adapter = "llama-server" if folder.is_file() else "vllm", []
-    if base := base_of(folder):
-        adapter = ["--adapter", f"{Path(model).expanduser().absolute().name}={folder}"]
-        model, revision, _ = base
-    words = ["--model", model, *(["--revision", revision] if revision else []), *adapter]
-    return shlex.join(["tokenspool", "up", "--engine", engine, *words, "--devices", devices])
-
-
 @cache  # so that a branch which moves cannot give one worker two bases
 def _find_base(adapter: Path, model: str, revision: str | None) -> Base:
     # PEFT records the path as it was typed, so it may be relative to either.

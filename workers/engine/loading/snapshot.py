@@ -38,7 +38,7 @@ from tokenspool.workers.engine.kernels.cpu.build import runnable_sets
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
 from tokenspool.workers.engine.loading.loader import LoadedModel
-from tokenspool.workers.engine.memory.host import HostMeter
+from tokenspool.workers.engine.memory.host import HostMeter, trim_heap
 from tokenspool.workers.engine.memory.sizing import StepPeaks
 
 log = logging.getLogger(__name__)
@@ -149,6 +149,7 @@ class Snapshot:
             log.info("No snapshot is kept in %s: %s", folder, error.strerror)
             with contextlib.suppress(OSError):
                 draft.unlink()
+        trim_heap()
 
     def _make_room(self, size: int) -> bool:
         """Delete the snapshots that were used longest ago, until this one is within the limit."""

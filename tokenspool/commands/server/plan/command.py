@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "bfloat16", "float16", "float32"),
         help="the weights' type (default: auto)",
     )
-    parser.add_argument("--draft-model", metavar="M", help="a draft model to count in, on a CPU")
+    parser.add_argument("--draft-model", metavar="M", help="a draft model to count in")
     parser.add_argument("--quantize", choices=QUANTIZATIONS, help="as for a worker")
     parser.add_argument(
         "--for",
@@ -73,8 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.kind and not model.quantization:
         on_gpu = footprint.has_gpu()
     if arguments.draft_model:
-        if on_gpu:
-            raise StartError("drafts are off on a GPU; drop --draft-model, or give --for cpu")
         draft = footprint.of_model(
             arguments.draft_model, None, arguments.dtype, on_gpu, arguments.quantize
         )

@@ -7,7 +7,7 @@ import torch
 
 from tokenspool.commands.server.plan.arrangements import Footprint
 from tokenspool.errors import StartError, first_line
-from tokenspool.workers.checkpoints.files import base_of, find_model, outside_command
+from tokenspool.workers.checkpoints.files import base_of, find_model
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices
@@ -55,9 +55,8 @@ def of_model(
         if adapter:
             adapter.merge_into(model)
     except NeedsOtherEngineError as error:
-        command = outside_command(name, folder, revision, "auto")
         raise StartError(
-            f"the built-in engine cannot serve {name}: {error}; run: {command}"
+            f"the built-in engine cannot serve {name}: {error}; `up` serves it on an outside engine"
         ) from error
     except UnsupportedModelError as error:
         raise StartError(f"{name} cannot be served: {error}") from error

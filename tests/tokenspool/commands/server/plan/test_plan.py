@@ -83,15 +83,15 @@ def test_fp8_is_planned_for_a_gpu_at_about_half_the_size(run, four_gb):
     assert halved["recommended"]["command"].endswith("--quantize fp8")
 
 
-def test_a_draft_model_s_weights_and_kv_count_on_a_cpu(run, four_gb, tiny_model):
+def test_a_draft_model_s_weights_and_kv_count(run, four_gb, tiny_model):
     options = ("--json", "--for", "cpu", "--memory", "32GB")
     large, small = run(four_gb, *options), run(tiny_model, *options)
     both = run(four_gb, *options, "--draft-model", tiny_model)
     for name in ("weights_bytes", "kv_bytes_per_token"):
         assert both[name] == large[name] + small[name]
     assert f"--draft-model {tiny_model}" in both["recommended"]["command"]
-    with pytest.raises(StartError, match="drafts are off on a GPU"):
-        run(four_gb, "--for", "gpu", "--draft-model", tiny_model)
+    on_gpu = run(four_gb, "--json", "--for", "gpu", "--memory", "32GB", "--draft-model", tiny_model)
+    assert on_gpu["weights_bytes"] == both["weights_bytes"]
 
 
 def test_the_type_scales_both(run, four_gb):
@@ -185,7 +185,7 @@ def test_windowed_layers_count_only_their_window(run, tmp_path):
 
 def test_a_model_for_another_engine_is_refused_with_its_command(run, tmp_path):
     AutoConfig.for_model("mamba").save_pretrained(tmp_path)
-    with pytest.raises(StartError, match=f"run: tokenspool up --engine vllm --model {tmp_path} "):
+    with pytest.raises(StartError, match="`up` serves it on an outside engine"):
         run(tmp_path)
 
 
@@ -195,7 +195,7 @@ def test_a_quantized_file_is_planned_at_its_own_size_and_for_a_cpu(run, tmp_path
     planned = run(file, "--json")
     assert (planned["quantization"], planned["device"]) == ("Q4_0", "cpu")
     assert 0.8 < planned["weights_bytes"] / file.stat().st_size < 1
-    with pytest.raises(StartError, match=r"only on a CPU.*--engine llama-server"):
+    with pytest.raises(StartError, match=r"only on a CPU.*outside engine"):
         run(file, "--for", "gpu")
 
 

@@ -39,6 +39,19 @@ def _products_that_do_not_depend_on_their_tile(monkeypatch):
     monkeypatch.setattr(interpreter, "np", SimpleNamespace(**vars(np) | {"matmul": matmul}))
 
 
+@pytest.fixture(autouse=True)
+def _fp8_rounded_to_the_nearest(monkeypatch):
+    """The interpreter's own cast loses a carry into the exponent."""
+    from triton.runtime import interpreter
+
+    def convert(x, source, target, mode, own=interpreter._convert_float):
+        if target != triton.language.float8e4nv:
+            return own(x, source, target, mode)
+        return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and this machine has none")

@@ -272,3 +272,17 @@ def test_after_the_warm_up_no_step_records_a_graph(checkpoint, device, monkeypat
     monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
     specs = [JobSpec(random_prompt(n + 1, n), n % 30 + 1) for n in range(0, 200, 3)]
     assert all(map(tokens_of, rig.together(specs, engine)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "quantize"), [("qwen2_moe", "fp8"), ("gpt_oss", "")])
+def test_a_mixture_passes_the_self_check_and_is_exact(tmp_path, device, family, quantize):
+    on_gpu = device.type == "cuda"
+    if quantize and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    save_tiny_model(tmp_path, family, num_hidden_layers=1, head_dim=32, **SMALL)
+    dtype = "bfloat16" if on_gpu else "float16"
+    options = LoadOptions(device, KERNEL_DIR, dtype, "triton", quantize=quantize)
+    loaded = exactness.load_exactly(partial(load, tmp_path, options))
+    assert loaded.model.kernels.name.startswith("triton")
+    assert loaded.is_exact
