@@ -49,7 +49,8 @@ ARGUMENTS = {"code": "007", "days": 2, "note": 'Å "b"\n  c < d}', "where": {"k"
 CALLS: list[tuple[str, Any]] = [("get-weather", ARGUMENTS), ("clock", {})]
 QUESTION = {"role": "user", "content": "How is the weather?"}
 THOUGHT, ANSWER = "I should look it up.", "It is sunny."
-VARIABLES = {"enable_thinking": True, "thinking": True}
+HY_END = "<\uff5chy_eos:opensource\uff5c>"
+VARIABLES = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 
 
 class MismatchError(Exception):
@@ -115,11 +116,12 @@ def _written(model: ServedModel, message: dict[str, Any], prompt: str) -> str:
     offered = [each.for_template() for each in FUNCTIONS]
     is_offered = capabilities.calls and capabilities.shows_tools
     variables: dict[str, Any] = VARIABLES | {"tools": offered if is_offered else None}
+    variables["add_generation_prompt"] = False
 
     def render(last: dict[str, Any]) -> str:
         form = capabilities.calls or GENERIC
         chat = next(shapes([QUESTION, last], capabilities, form, bool(capabilities.calls)))
-        whole = model.render(chat, add_generation_prompt=False, **variables)
+        whole = capabilities.demands.render(model, chat, "", variables)
         return whole.rpartition(QUESTION["content"])[2]
 
     text, start = render(message), prompt.rpartition(QUESTION["content"])[2]
@@ -131,8 +133,10 @@ def _written(model: ServedModel, message: dict[str, Any], prompt: str) -> str:
         ]
         text = render(message | {"content": parts})
     # What ends the turn is the model's end token, or comes after that.
-    end = render({"role": "assistant", "content": ANSWER}).rpartition(ANSWER)[2]
-    for ending in (end, end.strip(), "<|call|>", "<|tool_response>", "<|eom_id|>"):
+    head, _, end = render({"role": "assistant", "content": ANSWER}).rpartition(ANSWER)
+    if end.count("\n") > 2 and start.startswith(end):
+        start = head  # Command R+ ends every chat with an instruction, after its last turn.
+    for ending in (end, end.strip(), "<|call|>", "<|tool_response>", "<|eom_id|>", HY_END):
         text = text.rstrip().removesuffix(ending.rstrip())
     reasoning = capabilities.reasoning
     if not reasoning or reasoning.repeats or (opening := reasoning.open.strip()) not in start:

@@ -15,6 +15,7 @@ class Markup(TypedDict, total=False):
 
     thinking: ThinkingSyntax
     ignored: str
+    lead: str
     marks: dict[str, str]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
-from typing import Literal, Self, get_args
+from typing import Literal, Self, TypedDict, get_args
 
 from tokenspool.tasks.grammars import notes
 from tokenspool.tasks.jobs.markup import Markup
@@ -23,6 +23,11 @@ class Pair(list[int]):
         self.split = split
 
 
+class ReasoningBudget(TypedDict):
+    tokens: int
+    closing: list[int]  # the tokens that are written for the model once it has had so many
+
+
 @dataclass
 class JobSpec:
     """Everything that decides a job's tokens. With its log, it is all that a takeover needs."""
@@ -40,7 +45,8 @@ class JobSpec:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
-    # With `stop`, for a chat: how to tell the answer, which alone the stop strings apply to.
+    reasoning_budget: ReasoningBudget | None = None
+    # With either of those, for a chat: how to tell the reasoning from the answer.
     markup: Markup = field(default_factory=Markup)
     ignore_eos: bool = False
     # How many alternatives come with each token's log probability. None asks for no probabilities.

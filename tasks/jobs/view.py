@@ -13,6 +13,7 @@ class ThinkingSyntax(TypedDict, total=False):
     open: str  # a pattern, as in every `open`, `next` and `close` here
     close: str
     is_open: bool  # by the prompt
+    is_continued: bool  # the prompt has the start of its text too
     repeats: bool  # it may come anywhere in the turn, and not only first
 
 
@@ -38,6 +39,7 @@ class ParserSettings(TypedDict, total=False):
     thinking: ThinkingSyntax
     calls: CallSyntax
     ignored: str  # a pattern for markup that is no part of the answer
+    lead: str  # the end of the prompt, with which the first markup begins
     names: list[str]  # of the functions on offer
     custom: list[str]  # those of them whose input is free text
     types: ArgumentTypes

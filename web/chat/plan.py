@@ -11,7 +11,7 @@ from tokenspool.web.chat.media import with_media_settled
 from tokenspool.web.chat.turn.plan import SANITIZE, Turn, plan_turn
 from tokenspool.web.chat.turn.tools import ToolSet
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
-from tokenspool.web.http.request.fields import Strict
+from tokenspool.web.http.request.fields import Strict, TokenCount
 from tokenspool.web.http.services.models import ServedModel
 
 MAX_USUAL_ROOM = 4096
@@ -34,6 +34,13 @@ class ConversationRequest(Strict):
     truncation: Literal["disabled", "auto"] | None = Field(
         None, description="auto drops the oldest turns of a chat that is too long for the context."
     )
+    thinking_token_budget: TokenCount | None = Field(
+        None, description="After so many tokens the reasoning is closed, and the answer follows."
+    )
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        return self.thinking_token_budget
 
     def tool_set(self) -> ToolSet:
         raise NotImplementedError
@@ -64,8 +71,9 @@ def plan_chat(
     If no number of them does, all go that may, and the job's spec has the last word.
     """
     tools, messages = asked.tool_set(), with_media_settled(messages, params[0])
+    budget = asked.reasoning_budget
     if (asked.truncation or model.name.truncation) != "auto":
-        return plan_turn(model, messages, tools, schema, variables, params, owner)
+        return plan_turn(model, messages, tools, schema, variables, params, owner, budget)
     turns = droppable_turns(messages)
     limit = model.context_length - (max_tokens or usual_room(model))
 
@@ -73,7 +81,7 @@ def plan_chat(
     def without(count: int) -> Turn:
         dropped = {index for turn in turns[:count] for index in turn}
         kept = [message for index, message in enumerate(messages) if index not in dropped]
-        return plan_turn(model, kept, tools, schema, variables, params, owner)
+        return plan_turn(model, kept, tools, schema, variables, params, owner, budget)
 
     def fits(count: int) -> bool:
         try:

@@ -28,6 +28,7 @@ NEEDS = {
     "temperature_above_2": ("temperature", "A temperature above 2"),
     "logit_bias_above_1024_tokens": ("logit_bias", "A logit_bias of over 1,024 tokens"),
     "markup": ("stop", "A stop string beside reasoning"),
+    "reasoning_budget": ("thinking_token_budget", "A budget for reasoning"),
     "presence_penalty": ("presence_penalty", "A presence_penalty other than 0"),
     "mixed_penalties": (
         "repetition_penalty",
@@ -60,7 +61,10 @@ def make_spec(
     if not 0 < values["top_k"] < model.identity.vocabulary_size:
         values["top_k"] = 0
     given = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
-    if not (stops := [stop for stop in given if stop]):
+    stops = [stop for stop in given if stop]
+    if (budget := more.get("reasoning_budget")) and budget["tokens"] >= max_tokens:
+        del more["reasoning_budget"]
+    if not (stops or more.get("reasoning_budget")):
         more.pop("markup", None)
     spec = JobSpec(
         prompt=prompt,

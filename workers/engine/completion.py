@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.engine.budget import Budget
 from tokenspool.workers.engine.sampling.grammar import Grammar, GrammarError
 from tokenspool.workers.engine.stops import AnswerStops
 from tokenspool.workers.engine.text import Detokenizer, Vocabulary
@@ -17,7 +18,10 @@ class Completion:
         self._detokenizer, self._whole = Detokenizer(vocabulary), vocabulary.whole_pieces
         self._stops = AnswerStops(spec.stop, spec.markup)
         self.held = ""  # what the text would end with, were the job to end now
-        self._is_plain = spec.grammar is None and not spec.stop
+        budget = spec.reasoning_budget
+        self.budget = Budget(budget, self._stops.is_reasoning) if budget else None
+        self._is_watched = bool(spec.stop or budget)
+        self._is_plain = spec.grammar is None and not self._is_watched
         self.fault = _fault_in(spec.prompt, vocabulary.size)  # why the job cannot start
         self.grammar: Grammar | None = None
         if spec.grammar is not None:
@@ -41,8 +45,12 @@ class Completion:
         if grammar and self._generated == spec.min_tokens:
             grammar.is_eos_allowed = not spec.ignore_eos
         text = "" if ended and is_eos else self._detokenizer.push(token)
-        if spec.stop:
+        if self._is_watched:
             text = stops.push(text, token, may_stop=self._generated >= spec.min_tokens)
+        if self.budget:
+            # A grammar takes no tag in the middle of a character.
+            may_close = not (grammar and self._detokenizer.unfinished)
+            self.budget.advance(token, stops.is_reasoning, may_close)
         self.held = "" if stops.found else stops.held + self._detokenizer.unfinished
         if stops.found:
             ended = not grammar or grammar.cut()

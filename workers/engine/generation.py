@@ -31,7 +31,7 @@ class Generation:
         # Why the job cannot go on. The engine reports it in place of the next token.
         self.fault = self._completion.fault
         self.grammar = self._completion.grammar
-        self.sampler = Sampler(spec, eos_ids, self.grammar)
+        self.sampler = Sampler(spec, eos_ids, self.grammar, self._completion.budget)
         self._prompt_logprobs: list[Logprobs] | None = None
         for token in logged:
             self.accept(token)

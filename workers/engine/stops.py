@@ -20,10 +20,10 @@ class AnswerStops:
         self._close, self._ignored = thinking.get("close", ""), markup.get("ignored", "")
         self._first_open = rf"\A\s*(?:{thinking['open']})" if thinking else ""
         self._later_open = thinking["open"] if thinking.get("repeats") else ""
-        self._is_reasoning = thinking.get("is_open", False)
+        self.is_reasoning = thinking.get("is_open", False)
         self._follows_markup = False
-        self._rest = ""  # what may be the start of markup
-        self._given = 0  # of `_rest`
+        self._rest = markup.get("lead", "")  # what may be the start of markup
+        self._given = len(self._rest)  # of `_rest`
 
     @property
     def found(self) -> bool:
@@ -33,7 +33,7 @@ class AnswerStops:
     def held(self) -> str:
         """Return what the text would end with, were the job to end now."""
         held = self._stops.held + self._marks.remove(self._rest[self._given :])
-        if not self._rest or self._is_reasoning:
+        if not self._rest or self.is_reasoning:
             return held
         return held[: min((held.find(s) for s in self._strings if s in held), default=None)]
 
@@ -47,11 +47,11 @@ class AnswerStops:
             if match and len(match[0]) > MAX_MARKUP_CHARACTERS:
                 match = None
             before = self._take(match.start() if match else len(self._rest))
-            given += before if self._is_reasoning else self._answer(before, may_stop)
+            given += before if self.is_reasoning else self._answer(before, may_stop)
             if not match or match.partial or self.found:
                 break
             given += self._stops.release() + self._take(len(match[0]))
-            self._is_reasoning = not self._is_reasoning and pattern != self._ignored
+            self.is_reasoning = not self.is_reasoning and pattern != self._ignored
             self._follows_markup = True
         if token in self._mark_ids and not self.found:
             # Readers put a mark after its token's text, so no text may be held beyond it.
@@ -60,7 +60,7 @@ class AnswerStops:
         return given
 
     def _patterns(self) -> tuple[str, ...]:
-        if self._is_reasoning:
+        if self.is_reasoning:
             return (self._close,)
         return self._first_open, self._later_open, self._ignored
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
+
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.engine.completion import Completion
 from tokenspool.workers.engine.results import Logprobs, Output
@@ -77,7 +79,11 @@ class AttachedJob:
         while not self._is_finished:
             before = len(self.tokens)
             request = Continuation(self._spec, list(self.tokens), self._eos_ids)
-            if self._grammar and engine.follows_grammars and self._may_lend_grammar and not before:
+            if (closing := self._closing_token) is not None:
+                await self._close_reasoning(closing, engine, request, before_request)
+            elif (
+                self._grammar and engine.follows_grammars and self._may_lend_grammar and not before
+            ):
                 await before_request()
                 self._may_lend_grammar = False
                 try:
@@ -104,7 +110,7 @@ class AttachedJob:
         if logprobs is None and self._spec.logprobs is not None:
             raise EngineError("it gave a token without its log probability")
         with self._timed():
-            if self._grammar and not self._grammar.allows(token):
+            if self._grammar and self._closing_token is None and not self._grammar.allows(token):
                 self._has_misfit = True
                 return False
             text, reason = self._completion.advance(token)
@@ -115,13 +121,37 @@ class AttachedJob:
             Output(self.key, token, text, held, self.cached_tokens, reason, logprobs, of_prompt)
         )
         self.prompt_logprobs, self._is_finished = None, reason is not None
-        return reason is None
+        return reason is None and self._closing_token is None
+
+    @property
+    def _closing_token(self) -> int | None:
+        budget = self._completion.budget
+        return budget.forced if budget else None
+
+    @property
+    def _is_scored(self) -> bool:
+        return self._spec.logprobs is not None or self._spec.prompt_logprobs
+
+    async def _close_reasoning(
+        self,
+        token: int,
+        engine: OutsideEngine,
+        request: Continuation,
+        before_request: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Write a token for the model. Only its log probability needs the engine."""
+        self._has_misfit = False
+        if self._is_scored:
+            await before_request()
+            await engine.draw(request, np.arange(self._size) != token, self)
+        else:
+            self.take(token, None)
+            await asyncio.sleep(0)
 
     def _forced_token(self) -> int | None:
         """Return the token that the grammar leaves no choice about. It needs no engine."""
-        is_scored = self._spec.logprobs is not None or self._spec.prompt_logprobs
         with self._timed():
-            return self._grammar.forced_token() if self._grammar and not is_scored else None
+            return self._grammar.forced_token() if self._grammar and not self._is_scored else None
 
     def _timed(self) -> AbstractContextManager[None]:
         return _lazy_if_slow(self._grammar) if self._grammar else nullcontext()

@@ -14,10 +14,10 @@ from tokenspool.web.chat.turn.values import decode_calls, typed
 
 CALL_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
+    r'\s*"(?:arguments|parameters|args)"\s*:\s*\{'
 )
 FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
-CALL_KEYS = ("name", "type", "arguments", "parameters")
+CALL_KEYS = ("name", "type", "arguments", "parameters", "args")
 
 
 class Piece(NamedTuple):
@@ -113,7 +113,8 @@ class ObjectReader(CallReader):
     def _whole_call(self) -> list[Piece]:
         try:
             call = json.loads(self.seen)
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+            name = call.get("name")
+            arguments = next((call[key] for key in CALL_KEYS[2:] if key in call), None) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             str(name).encode()  # An escape may spell half a character, which no answer can hold.
         except (ValueError, RecursionError):

@@ -2,24 +2,30 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from tokenspool.tasks.jobs.events import Token
 from tokenspool.tasks.redis.records import compact
 from tokenspool.web.chat.turn.formats import (
+    ANSWER_FORMATS,
     CALL_FORMATS,
     GENERIC,
     REASONING_FORMATS,
+    AnswerFormat,
     CallFormat,
     ReasoningFormat,
+    dumps,
 )
 from tokenspool.web.chat.turn.parser import OutputParser
 from tokenspool.web.chat.turn.response_template import ResponseTemplate, read_response_template
 from tokenspool.web.chat.turn.syntax import call_syntax, mentions
 from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.services.chat_template import REASONING_FIELDS
 from tokenspool.web.http.services.models import ServedModel
 
 QUESTION = {"role": "user", "content": "?"}
@@ -45,8 +51,33 @@ def past_calls(*ids: str, arguments: Any = ARGUMENTS) -> list[dict[str, Any]]:
 HISTORY = past_calls("012345678")
 
 
+class Demands(NamedTuple):
+    """What a template fails without, though others need none of it."""
+
+    reasoning: bool = False  # in every message of the assistant's
+    variables: bool = False  # the tools as a list and as JSON even if there are none, and the date
+
+    def render(
+        self, model: ServedModel, chat: list[dict[str, Any]], param: str, variables: dict[str, Any]
+    ) -> str:
+        if self.reasoning:
+            chat = [
+                each | {"reasoning_content": ""}
+                if each["role"] == "assistant" and not any(map(each.get, REASONING_FIELDS))
+                else each
+                for each in chat
+            ]
+        if self.variables:
+            tools = variables.get("tools") or []
+            # With the time of day in it, no prompt would be found in the cache.
+            usual = {"functions": dumps(tools), "datetime": date.today().strftime("%b %d %Y")}
+            variables = usual | variables | {"tools": tools}
+        return model.render(chat, param, **variables)
+
+
 @dataclass(frozen=True)
 class Capabilities:
+    demands: Demands
     shows_tools: bool
     shows_calls: bool  # those of earlier turns
     shows_results: bool
@@ -57,10 +88,15 @@ class Capabilities:
     takes_any_id: bool
     wants_dumped_arguments: bool
     calls: CallFormat | None
-    reasoning: ReasoningFormat | None
+    reasonings: list[ReasoningFormat]  # the likeliest first
+    answer: AnswerFormat
     response_template: ResponseTemplate | None
     tag_ids: dict[str, int]  # the tags of its formats that are tokens of their own
     silent_tags: dict[str, str]  # those of them that have no text in a log, by id
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        return self.reasonings[0] if self.reasonings else None
 
 
 _known: WeakKeyDictionary[ServedModel, Capabilities] = WeakKeyDictionary()
@@ -73,10 +109,12 @@ def capabilities_of(model: ServedModel) -> Capabilities:
 
 
 def _find(model: ServedModel) -> Capabilities:
+    demands = _demands(model)
+
     def render(messages: list[Any], with_tools: bool = True) -> str:
         tools = [{"type": "function", "function": PROBE}] if with_tools else None
         try:
-            return model.render(messages, tools=tools)
+            return demands.render(model, messages, "", {"tools": tools})
         except ApiError:
             return ""
 
@@ -89,19 +127,20 @@ def _find(model: ServedModel) -> Capabilities:
 
     added = model.control_tokens.added
     template = read_response_template(model.name.response_template)
-    known = str(model.name.chat_template) + " ".join(token.content for token in added.values())
-    reasoning = next(
-        (each for each in REASONING_FORMATS if (each.sign or each.close) in known), None
-    )
-    reasoning = reasoning or (template.reasoning if template else None)
+    source = offer + str(model.name.chat_template)
+    known = source + " ".join(token.content for token in added.values())
+    reasonings = [each for each in REASONING_FORMATS if (each.sign or each.close) in known]
+    reasonings += [template.reasoning] if template and template.reasoning else []
+    answer = next((each for each in ANSWER_FORMATS if each.sign in known), AnswerFormat())
     calls = _call_format(history, offer + history + str(model.name.chat_template))
-    written = f"{calls or GENERIC} {reasoning} {template}"
+    written = f"{calls or GENERIC} {reasonings} {answer} {template}"
     tags = {
         n: t
         for n, t in added.items()
         if len(t.content.strip()) > 1 and mentions(written, t.content)
     }
     return Capabilities(
+        demands=demands,
         shows_tools="probe_offered" in offer,
         shows_calls="probe_value" in history,
         shows_results="probe_result" in history,
@@ -112,11 +151,21 @@ def _find(model: ServedModel) -> Capabilities:
         takes_any_id=bool(render(past_calls("call_0123456789", arguments=arguments))),
         wants_dumped_arguments=isinstance(arguments, str),
         calls=calls,
-        reasoning=reasoning,
+        reasonings=reasonings,
+        answer=answer,
         response_template=template,
         tag_ids={token.content: number for number, token in tags.items()},
         silent_tags={str(number): token.content for number, token in tags.items() if token.special},
     )
+
+
+def _demands(model: ServedModel) -> Demands:
+    chat = [QUESTION, {"role": "assistant", "content": "!"}, QUESTION]
+    for demands in (Demands(), Demands(reasoning=True), Demands(variables=True)):
+        with suppress(ApiError):
+            demands.render(model, chat, "", {})
+            return demands
+    return Demands()
 
 
 def _call_format(history: str, text: str) -> CallFormat | None:

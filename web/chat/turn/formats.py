@@ -23,7 +23,7 @@ class CallFormat:
     before: str = ""  # all of a turn's calls
     between: str | None = ""  # None where a turn has one call
     after: str = ""
-    argument: str = ""  # a `$key` and its `$value` as JSON
+    argument: str = ""  # a `$key` and its `$value` as JSON, and perhaps its `$type`
     string_argument: str = ""  # the same for a string, which has no quotes or escapes
     separator: str = ""  # between arguments
     sorts_keys: bool = False
@@ -53,7 +53,7 @@ class CallFormat:
         arguments = [
             Template(self.string_argument or self.argument).substitute(key=key, value=value)
             if isinstance(value, str)
-            else Template(self.argument).substitute(key=key, value=dumps(value))
+            else Template(self.argument).substitute(key=key, value=dumps(value), type=_type(value))
             for key, value in (given.items() if isinstance(given, dict) else ())
         ]
         return Template(self.call).substitute(
@@ -68,14 +68,42 @@ class CallFormat:
 class ReasoningFormat:
     open: str
     close: str
-    answer: str = ""  # what must precede an answer
-    ignored: str = ""  # a pattern for the markup around an answer
+    other_close: str = ""  # what models write in its place
     repeats: bool = False  # whether reasoning may also follow other parts of the turn
     sign: str = ""  # what the template or the tokenizer has; by default `close`
 
 
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The markup around the text of an answer."""
+
+    sign: str = ""  # what the template or the tokenizer has
+    ignored: str = ""  # a pattern for all of it
+    open: str = ""  # what must precede an answer
+    close: str = ""  # what follows it, before any calls
+    last: str = ""  # what ends the turn, before the end token
+    lead: str = ""  # the end of a prompt, which is the start of `open` or of a call
+
+
 def dumps(value: Any) -> str:
     return "".join(encode_paced(json.JSONEncoder(ensure_ascii=False), value))
+
+
+def _type(value: Any) -> str:
+    names = {bool: "boolean", type(None): "null", dict: "object", list: "array"}
+    return names.get(type(value), "number")
+
+
+def _keys_and_values(name: str, tag: str, after_name: str) -> CallFormat:
+    """Make a format like GLM's, whose tags have the family's name in them."""
+
+    def within(part: str, text: str) -> str:
+        return f"<{tag.format(part)}>{text}</{tag.format(part)}>"
+
+    before, after = within("tool_calls", "\n\0\n").split("\0")
+    argument = f"{within('arg_key', '$key')}\n{within('arg_value', '$value')}\n"
+    call = within("tool_call", f"$name{after_name}\n$arguments")
+    return CallFormat(name, call, before, "\n", after, argument)
 
 
 def _deepseek(name: str, call: str, between: str, sign: str = "") -> CallFormat:
@@ -108,6 +136,7 @@ LLAMA = CallFormat(
     between=None,
     sign=r'"name":\s*(?:"\w+"|function name),\s*"parameters":\s*(?:dictionary|\{"a")',
 )
+K3_ARGUMENT = '<|open|>argument key="$key" type="{}"<|sep|>$value<|close|>argument<|sep|>'
 CALL_FORMATS = (
     HERMES,
     LLAMA,
@@ -179,6 +208,33 @@ CALL_FORMATS = (
         argument="<parameter=$key>$value</parameter>\n",
     ),
     CallFormat("nemotron", OBJECT, "<TOOLCALL>[", ", ", "]</TOOLCALL>"),
+    CallFormat("firefunction", OBJECT, "functools[", ", ", "]"),
+    CallFormat(
+        "functionary", "$name\n$json", between=">>>", opener=rf">>>(?!all\b){NAME}\s*(?=\{{)"
+    ),
+    _keys_and_values("hy3", "{}:opensource", "<tool_sep:opensource>"),
+    _keys_and_values("k2-horizon", "ifm|{}", ""),
+    CallFormat(
+        "kimi-k3",
+        '<|open|>call tool="$name" index="$index"<|sep|>$arguments<|close|>call<|sep|>',
+        before="<|open|>tools<|sep|>",
+        after="<|close|>tools<|sep|>",
+        argument=K3_ARGUMENT.format("$type"),
+        string_argument=K3_ARGUMENT.format("string"),
+    ),
+    CallFormat(
+        "muse",
+        ' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">\n$arguments'
+        "</atem:invoke>\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
+        argument='<atem:parameter name="$key">$value</atem:parameter>\n',
+    ),
+    CallFormat(
+        "inkling",
+        '$name<|content_invoke_tool_json|>{"name":"$name","args":$json}<|end_message|>',
+        between="<|message_model|>",
+        opener=r"[A-Za-z0-9_.:/-]{0,128}<\|content_invoke_tool_json\|>",
+    ),
 )
 
 THINK = ReasoningFormat("<think>", "</think>", sign="think>")
@@ -186,9 +242,6 @@ REASONING_FORMATS = (
     ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
-        answer="<|channel|>final<|message|>",
-        ignored=r"<\|end\|>|<\|start\|>assistant"
-        r"|<\|channel\|>(?!analysis<)[^<]{0,200}(?:<\|constrain\|>[^<]{0,200})?<\|message\|>",
         repeats=True,
         sign="<|channel|>",
     ),
@@ -197,10 +250,51 @@ REASONING_FORMATS = (
     ReasoningFormat("<seed:think>", "</seed:think>"),
     ReasoningFormat("<mm:think>", "</mm:think>"),
     ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+    ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>", sign="<|open|>think<|sep|>"),
     ReasoningFormat(
-        "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", ignored=r"\[END FINAL RESPONSE\]"
+        " to=self<|message|>", "<|eom|><|start|>assistant", repeats=True, sign="<atem:"
     ),
-    # Granite 3
-    ReasoningFormat("<think>", "</think>", ignored="</?response>", sign="<response></response>"),
+    ReasoningFormat(
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|>",
+        repeats=True,
+        sign="<|content_thinking|>",
+    ),
+    ReasoningFormat("<think:opensource>", "</think:opensource>", sign="think:opensource>"),
+    # The prompt opens one of these, by the effort.
+    *(
+        ReasoningFormat(f"<ifm|{tag}>", f"</ifm|{tag}>", "</ifm|think>", sign=f"<ifm|{tag}>")
+        for tag in ("think", "think_fast", "think_faster")
+    ),
     THINK,
+)
+ANSWER_FORMATS = (
+    AnswerFormat(
+        "<|channel|>",
+        r"<\|end\|>|<\|start\|>assistant"
+        r"|<\|channel\|>(?!analysis<)[^<]{0,200}(?:<\|constrain\|>[^<]{0,200})?<\|message\|>",
+        open="<|channel|>final<|message|>",
+    ),
+    AnswerFormat("[BEGIN FINAL RESPONSE]", r"\[END FINAL RESPONSE\]"),
+    AnswerFormat("<response></response>", "</?response>"),  # Granite 3
+    AnswerFormat(
+        "<|open|>think<|sep|>",
+        r"<\|open\|>response<\|sep\|>|<\|close\|>(?:response|message)<\|sep\|>",
+        open="<|open|>response<|sep|>",
+        close="<|close|>response<|sep|>",
+        last="<|close|>message<|sep|>",
+    ),
+    AnswerFormat(
+        "<atem:",
+        r"<\|eom\|>|<\|start\|>assistant|to=(?:user|commentary)<\|message\|>",
+        open=" to=user<|message|>",
+    ),
+    AnswerFormat(
+        "<|content_thinking|>",
+        r"<\|message_model\|>|<\|content_text\|>|<\|end_message\|>",
+        open="<|content_text|>",
+        close="<|end_message|>",
+    ),
+    AnswerFormat(">>>all", ">>>all", open="all\n", lead=">>>"),
 )

@@ -14,7 +14,7 @@ from tokenspool.web.chat.turn.arguments import (
     types_of,
     with_references_to_definitions,
 )
-from tokenspool.web.chat.turn.formats import CallFormat, ReasoningFormat
+from tokenspool.web.chat.turn.formats import AnswerFormat, CallFormat, ReasoningFormat
 from tokenspool.web.chat.turn.tools import Function, ToolSet
 from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.submit.structured import ANY_OBJECT, checked_grammar, json_rule, unquoted_rule
@@ -26,12 +26,14 @@ TERMINALS = {
     "BREAK": r"/\n{1,2}/",
     "KEY": "/[A-Za-z0-9_.-]{1,64}/",
     "INDEX": "/[0-9]{1,3}/",
+    "TYPE": "/number|boolean|null|object|array/",
     "PROSE": r"/\s*[^{\s](?s:.*)/",
 }
+NO_MARKUP = AnswerFormat()
 ANY_VALUE = {"type": ["object", "array", "number", "boolean", "null"]}
 STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength", "not", "allOf")
 # Where a call's opener can no longer be a part of the answer.
-FIRST_TAG = re.compile(r"<[^>]*>|\[[^\]]*\]")
+FIRST_TAG = re.compile(r"<[^>]*>|\[[^\]]*\]|\w+\[")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class TurnFormat:
     reasoning: ReasoningFormat | None
     is_thinking: bool  # the prompt has opened the reasoning
     tag_ids: dict[str, int]
+    answer: AnswerFormat = NO_MARKUP
+    is_answering: bool = False  # the prompt has opened the answer
 
 
 def binds_calls(tools: ToolSet) -> bool:
@@ -66,7 +70,11 @@ def turn_grammar(
 
     With `guides`, arguments follow their schemas where they can, though the request need not ask.
     """
-    if schema is not None and not tools.is_forced and (tools.allowed or form.reasoning):
+    if (
+        schema is not None
+        and not tools.is_forced
+        and (tools.allowed or form.reasoning or form.answer.open)
+    ):
         # Alone, its faults are put down to the right field, and it can be run on plain bytes.
         checked_grammar(f"start: {json_rule(schema)}", param, owner)
     param = "tools" if tools.allowed else param
@@ -89,28 +97,35 @@ class _Builder:
         self._tags = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
 
     def turn(self, schema: dict[str, Any] | None) -> str:
-        tools, reasoning = self._tools, self._form.reasoning
-        header = self._text(reasoning.answer) if reasoning else ""
+        tools, answer, is_answering = self._tools, self._form.answer, self._form.is_answering
+        header = "" if is_answering else self._text(answer.open)
         opener = self._calls.before + self._calls.call
-        trigger = tag[0] if not header and (tag := FIRST_TAG.match(opener)) else ""
+        trigger = tag[0] if not answer.open and (tag := FIRST_TAG.match(opener)) else ""
+        closed = f"({self._text(answer.close)})?" if answer.close else ""
         ways = []
         if tools.allowed:
             self._rules["opened"] = self._all_calls(trigger)
-            ways.append(f"{self._text(trigger)} opened")
+            ways += [] if is_answering else [f"{self._text(trigger)} opened"]
+            if answer.open and (gap := answer.close + (self._calls.between or "")):
+                is_free = schema is None and not tools.is_forced
+                ways.append(f"{header} {self._until(gap) if is_free else self._text(gap)} opened")
         if not tools.is_forced:
             if schema is not None:
-                ways.append(f"{header} {self._rule(json_rule(schema))}")
+                ways.append(f"{header} {self._rule(json_rule(schema))} {closed}")
             elif tools.allowed and trigger:
                 ways = [f"TEXT | {self._until(trigger)} opened"]
+            elif tools.allowed and self._calls.is_bare:
+                ways.append("PROSE")
             else:
-                ways.append("PROSE" if tools.allowed and self._calls.is_bare else f"{header} TEXT")
-        self._rules["start"] = f"{self._thought()} ({' | '.join(ways)})"
+                ways.append(f"{header} TEXT {closed}")
+        last = f"({self._text(answer.last)})?" if answer.last else ""
+        self._rules["start"] = f"{self._thought()} ({' | '.join(ways)}) {last}"
         return "\n".join(f"{name}: {rule}" for name, rule in self._rules.items())
 
     def _thought(self) -> str:
         if not (reasoning := self._form.reasoning):
             return ""
-        rest = self._until(reasoning.close) + ("" if reasoning.answer else " SPACE?")
+        rest = self._until(reasoning.close) + ("" if self._form.answer.open else " SPACE?")
         return rest if self._form.is_thinking else f"(BREAK? {self._text(reasoning.open)} {rest})?"
 
     def _all_calls(self, trigger: str) -> str:
@@ -196,10 +211,8 @@ class _Builder:
         before_key, before_value, end = re.split(r"\$key|\$value", layout)
         padding = '"\\n"' if before_value.endswith("\n") else ""
         named = "KEY" if key is None else json.dumps(key)
-        return (
-            f"{self._text(before_key)} {named} {self._text(before_value.rstrip())} {padding}",
-            end,
-        )
+        after_key = " TYPE ".join(map(self._text, before_value.rstrip().split("$type")))
+        return f"{self._text(before_key)} {named} {after_key} {padding}", end
 
     def _json(self, schema: dict[str, Any], function: Function, key: str | None = None) -> str:
         return self._rule(json_rule(schema, function.strict, function.name, key))

@@ -32,11 +32,13 @@ class OutputParser:
         self._thinking, self._calls = settings.get("thinking", {}), settings.get("calls", {})
         self._is_bare = self._calls.get("open") == ""
         self._marks = Marks(settings.get("marks", {}))
-        self._trims = self._thinking.get("is_open", False)
+        is_open = self._thinking.get("is_open", False)
+        self._trims = is_open and not self._thinking.get("is_continued")
         first = self._opening if self._thinking else self._answer_start
         # A state takes what it can of `_rest`, and says whether it has handed over to another.
-        self._state: Callable[[], bool] = self._reasoning if self._trims else first
-        self._rest = self._opener = ""
+        self._state: Callable[[], bool] = self._reasoning if is_open else first
+        self._rest = self._lead = settings.get("lead", "")
+        self._opener = ""
         self._pieces: list[Piece] = []
         self._is_last = self._is_cut_short = False
         self._call: CallReader = ObjectReader(None)
@@ -152,7 +154,7 @@ class OutputParser:
         return bool(start) and self._go(self._answer_start, start)
 
     def _go(self, state: Callable[[], bool], rest: str) -> bool:
-        self._state, self._rest, self._trims = state, rest, True
+        self._state, self._rest, self._trims, self._lead = state, rest, True, ""
         return True
 
     def _give_until(
@@ -173,7 +175,8 @@ class OutputParser:
         return pattern, None if first and may_grow(first, self._is_last) else first
 
     def _give(self, kind: Literal["reasoning", "text"], text: str) -> None:
-        text = self._marks.remove(text)
+        if text:
+            text, self._lead = self._marks.remove(text).removeprefix(self._lead), ""
         if text := text.lstrip() if self._trims else text:
             self._pieces.append(Piece(kind, text))
             self._trims = False

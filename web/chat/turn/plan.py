@@ -6,17 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tokenspool.tasks.jobs.markup import search
+from tokenspool.tasks.jobs.spec import ReasoningBudget
 from tokenspool.tasks.jobs.view import ParserSettings, TurnView
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.turn.arguments import argument_types
 from tokenspool.web.chat.turn.capabilities import Capabilities, capabilities_of
 from tokenspool.web.chat.turn.formats import GENERIC
-from tokenspool.web.chat.turn.grammar import TurnFormat, binds_calls, turn_grammar
+from tokenspool.web.chat.turn.grammar import NO_MARKUP, TurnFormat, binds_calls, turn_grammar
 from tokenspool.web.chat.turn.history import Chat, shapes
 from tokenspool.web.chat.turn.response_template import ResponseTemplate
 from tokenspool.web.chat.turn.syntax import call_syntax, markup_of, mentions, thinking_syntax
 from tokenspool.web.chat.turn.tools import ToolSet, in_plainer_words
 from tokenspool.web.chat.turn.tools_in_text import with_tools_in_text
+from tokenspool.web.chat.turn.unfinished import open_thought, with_thought
 from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.services.models import ServedModel
 
@@ -31,6 +33,7 @@ class Turn(NamedTuple):
     reading: ParserSettings
     dropped_turns: int = 0
     tools: ToolSet = ToolSet()
+    budget: ReasoningBudget | None = None
 
     @property
     def view(self) -> TurnView:
@@ -47,7 +50,8 @@ class Turn(NamedTuple):
 
     @property
     def spec_fields(self) -> dict[str, Any]:
-        return {"grammar": self.grammar, "markup": markup_of(self.reading)}
+        markup = markup_of(self.reading)
+        return {"grammar": self.grammar, "markup": markup, "reasoning_budget": self.budget}
 
 
 def plan_turn(
@@ -58,16 +62,24 @@ def plan_turn(
     variables: dict[str, Any],
     params: tuple[str, str] = ("messages", "response_format"),
     owner: str = "",
+    budget: int | None = None,
 ) -> Turn:
     """Make the next turn's prompt, grammar and parser settings.
 
     `variables` go to the template. `params` name the fields of `messages` and `schema`. `owner`
-    is the key that asks.
+    is the key that asks, and `budget` the most tokens of reasoning.
     """
     capabilities = capabilities_of(model)
     variables = dict(variables)
     offered = [each.for_template() for each in tools.offered]
+    thought = None
+    if variables.get("continue_final_message") and capabilities.reasoning and messages[1:]:
+        thought = open_thought(messages[-1], capabilities.reasoning)
+    if thought is not None:
+        messages = messages[:-1]
+        variables |= {"continue_final_message": False, "add_generation_prompt": True}
     if variables.pop(SANITIZE, True):
+        thought = model.control_tokens.as_text(thought, only_special=True)
         messages, offered, variables = _as_text(model, messages, offered, variables, params[0])
 
     is_bound = schema is not None or binds_calls(tools)
@@ -86,23 +98,56 @@ def plan_turn(
         variables["tools"] = offered
     # With no tools on offer no call is read, so past ones may be in a format that is not known.
     chats = shapes(messages, capabilities, calls, is_native or not offered)
-    text = _render_first(model, chats, params[0], variables)
+    text = _render_first(partial(capabilities.demands.render, model), chats, params[0], variables)
+    end = text[-MAX_TAG_CHARACTERS:].rstrip()
+    form = _turn_format(capabilities, end)
+    if thought is not None and (reasoning := form.reasoning or capabilities.reasoning):
+        if form.is_answering:
+            text = text.rstrip().removesuffix(form.answer.open)
+        text, end = with_thought(text, thought, reasoning), reasoning.open
+        form = replace(form, reasoning=reasoning, is_thinking=True, is_answering=False)
     prompt = model.encode(text, params[0], add_special_tokens=False)
 
-    reasoning, end = capabilities.reasoning, text[-MAX_TAG_CHARACTERS:].rstrip()
-    if reasoning and not reasoning.repeats and end.endswith(reasoning.close):
-        reasoning = None
-    is_thinking = bool(reasoning and end.endswith(reasoning.open.rstrip()))
-    form = TurnFormat(calls, reasoning, is_thinking, capabilities.tag_ids)
+    reading = _reading(capabilities, form, tools, None if is_bound or is_taught else own, end)
+    if thought and thought.strip():
+        reading["thinking"]["is_continued"] = True
+    turn = Turn(prompt, lambda: None, reading, tools=tools)
+    if budget is not None and "thinking" in reading:
+        turn = turn._replace(budget={"tokens": budget, "closing": _closing(model, form, turn)})
     if not (is_bound or is_taught):
-        return Turn(
-            prompt, lambda: None, _reading(capabilities, form, tools, own, end), tools=tools
-        )
-    reading = _reading(capabilities, form, tools, None, end)
-    if variables.get("continue_final_message") and not is_thinking:
-        form = replace(form, reasoning=None)
+        return turn
+    if variables.get("continue_final_message") and not form.is_thinking:
+        form = replace(form, reasoning=None, answer=NO_MARKUP)
     grammar = partial(turn_grammar, form, tools, schema, params[1], is_taught, owner)
-    return Turn(prompt, grammar, reading, tools=tools)
+    return turn._replace(make_grammar=grammar)
+
+
+def _turn_format(capabilities: Capabilities, prompt_end: str) -> TurnFormat:
+    """Find how the model is to go on from a prompt that ends so."""
+    opened = [each for each in capabilities.reasonings if prompt_end.endswith(each.open.rstrip())]
+    reasoning, answer = opened[0] if opened else capabilities.reasoning, capabilities.answer
+    is_answering = bool(answer.close) and prompt_end.endswith(answer.open)
+    if is_answering or (
+        reasoning and not reasoning.repeats and prompt_end.endswith(reasoning.close)
+    ):
+        reasoning = None
+    calls = capabilities.calls or GENERIC
+    return TurnFormat(calls, reasoning, bool(opened), capabilities.tag_ids, answer, is_answering)
+
+
+def _closing(model: ServedModel, form: TurnFormat, turn: Turn) -> list[int]:
+    """Return the tokens that close the reasoning, and that open the answer if no call may come."""
+    close = form.reasoning.close if form.reasoning else ""
+    if not search(turn.reading["thinking"]["close"], close, is_last=True):
+        message = (
+            f"The reasoning of {model.name.id} has no known closing tag, so it takes no budget."
+        )
+        raise invalid("thinking_token_budget", message, "unsupported_parameter")
+    text = close + ("" if turn.tools.allowed else form.answer.open)
+    # After a plain token, a tokenizer puts no space before the tag.
+    anchor, both = (model.encode(f"\n{each}", add_special_tokens=False) for each in ("", text))
+    is_apart = both[: len(anchor)] == anchor
+    return both[len(anchor) :] if is_apart else model.encode(text, add_special_tokens=False)
 
 
 def _as_text(
@@ -121,7 +166,10 @@ def _as_text(
 
 
 def _render_first(
-    model: ServedModel, chats: Iterable[Chat], param: str, variables: dict[str, Any]
+    render: Callable[[Chat, str, dict[str, Any]], str],
+    chats: Iterable[Chat],
+    param: str,
+    variables: dict[str, Any],
 ) -> str:
     """Render the first of the chats that the template takes, or raise its first refusal."""
     refusals: list[ApiError] = []
@@ -129,7 +177,7 @@ def _render_first(
     for chat in chats:
         for each in _with_tools_varied(variables) if chat != last else ():
             try:
-                return model.render(chat, param, **each)
+                return render(chat, param, each)
             except ApiError as error:
                 refusals.append(error)
         last = chat
@@ -157,9 +205,11 @@ def _reading(
         reading["thinking"] = own.thinking | {"is_open": bool(is_open)}
     elif form.reasoning:
         reading["thinking"] = thinking_syntax(form.reasoning, form.is_thinking)
-    markups = [each.ignored for each in (own, capabilities.reasoning) if each and each.ignored]
+    markups = [each.ignored for each in (own, capabilities.answer) if each and each.ignored]
     if markups:
         reading["ignored"] = "|".join(markups)
+    if (lead := capabilities.answer.lead) and prompt_end.endswith(lead):
+        reading["lead"] = lead
     if tools.offered:
         reading["calls"] = calls = (own and own.calls) or call_syntax(form.calls)
         reading["names"] = [each.name for each in tools.allowed]

@@ -9,14 +9,19 @@ from tokenspool.tasks.jobs.markup import Markup
 from tokenspool.tasks.jobs.view import ArgumentSyntax, CallSyntax, ParserSettings, ThinkingSyntax
 from tokenspool.web.chat.turn.formats import NAME, CallFormat, ReasoningFormat
 
-PARTS = {"$name": NAME, "$key": r"(?P<key>[^<>\n]{1,256}?)", "$index": r"\d+"}
+PARTS = {
+    "$name": NAME,
+    "$key": r"(?P<key>[^<>\n]{1,256}?)",
+    "$index": r"\d+",
+    "$type": "(?:number|boolean|null|object|array)",
+}
 JSON_OBJECT = re.compile(r'\{"name".*\$json\}')
 
 
 def thinking_syntax(reasoning: ReasoningFormat, is_open: bool) -> ThinkingSyntax:
     return {
         "open": _pattern(reasoning.open),
-        "close": _pattern(reasoning.close),
+        "close": "|".join(map(_pattern, filter(None, (reasoning.close, reasoning.other_close)))),
         "is_open": is_open,
         "repeats": reasoning.repeats,
     }
@@ -71,6 +76,8 @@ def markup_of(settings: ParserSettings) -> Markup:
         markup["thinking"] = thinking
     if "ignored" in settings:
         markup["ignored"] = settings["ignored"]
+    if "lead" in settings:
+        markup["lead"] = settings["lead"]
     if "marks" in settings:
         markup["marks"] = settings["marks"]
     return markup

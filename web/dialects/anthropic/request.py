@@ -26,10 +26,9 @@ from tokenspool.web.http.request.errors import ApiError, invalid
 from tokenspool.web.http.request.fields import (
     MAX_MESSAGES,
     MAX_STOPS,
-    MAX_TOKENS,
-    WHOLE,
     Stop,
     Strict,
+    TokenCount,
 )
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.specs import make_spec
@@ -55,6 +54,7 @@ class ToolChoice(Strict):
 
 class Thinking(Strict):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: TokenCount | None = None
 
 
 class OutputFormat(Strict):
@@ -88,7 +88,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
     }
 
     messages: Annotated[list[InputMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS), WHOLE] | None = Field(
+    max_tokens: TokenCount | None = Field(
         None, description="0 only computes the prompt, for the cache."
     )
     system: str | Annotated[list[TextBlock], SEVERAL] | None = None
@@ -112,6 +112,11 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
     @property
     def thinks(self) -> bool:
         return self.thinking is not None and self.thinking.type != "disabled"
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        own = self.thinking.budget_tokens if self.thinking else None
+        return self.thinking_token_budget if own is None else own
 
     def tool_set(self) -> ToolSet:
         offered = [tool.as_function() for tool in self._own_tools()]
@@ -148,7 +153,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         chat = self._chat()
         # A last message of the assistant's is the start of its answer.
         if chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:
-            if chat[-1]["content"]:
+            if chat[-1]["content"] or "reasoning_content" in chat[-1]:
                 variables |= {"continue_final_message": True, "add_generation_prompt": False}
             elif len(chat) > 1:
                 chat.pop()
@@ -185,7 +190,7 @@ def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
     view: MessageView = {
         "kind": "message",
         **turn.view,
-        "shows_thinking": asked.thinks,
+        "shows_thinking": asked.thinks or "is_continued" in turn.reading.get("thinking", {}),
         "model": model.name.id,
         "choice": 0,
     }

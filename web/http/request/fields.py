@@ -62,6 +62,7 @@ TokenIds = Annotated[
     list[Annotated[int, Field(ge=0)]], Field(min_length=1), BeforeValidator(_as_integers)
 ]
 MaxTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), WHOLE]
+TokenCount = Annotated[int, Field(ge=0, le=MAX_TOKENS), WHOLE]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -123,7 +124,7 @@ class Sampling(Strict):
 
     max_tokens: MaxTokens | None = Field(None, description="Default: the rest of the context.")
     max_completion_tokens: MaxTokens | None = Field(None, description="The same as max_tokens.")
-    min_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS), WHOLE] | None = None
+    min_tokens: TokenCount | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1), WHOLE] | None = Field(None, description="0 or -1: all.")

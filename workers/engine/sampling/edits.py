@@ -66,7 +66,7 @@ def apply_masks(logits: Tensor, masks: Mapping[int, Bits]) -> None:
     """Ban the tokens that each row's mask lacks. The masks travel as bits."""
     device, (count, size) = logits.device, logits.shape
     bits = staging(len(masks) * -(-size // 8), torch.uint8, device).view(len(masks), -1)
-    width = min(bits.shape[1], len(next(iter(masks.values()))))
+    width = min(bits.shape[1], *map(len, masks.values()))
     host = bits.numpy()
     host[:, width:] = 0
     for row, mask in enumerate(masks.values()):

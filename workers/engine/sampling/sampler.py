@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.workers.engine.budget import Budget
 from tokenspool.workers.engine.kernels.sampling import MASK_64, SamplingParams, mix
 from tokenspool.workers.engine.sampling.edits import (
     BIAS,
@@ -32,9 +34,15 @@ class Sampler:
     OpenAI.
     """
 
-    def __init__(self, spec: JobSpec, eos_ids: Collection[int], grammar: Grammar | None = None):
+    def __init__(
+        self,
+        spec: JobSpec,
+        eos_ids: Collection[int],
+        grammar: Grammar | None = None,
+        budget: Budget | None = None,
+    ):
         self._spec = spec
-        self._grammar = grammar
+        self._grammar, self._budget = grammar, budget
         self.params = SamplingParams()  # for the next token
         if spec.temperature >= MIN_TEMPERATURE:
             settings = (spec.temperature, spec.top_p, spec.min_p, spec.top_k)
@@ -60,7 +68,7 @@ class Sampler:
         edited = [0, *spec.logit_bias, *penalised, *self._banned]
         self._lowest, self._highest = min(edited), max(edited)
         # Its logits go to the kernels as they are, and its past is only a count.
-        self.is_plain = len(edited) == 1 and not (grammar or self._counts_tokens)
+        self.is_plain = len(edited) == 1 and not (grammar or budget or self._counts_tokens)
 
     def record(self, token: int) -> None:
         """Count a generated token towards the penalties and `min_tokens`."""
@@ -79,7 +87,7 @@ class Sampler:
             self.edits.set(token, FACTOR, spec.repetition_penalty)
 
     def prepare(self, size: int) -> None:
-        """Take the grammar's mask, and check the edits against a row of `size` logits.
+        """Take the next token's mask, and check the edits against a row of `size` logits.
 
         This is the part that can fail for one job alone. `adjust` does the rest for the batch.
         """
@@ -87,8 +95,9 @@ class Sampler:
             # In `adjust` it would change a neighbour's row, or end the GPU's context.
             token = self._lowest or self._highest
             raise IndexError(f"index {token} is outside the vocabulary of {size}")
-        if self._grammar:
-            self.mask = self._grammar.bits()
+        self.mask = self._grammar.bits() if self._grammar else None
+        if self._budget and (forced := self._budget.forced) is not None:
+            self.mask = np.packbits(np.arange(size) == forced, bitorder="little")
 
     def params_after(self, tokens: int) -> SamplingParams:
         """Return how the token is drawn that comes so many after the next."""

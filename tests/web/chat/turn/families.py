@@ -95,3 +95,57 @@ TEMPLATES = {
     "seed": family(function("seed:tool_call", ""), thought="<seed:think>THOUGHT</seed:think>"),
     "nemotron": family(OBJECT, "<TOOLCALL>[", ", ", "]</TOOLCALL>"),
 }
+
+
+def keys_and_values(tag, after_name, **more):
+    def within(part, text):
+        return f"<{tag.format(part)}>{text}</{tag.format(part)}>"
+
+    arguments = each_argument(f"{within('arg_key', '{{ key }}')}\n{within('arg_value', VALUE)}\n")
+    before, after = within("tool_calls", "\n \n").split(" ")
+    call, opening = (
+        within("tool_call", f"{NAME}{after_name}\n{arguments}"),
+        f"<{tag.format('think')}>",
+    )
+    return family(call, before, "\n", after, within("think", "THOUGHT"), opening=opening, **more)
+
+
+K3_TYPE = "{{ 'string' if value is string else 'number' if value is number else 'object' }}"
+TEMPLATES |= {
+    "firefunction": family(OBJECT, "functools[", ", ", "]", head="{{ functions + datetime }}"),
+    "functionary": family(f">>>{NAME}\n{JSON}", answer=">>>all\n", opening=">>>"),
+    "hy3": keys_and_values("{}:opensource", "<tool_sep:opensource>"),
+    "k2-horizon": keys_and_values(
+        "ifm|{}",
+        "",
+        head="{% for m in messages if m.role == 'assistant' and m.reasoning_content is undefined %}"
+        "{{ raise_exception('No reasoning.') }}{% endfor %}{# <ifm|think_fast> #}",
+    ),
+    "kimi-k3": family(
+        f'<|open|>call tool="{NAME}" index="{{{{ loop.index }}}}"<|sep|>'
+        + each_argument(
+            f'<|open|>argument key="{{{{ key }}}}" type="{K3_TYPE}"<|sep|>{VALUE}'
+            "<|close|>argument<|sep|>"
+        )
+        + "<|close|>call<|sep|>",
+        before="<|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>",
+        after="<|close|>tools<|sep|>",
+        thought="<|open|>think<|sep|>THOUGHT<|close|>think<|sep|>",
+        answer="<|open|>response<|sep|>",
+        opening="<|open|>think<|sep|>",
+    ),
+    "muse": family(
+        f' to={NAME}<|message|><atem:function_calls>\n<atem:invoke name="{NAME}">\n'
+        + each_argument(f'<atem:parameter name="{{{{ key }}}}">{VALUE}</atem:parameter>\n')
+        + "</atem:invoke>\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
+        thought=" to=self<|message|>THOUGHT<|eom|><|start|>assistant",
+        answer=" to=user<|message|>",
+    ),
+    "inkling": family(
+        f'{NAME}<|content_invoke_tool_json|>{{"name":"{NAME}","args":{JSON}}}<|end_message|>',
+        between="<|message_model|>",
+        thought="<|content_thinking|>THOUGHT<|end_message|><|message_model|>",
+        answer="<|content_text|>",
+    ),
+}

@@ -23,7 +23,18 @@ THOUGHTS = {
     "<|channel|>final<|message|>",
     "gemma4": "<|channel>thought\nHm.<channel|>",
     "mistral": "[THINK]Hm.[/THINK]",
+    "kimi-k3": "Hm.<|close|>think<|sep|><|open|>response<|sep|>",
+    "muse": " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>",
+    "inkling": "<|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>",
 }
+# What must come before a call, since the prompt has opened the reasoning.
+STARTS = {
+    "qwen-xml": "Hm.</think>",
+    "hy3": "Hm.</think:opensource>",
+    "k2-horizon": "Hm.</ifm|think>",
+    "kimi-k3": THOUGHTS["kimi-k3"] + "Wait.<|close|>response<|sep|>",
+}
+ANSWER_STARTS = STARTS | THOUGHTS | {"functionary": "all\n"}
 PICK = {
     "type": "object",
     "properties": {
@@ -74,7 +85,7 @@ def test_a_formats_grammar_allows_text_or_a_valid_call_which_is_read_back(name):
     model = model_with(TEMPLATES[name])
     tools = [Function(name="pick", parameters=PICK, strict=True), Function(name="clock")]
     turn = plan_turn(model, [QUESTION], ToolSet(tools, tools), None, {})
-    start = "Hm.</think>" if name == "qwen-xml" else ""
+    start = STARTS.get(name, "")
     good = [("pick", {"at": "1", "days": 2, "note": "a <b>\n"}), ("pick", {"at": "Oslo"})]
     good += [("pick", {"at": "Oslo", "note": None}), ("clock", {})]
     turns = [[call] for call in good] + ([] if name in ("llama", "harmony", "generic") else [good])
@@ -85,7 +96,7 @@ def test_a_formats_grammar_allows_text_or_a_valid_call_which_is_read_back(name):
     bad = [{}, {"at": "Rome"}, {"at": "Oslo", "days": "x"}, {"at": "Oslo", "more": 1}]
     for call in [("sun", {}), *(("pick", arguments) for arguments in bad)]:
         assert not fits(model, turn.grammar, start + written(name, call)), call
-    assert fits(model, turn.grammar, THOUGHTS.get(name, start) + "It is <b>sunny</b>.")
+    assert fits(model, turn.grammar, ANSWER_STARTS.get(name, "") + "It is <b>sunny</b>.")
 
 
 def test_an_argument_between_tags_may_refer_to_any_part_of_its_tools_schema():
@@ -149,7 +160,7 @@ def test_harmony_is_read_as_the_model_writes_it_with_a_preamble():
     assert found == {"reasoning": "Hm.", "text": "Wait.", "calls": [("clock", {})]}
 
 
-@pytest.mark.parametrize("name", THOUGHTS)
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "mistral"])
 def test_a_control_token_that_the_model_only_spells_is_text(name):
     model = model_with(TEMPLATES[name])
     text = THOUGHTS[name] + written(name, ("clock", {}))
@@ -162,7 +173,7 @@ def test_a_control_token_that_the_model_only_spells_is_text(name):
 def test_a_call_that_is_cut_off_anywhere_is_whole_or_no_success(name):
     types = {"get-weather": {"code": ["string"], "note": ["string"]}}
     settings = {"calls": call_syntax(FORMATS[name]), "names": [*types], "types": types}
-    text, outcomes = written(name, CALLS[0]), set()
+    text, outcomes = ">>>" * (name == "functionary") + written(name, CALLS[0]), set()
     for cut in range(len(text) + 1):
         parser = OutputParser(settings)
         pieces = parser.push(Token(1, 9, text[:cut], 0)) + parser.finish("")
@@ -179,3 +190,23 @@ def test_a_string_between_tags_is_passed_on_before_its_end():
     text = '<tool_call>\n<function=f>\n<parameter=a>\n"so\nfar\n'
     pieces = OutputParser(settings).push(Token(1, 9, text, 0))
     assert pieces == [("call", "f"), ("arguments", r'{"a": "\"so\nfar')]
+
+
+def test_an_answer_that_begins_in_the_prompt_keeps_its_text_and_has_no_markup():
+    model = model_with(TEMPLATES["functionary"])
+    reading = plan_turn(model, [QUESTION], AUTO, None, {}).reading
+    text = "Type\n>>> a\n>>>b\nthere."
+    found = read_back(model, reading, ids_of(model, f"all\n{text}>>>clock\n{{}}"))
+    assert found == {"reasoning": "", "text": text, "calls": [("clock", {})]}
+    assert read_back(model, reading, ids_of(model, "Hi there."))["text"] == "Hi there."
+
+
+def test_reasoning_is_read_by_the_tag_that_the_prompt_opens():
+    model = model_with(
+        TEMPLATES["k2-horizon"].replace(":<ifm|think>{% endif", ":<ifm|think_fast>{% endif")
+    )
+    chat = [QUESTION, {"role": "assistant", "content": "Which?"}, QUESTION]
+    reading = plan_turn(model, chat, ToolSet(), None, {}).reading
+    for close in ("</ifm|think_fast>", "</ifm|think>"):
+        found = read_back(model, reading, ids_of(model, f"Hm.{close}Yes."))
+        assert (found["reasoning"], found["text"]) == ("Hm.", "Yes.")
