@@ -48,6 +48,7 @@ def start(agent: Agent, programs: Path, home: Path, proxy: str) -> "subprocess.P
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
     env = {"PATH": f"{programs}:{os.environ['PATH']}", "HOME": str(home), "DO_NOT_TRACK": "1"}
+    env["TOKENSPOOL_API_KEY"] = "unused"
     env |= {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "127.0.0.1"}
     with (home / "output").open("wb") as output:
         return subprocess.Popen(

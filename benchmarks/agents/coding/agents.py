@@ -32,7 +32,10 @@ def codex(url: str, file: Path) -> Agent:
         analytics.enabled = false
         feedback.enabled = false
         features = {{ plugins = false, apps = false }}
-        model_providers.tokenspool = {{ name = "tokenspool", base_url = "{url}/v1" }}
+        [model_providers.tokenspool]
+        name = "tokenspool"
+        base_url = "{url}/v1"
+        env_key = "TOKENSPOOL_API_KEY"
     """
     patch = f"*** Begin Patch\n*** Update File: {file.name}\n@@\n-{TYPO}\n+{FIXED}\n*** End Patch"
     return Agent(
@@ -47,7 +50,7 @@ def codex(url: str, file: Path) -> Agent:
 def opencode(url: str, file: Path) -> Agent:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{url}/v1"},
+        "options": {"baseURL": f"{url}/v1", "apiKey": "{env:TOKENSPOOL_API_KEY}"},
         "models": {MODEL: {"limit": {"context": CONTEXT, "output": 32_000}}},
     }
     config = {"model": f"tokenspool/{MODEL}", "provider": {"tokenspool": provider}}
