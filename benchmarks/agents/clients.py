@@ -34,18 +34,19 @@ class Outcome(NamedTuple):
     error: str = ""
 
 
-def install(folder: Path) -> None:
-    """Install the pinned clients, unless the folder has them."""
+def install(folder: Path, source: Path = HERE) -> None:
+    """Install the clients that `source` pins, with its scripts, unless the folder has them."""
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(HERE / "loop.mjs", folder)
-    pins, done = "".join((HERE / name).read_text() for name in PINS), folder / "installed"
+    for script in source.glob("*.mjs"):
+        shutil.copy(script, folder)
+    pins, done = "".join((source / name).read_text() for name in PINS), folder / "installed"
     if done.exists() and done.read_text() == pins:
         return
     if not shutil.which("npm"):
-        sys.exit("Vercel's client needs Node.js 20 or later, with npm.")
+        sys.exit("The JavaScript client needs Node.js 20 or later, with npm.")
     print(f"Installing the clients into {folder}", file=sys.stderr)
     for name in PINS:
-        shutil.copy(HERE / name, folder)
+        shutil.copy(source / name, folder)
     pip = [str(folder / "python/bin/pip"), "install", "-q", "--disable-pip-version-check"]
     for command in (
         [sys.executable, "-m", "venv", "python"],

@@ -1,0 +1,1 @@
+"""Ollama's API, checked against Ollama itself and with its clients."""
