@@ -45,7 +45,9 @@ def start_ours(rig: Rig, gguf: Path, embedder: str) -> str:
     tables = (f'[[model]]\nname = "{k}"\nmodel = {json.dumps(v)}\n' for k, v in models.items())
     (config := rig.folder / "models.toml").write_text("".join(tables))
     where = ["--data-dir", str(rig.folder / "data"), "--port", str(port := free_port())]
-    rig.run(*TOKENSPOOL, "up", *where, "--config", str(config), "--devices", "cpu", "--threads", "1")
+    rig.run(
+        *TOKENSPOOL, "up", *where, "--config", str(config), "--devices", "cpu", "--threads", "1"
+    )
     until_listed(url := f"http://127.0.0.1:{port}", len(models))
     return url
 

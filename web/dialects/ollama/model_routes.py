@@ -1,14 +1,14 @@
 """Ollama's routes that list, show, pull and delete models."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 
-from flask import Blueprint
+from flask import Blueprint, jsonify
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenspool import __version__
-from tokenspool.tasks.models.catalog import Catalog, Listing
+from tokenspool.tasks.models.catalog import Catalog, Listing, ModelFailedError
 from tokenspool.web.dialects.ollama.listing import (
     Described,
     OllamaLoadedJson,
@@ -30,6 +30,7 @@ from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import invalid
 from tokenspool.web.http.request.fields import Strict
 from tokenspool.web.http.services import services
+from tokenspool.web.submit.foreground import Deferred
 from tokenspool.web.submit.streams import UNBUFFERED, Stream, admit_reader
 
 # The release whose API is served. Clients compare it with the one that brought a feature.
@@ -99,27 +100,32 @@ def show() -> OllamaShowJson:
 
 @routes.post("/pull")
 @takes(OllamaPullRequest)
-def pull() -> OllamaProgressJson | Lines:
+def pull() -> Deferred[OllamaProgressJson] | Lines:
     """Add a model of the Hugging Face hub, and wait until it takes jobs; for admins."""
     require_admin()
     request, shared = validate(OllamaPullRequest, read_body()), services()
-    (name, source), hangup = plan_pull(shared.registry.catalog(), request.asked), admit_reader()
+    catalog, hangup = shared.registry.catalog(), admit_reader()
+    name, source = plan_pull(catalog, request.asked)
     if source:
         shared.on_demand.add({"model": source, "name": name})
-    statuses = follow(shared, name, hangup)
-    if not request.stream:
-        for _ in statuses:
-            pass
-        return SUCCESS
+
+    def progress() -> Iterator[OllamaProgressJson]:
+        try:
+            yield from show_progress(name, follow(shared, name, hangup))
+        except ModelFailedError:
+            if name not in catalog.names:  # A mistyped name must not stay on the list.
+                shared.on_demand.remove(name)
+            raise
 
     def lines() -> Iterator[str]:
-        with closing(statuses):
-            try:
-                yield from map(line, show_progress(name, statuses))
-            except Exception as error:
-                yield error_line(error)
+        try:
+            yield from map(line, progress())
+        except Exception as error:
+            yield error_line(error)
 
-    return Stream(lines(), headers=UNBUFFERED, content_type=NDJSON)
+    if request.stream:
+        return Stream(lines(), headers=UNBUFFERED, content_type=NDJSON)
+    return Deferred(lambda: jsonify(deque(progress(), 1).pop()))
 
 
 @routes.delete("/delete")
