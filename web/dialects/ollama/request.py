@@ -114,7 +114,8 @@ class AnswerRequest(OllamaRequest, ConversationRequest):
         variables |= self.template_variables(self.think if isinstance(self.think, str) else None)
         # A last message of the assistant's is the start of its answer.
         last = chat[-1]
-        if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+        has_begun = last["content"] or "reasoning_content" in last
+        if last["role"] == "assistant" and has_begun and "tool_calls" not in last:
             variables |= {"continue_final_message": True, "add_generation_prompt": False}
         elif last == {"role": "assistant", "content": ""} and len(chat) > 1:
             chat = chat[:-1]

@@ -229,6 +229,9 @@ def test_think_false_reaches_the_template_and_hides_what_is_thought_anyway(famil
     assert counted(None) == counted(True) == counted("high") < counted(False)
     hidden = both_ways(tool_client, "thinker", saying("hm\n</think>\n\nYes."), think=False).message
     assert (hidden.thinking, hidden.content) == (None, "Yes.")
+    begun = [*saying("m\n</think>\n\nYes."), {"role": "assistant", "thinking": "h"}]
+    continued = tool_client.chat("thinker", begun).message
+    assert (continued.thinking, continued.content) == ("m", "Yes.")
     generated = tool_client.generate("hermes", say(THOUGHT))
     assert (generated.thinking, generated.response) == ("hm", "Yes.")
 
