@@ -75,7 +75,7 @@ class ImageGoneError(Exception):
     """An image went with the last job or stored response that had it."""
 
     def __init__(self) -> None:
-        super().__init__("One of its images is no longer stored")
+        super().__init__("One of the images is no longer stored")
 
 
 class NotInputError(Exception):

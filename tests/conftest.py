@@ -50,6 +50,17 @@ def http(shared_deployment):
 
 
 @pytest.fixture(scope="session")
+def seeing_deployment(redis_program):
+    """Its scripted model takes images."""
+    with Deployment() as shared:
+        shared.redis()
+        api = shared.api("--image-urls", "127.0.0.1")
+        shared.scripted_worker("--vision")
+        shared.http = shared.client(api).until_ready()
+        yield shared
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 

@@ -8,6 +8,8 @@ Without a script it writes words that depend on the prompt, its revision and the
     [fault]    the step raises, as a broken device does
     [crash:N]  the process dies after N tokens of an attempt
     [read:1.5] seconds before an attempt's first token
+
+With --vision it takes images, and says each one's size and the colour of its top left corner.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import re
 import signal
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from tests.scripted_embedder import scripted_embedder, scripted_reranker
@@ -25,6 +28,7 @@ from tests.tiny_models import BOS, CHAT_TEMPLATE, EOS, EOS_ID, WORDS, byte_level
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.tasks.jobs.spec import ABILITIES, IMAGE_ABILITIES
 from tokenspool.tasks.models.model import Identity, Model, Name, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.start import connect
@@ -104,7 +108,12 @@ class ScriptedSource:
         self.token_bytes = TokenBytes(TOKENIZER)
         self._scripts = {}
 
-    def prepare(self, key, spec, logged, priority, crashes=0):
+    def prepare(self, key, spec, logged, priority, crashes=0, read_image=None):
+        if spec.images:
+            from tests.pictures import describe
+
+            seen = say(" ".join(describe(read_image(each)) for each in spec.images))
+            spec = replace(spec, prompt=TOKENIZER.encode(seen).ids + spec.prompt)
         return Script(key, spec, logged, self.model.identity.weights)
 
     def report(self):
@@ -144,6 +153,7 @@ def main():
     add_options(parser, WorkerSettings)
     parser.add_argument("--template", type=Path, help="a file with another chat template")
     parser.add_argument("--hold", action="store_true", help="see tests/scripted_embedder.py")
+    parser.add_argument("--vision", action="store_true")
     arguments = parser.parse_args()
     settings = from_arguments(WorkerSettings, arguments)
     configure_logging("worker", settings.log_level, settings.log_format)
@@ -153,6 +163,11 @@ def main():
         arguments.template.read_text() if arguments.template else CHAT_TEMPLATE,
     )
     source = ScriptedSource(model, Offer(settings.context or 8192), settings.concurrency or 8)
+    if arguments.vision:
+        from tests.pictures import with_vision
+
+        source.model = with_vision(model)
+        source.offer = replace(source.offer, abilities=ABILITIES + IMAGE_ABILITIES)
     if settings.task == "embed":
         source = scripted_embedder(settings.name or "embedder", arguments.hold)
     if settings.task == "rerank":

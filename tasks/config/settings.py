@@ -131,6 +131,12 @@ class ApiSettings(ServingSettings):
         parse_allowed_target,
         metavar="HOST",
     )
+    image_urls: tuple[str, ...] = option(
+        (),
+        "a host or network from which images may be fetched, or public for all that are",
+        parse_allowed_target,
+        metavar="HOST",
+    )
 
     def __post_init__(self) -> None:
         if self.webhook_url and not self.webhook_secret:

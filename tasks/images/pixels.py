@@ -17,11 +17,16 @@ TURNS = {
 }
 
 
+def open_image(data: bytes) -> Image.Image:
+    """Read an image's header, and decode nothing yet."""
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
 def upright_rgb(data: bytes) -> Image.Image:
     """Decode a stored image: its first frame, turned as its EXIF says, on white, in RGB."""
-    image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image = open_image(data)
     image.load()
-    turn = _turn(image)
+    turn = turn_of(image)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
         image = image.convert("I").point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:
@@ -33,7 +38,7 @@ def upright_rgb(data: bytes) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
     try:
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show a photo whose EXIF is damaged, so it is no reason to refuse.

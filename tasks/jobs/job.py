@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from pydantic_core import from_json
 
+from tokenspool.tasks.images.store import ImageFile
 from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec, Kind, Priority
 from tokenspool.tasks.jobs.timings import (
     PromptProgress,
@@ -62,6 +63,8 @@ class NewJob:
     webhook: Webhook | None = None
     link: Link | None = None
     vector_bytes: int = 0  # that an embedding or a reranking job will store
+    # That it holds: those of its prompt, and any others of its request or link. Each is there once.
+    images: list[ImageFile] = field(default_factory=list)
 
     def as_submitted(self, job_id: str, model: str) -> "Job":
         """Show the job as it was stored, for when Redis went away before it was read back."""

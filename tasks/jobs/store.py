@@ -4,12 +4,13 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from tokenspool.tasks.combining import Combine, one_by_one
-from tokenspool.tasks.errors import RedisFullError, raise_refusal
+from tokenspool.tasks.errors import RedisAwayError, RedisFullError, raise_refusal
 from tokenspool.tasks.images.store import Images
 from tokenspool.tasks.jobs.events import (
     End,
@@ -82,17 +83,36 @@ class Store:
         """Store all of the jobs or none."""
         submission = Submission(queue, jobs, admission)
         if not submission.is_large:
-            return _submitted(self._submit((submission.arguments("whole"), submission.size)))
+            return _submitted(
+                self._with_images(jobs, submission.arguments("whole"), submission.size)
+            )
         if (answer := self._submit((submission.arguments("check"), 0)))[0] != "admitted":
             return _submitted(answer)
         try:
             submission.stage(self._redis)
-            answer = self._submit((submission.arguments("staged"), submission.size))
+            answer = self._with_images(jobs, submission.arguments("staged"), submission.size)
         except RedisFullError:
             answer = ["redis_full"]
         if answer[0] != "stored":
             submission.unstage(self._redis)
         return _submitted(answer)
+
+    def _with_images(self, jobs: Sequence[NewJob], arguments: Arguments, size: int) -> list[Any]:
+        """Submit. If the key lacks some of the jobs' images, stage those and submit again."""
+        images = {image.digest: image for job in jobs for image in job.images}
+        staged: list[str] = []
+        try:
+            while (answer := self._submit((arguments, size)))[0] == "images_missing":
+                for digest in answer[1:]:
+                    if digest in staged:
+                        return ["staged_lost", "Redis lost part of an image while it was stored"]
+                    staged.append(digest)
+                    self.images.stage(jobs[0].id, images[digest])
+            return answer
+        finally:
+            if staged:  # Some are left by a refusal, or by another request that stored them first.
+                with suppress(RedisAwayError):
+                    self.images.unstage(jobs[0].id, staged)
 
     def _submit_some(self, requests: Sequence[tuple[Arguments, int]]) -> list[list[Any]]:
         arguments: Arguments = []

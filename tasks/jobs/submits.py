@@ -47,8 +47,10 @@ class Submission:
             timeout = math.ceil((job.timeout or 0) * 1000)
             head = (job.id, spec.kind, PRIORITIES.index(job.priority), timeout)
             needs = (",".join(spec.needs), spec.context_needed, len(spec.prompt))
-            footprint = footprint_of(spec, texts, job.vector_bytes)
-            self._heads.append([*head, *needs, int(bool(job.link)), *footprint, len(fields)])
+            images = ",".join(f"{each.digest}:{each.size}" for each in job.images)
+            footprint = footprint_of(spec, [*texts, images], job.vector_bytes)
+            holds = (int(bool(job.link)), images)
+            self._heads.append([*head, *needs, *holds, *footprint, len(fields)])
             self.size += sum(map(len, texts))
             if not self.is_large:
                 self._fields.append([*chain.from_iterable(fields.items())])

@@ -150,6 +150,7 @@ class Feed:
                     each.jobs.clear()
                 raise
             made, size = made + len(entry.jobs), size + entry.end - entry.start
+            size += last.image_bytes if isinstance(last := outcomes[-1], Prepared) else 0
             if made >= wanted or size > MAX_GROUP_BYTES:
                 break
         if not entries:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from flask import Blueprint, Response
 from pydantic import Field
@@ -10,7 +10,7 @@ from pydantic import Field
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
-from tokenspool.web.batches.upload import receive_file
+from tokenspool.web.batches.upload import Purpose, receive_file
 from tokenspool.web.batches.wire import FileJson, show_file, show_page
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.openapi.declarations import (
@@ -35,7 +35,7 @@ FORM = {
     "required": ["file", "purpose"],
     "properties": {
         "file": {"type": "string", "format": "binary"},
-        "purpose": {"enum": ["batch", "table"]},
+        "purpose": {"enum": list(get_args(Purpose))},
         "expires_after[seconds]": {"type": "integer", "minimum": 1},
     },
 }
@@ -44,7 +44,7 @@ FORM = {
 @routes.post("")
 @takes(FORM)
 def upload() -> FileJson:
-    """Upload a batch's input."""
+    """Upload a batch's input, or an image."""
     return show_file(find_file(receive_file()))
 
 
@@ -75,10 +75,11 @@ def content(file_id: str) -> Download:
         except (FileGoneError, RedisAwayError) as error:
             raise HungUpError from error
 
+    suffix = ".jsonl" if file.purpose.startswith("batch") else ""
     headers = {
         "Content-Length": str(file.size),
         # Not the caller's own name for it, which could be any text.
-        "Content-Disposition": f'attachment; filename="{file.id}.jsonl"',
+        "Content-Disposition": f'attachment; filename="{file.id}{suffix}"',
     }
     return Response(chunks(), headers=headers, content_type="application/octet-stream")
 

@@ -8,7 +8,14 @@ from typing import NamedTuple, cast
 
 from tokenspool.tasks.batches.lease import BatchLease, Entry, LeaseLostError, Result
 from tokenspool.tasks.batches.store import Batch
-from tokenspool.tasks.errors import ModelGoneError, OwnerFullError, QueueFullError, RedisFullError
+from tokenspool.tasks.errors import (
+    FileGoneError,
+    ImageGoneError,
+    ModelGoneError,
+    OwnerFullError,
+    QueueFullError,
+    RedisFullError,
+)
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
@@ -47,6 +54,10 @@ class RetryLaterError(Exception):
 class Prepared(NamedTuple):
     queue: str
     jobs: list[NewJob]
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(image.size for job in self.jobs[:1] for image in job.images)
 
 
 class LineProcessor:
@@ -89,6 +100,8 @@ class LineProcessor:
             try:
                 self._services.store.submit(queue, jobs, admission)
             except (QueueFullError, OwnerFullError, RedisFullError, ModelGoneError) as error:
+                raise RetryLaterError from error
+            except (ImageGoneError, FileGoneError) as error:  # Its line is refused next time.
                 raise RetryLaterError from error
 
     def result(

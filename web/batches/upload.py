@@ -24,6 +24,7 @@ MAX_FORM_BYTES = 2**19
 MAX_FORM_PARTS = 16
 MAX_NAME_CHARACTERS = 255
 Lifetime = Annotated[int, Field(ge=1, le=YEAR)]
+Purpose = Literal["batch", "table", "vision", "user_data"]
 HOW = "Send a multipart form with one `file` and `purpose`: curl -F purpose=batch -F file=@FILE."
 
 
@@ -80,7 +81,8 @@ def _receive(upload: Upload) -> None:
         raise invalid("file", HOW)
     if not upload.size:
         raise invalid("file", "The file is empty.")
-    purpose = query.parse("purpose", form.get("purpose", ""), Literal["batch", "table"])
+    usual = "user_data" if "anthropic-version" in request.headers else ""  # Its form has none.
+    purpose = query.parse("purpose", form.get("purpose", usual), Purpose)
     name, seconds = "expires_after[seconds]", services().settings.batch_retention
     if name in form:
         seconds = query.parse(name, form[name], Lifetime)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tokenspool.web.chat.media import with_media_settled
+from tokenspool.web.chat.media import Media
 from tokenspool.web.chat.turn.plan import SANITIZE, Turn, plan_turn
 from tokenspool.web.chat.turn.tools import ToolSet
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
@@ -70,10 +70,12 @@ def plan_chat(
 
     If no number of them does, all go that may, and the job's spec has the last word.
     """
-    tools, messages = asked.tool_set(), with_media_settled(messages, params[0])
+    media = Media(model, owner, params[0])
+    tools, messages = asked.tool_set(), media.settle(messages)
     budget = asked.reasoning_budget
     if (asked.truncation or model.name.truncation) != "auto":
-        return plan_turn(model, messages, tools, schema, variables, params, owner, budget)
+        turn = plan_turn(model, messages, tools, schema, variables, params, owner, budget)
+        return turn._replace(images=media.images)
     turns = droppable_turns(messages)
     limit = model.context_length - (max_tokens or usual_room(model))
 
@@ -92,7 +94,7 @@ def plan_chat(
             return False
 
     count = _fewest(len(turns), fits)
-    return without(count)._replace(dropped_turns=count)
+    return without(count)._replace(dropped_turns=count, images=media.images)
 
 
 def usual_room(model: ServedModel) -> int:

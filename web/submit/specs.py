@@ -24,6 +24,7 @@ NEEDS = {
     "grammar": ("response_format", "A response format or a forced tool call"),
     "schema_checks": ("response_format", "A strict schema with keywords that must be loosened"),
     "wide_grammar": ("response_format", "A schema with hundreds of optional properties"),
+    "images": ("messages", "An image"),
     "prompt_logprobs": ("echo", "echo with logprobs"),
     "temperature_above_2": ("temperature", "A temperature above 2"),
     "logit_bias_above_1024_tokens": ("logit_bias", "A logit_bias of over 1,024 tokens"),

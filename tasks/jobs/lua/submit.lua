@@ -1,6 +1,7 @@
 -- (nothing) -> queued, for the jobs of several requests: of each request, all or none.
 -- Answers each request's outcome, and the Celery messages to send.
 -- A request's jobs come 'whole', or their fields are 'staged'. Before staging, 'check' only refuses.
+-- A request that is answered 'images_missing' comes again once those are staged.
 -- flags: none
 
 local function take_request()
@@ -11,8 +12,8 @@ local function take_request()
   for i = 1, tonumber(take()) do
     local job = {id = take(), kind = take(), priority = take(), timeout = tonumber(take()),
       needs = take(), context = take(), prompt_tokens = take(), has_link = take() == '1',
-      bytes = take(), token_bytes = take(), reserved = take(), fields = tonumber(take()),
-      queue = request.queue, owner = request.owner, tokens = 0, crashes = 0}
+      images = take(), bytes = take(), token_bytes = take(), reserved = take(),
+      fields = tonumber(take()), queue = request.queue, owner = request.owner, tokens = 0, crashes = 0}
     job.first_field = taken + 1
     if request.mode == 'whole' then taken = taken + 2 * job.fields end
     job.last_field = taken
@@ -55,9 +56,12 @@ local function refusal_of(request)
       + call('ZCARD', key('index', owner, 'running')) > request.max_open then
     return {'owner_full'}
   end
-  local refusal = beyond_quota(owner, request.bytes + request.reserved)
-  local no_room = not refusal and lacks_room(request.mode == 'staged' and 0 or request.bytes)
+  local missing, image_bytes = survey_images(request)
+  local refusal = beyond_quota(owner, request.bytes + request.reserved + image_bytes)
+  local to_write = (request.mode == 'staged' and 0 or request.bytes) + (missing[1] and image_bytes or 0)
+  local no_room = not refusal and lacks_room(to_write)
   if refusal or no_room then return refusal or {no_room} end
+  if missing[1] and request.mode ~= 'check' then return {'images_missing', unpack(missing)} end
   for _, job in ipairs(request.mode == 'staged' and request or {}) do
     if call('HLEN', key('unsubmitted', job.id)) ~= job.fields then
       return {'staged_lost', 'Redis lost part of a job while it was being stored'}
@@ -107,7 +111,10 @@ local function submit(request)
   local refusal = refusal_of(request)
   if refusal or request.mode == 'check' then return refusal or {'admitted'} end
   local queue = memo.queues[request.queue]
-  for _, job in ipairs(request) do store(job, queue.model, request.mode == 'staged') end
+  for _, job in ipairs(request) do
+    store(job, queue.model, request.mode == 'staged')
+    if job.images ~= '' then hold_images(job, request[1].id) end
+  end
   if request.idempotency ~= '' then
     call('HSET', JOB .. request[1].id, 'idempotency', request.idempotency)
     call('HSET', key('idempotency', request.idempotency), 'fingerprint', request.fingerprint,

@@ -76,6 +76,7 @@ local function drop_links(id)
     if memo.links > MAX_LINKS_PER_CALL then return call('SADD', key('loose_links'), id) end
     free_storage(link.owner or '', key('link', id))
     call('DEL', key('link', id))
+    release_images(id)
     id = link.follows
     if call('EXISTS', key('link', id)) == 0 then return end
     call('HINCRBY', key('link', id), 'followers', -1)
@@ -101,6 +102,7 @@ end
 
 local function delete_keys(id)
   call('UNLINK', JOB .. id, LOG .. id, TEXT .. id, key('scores', id))
+  release_images(id)
   note_erasure()
 end
 

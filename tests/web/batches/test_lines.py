@@ -46,7 +46,7 @@ def test_a_mark_crlf_and_blank_lines_are_fine():
         (GOOD.replace(b"POST", b"GET"), "invalid_method"),
         (GOOD.replace(b"jobs", b"completions"), "mismatched_endpoint"),
         (b'{"custom_id": "b", "body": "hi"}', "invalid_body"),
-        pytest.param(b" " * (2**24 + 9) + GOOD, "line_too_long", id="long"),
+        pytest.param(b" " * (2**25 + 9) + GOOD, "line_too_long", id="long"),
     ],
 )
 def test_a_bad_line_is_reported_by_its_number(line, code):

@@ -15,7 +15,7 @@ from tokenspool.tables.rows import Note, Places, Row
 MAX_REQUESTS_PER_BATCH = 50_000
 MAX_BYTES_PER_BATCH = 200 * 2**20
 # Its limit for a line, less what goes around the body.
-MAX_BYTES_PER_BODY = 16 * 2**20 - 100
+MAX_BYTES_PER_BODY = 32 * 2**20 - 100
 JOBS, CHAT, RESPONSES = "/v1/jobs", "/v1/chat/completions", "/v1/responses"
 # One limit, under the names that the routes give it.
 TOKEN_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")

@@ -1,6 +1,6 @@
 """From a conversation to the prompt and grammar of the assistant's next turn."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from tokenspool.tasks.jobs.markup import search
 from tokenspool.tasks.jobs.spec import ReasoningBudget
 from tokenspool.tasks.jobs.view import ParserSettings, TurnView
 from tokenspool.tasks.pacing import paced
+from tokenspool.web.chat.media import SentImages
 from tokenspool.web.chat.turn.arguments import argument_types
 from tokenspool.web.chat.turn.capabilities import Capabilities, capabilities_of
 from tokenspool.web.chat.turn.formats import GENERIC
@@ -34,6 +35,8 @@ class Turn(NamedTuple):
     dropped_turns: int = 0
     tools: ToolSet = ToolSet()
     budget: ReasoningBudget | None = None
+    digests: Sequence[str] = ()  # of the prompt's images, in its order
+    images: SentImages = SentImages()  # all of the request's
 
     @property
     def view(self) -> TurnView:
@@ -50,8 +53,8 @@ class Turn(NamedTuple):
 
     @property
     def spec_fields(self) -> dict[str, Any]:
-        markup = markup_of(self.reading)
-        return {"grammar": self.grammar, "markup": markup, "reasoning_budget": self.budget}
+        more = {"reasoning_budget": self.budget, "images": [*self.digests]}
+        return {"grammar": self.grammar, "markup": markup_of(self.reading), **more}
 
 
 def plan_turn(
@@ -106,12 +109,12 @@ def plan_turn(
             text = text.rstrip().removesuffix(form.answer.open)
         text, end = with_thought(text, thought, reasoning), reasoning.open
         form = replace(form, reasoning=reasoning, is_thinking=True, is_answering=False)
-    prompt = model.encode(text, params[0], add_special_tokens=False)
+    prompt, digests = model.encode_chat(text, params[0])
 
     reading = _reading(capabilities, form, tools, None if is_bound or is_taught else own, end)
     if thought and thought.strip():
         reading["thinking"]["is_continued"] = True
-    turn = Turn(prompt, lambda: None, reading, tools=tools)
+    turn = Turn(prompt, lambda: None, reading, tools=tools, digests=digests)
     if budget is not None and "thinking" in reading:
         turn = turn._replace(budget={"tokens": budget, "closing": _closing(model, form, turn)})
     if not (is_bound or is_taught):

@@ -196,4 +196,4 @@ def make_job(asked: MessagesRequest, factory: JobFactory) -> NewJob:
     }
     if asked.max_tokens == 0:
         view["only_prompt"] = True
-    return next(factory.jobs(spec, view))
+    return next(factory.jobs(spec, view, 1, turn.images))

@@ -69,7 +69,8 @@ def make_job(
     return NewJob(
         spec,
         retention,
-        request=echo | resolved_fields(spec),
+        request=turn.images.without_data(echo) | resolved_fields(spec),
+        images=turn.images.files,
         metadata=asked.metadata or {},
         priority=asked.priority or "normal",
         timeout=asked.timeout,

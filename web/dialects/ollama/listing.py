@@ -147,6 +147,7 @@ def _capabilities(model: ServedModel) -> list[str]:
     # A model whose template has no tools is told about them in its prompt.
     has = {
         "tools": model.name.chat_template,
+        "vision": model.name.vision,
         "insert": infill_markers(model),
         "thinking": thinks(model),
     }

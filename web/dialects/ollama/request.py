@@ -191,10 +191,12 @@ class OllamaGenerateRequest(AnswerRequest):
     def _after_context(self, model: ServedModel, turn: Turn) -> Turn:
         """Put the context before the turn, with one BOS before both. Its end is what is kept."""
         check_vocabulary(model, self.context, "context")
-        opening = model.encode("")
+        opening, vision = model.encode(""), model.name.vision
+        # A context has no images, so what stood for them must not be taken for this turn's.
+        context = [each for each in self.context if not (vision and each == vision.placeholder_id)]
         past, new = (
             each[len(opening) :] if each[: len(opening)] == opening else each
-            for each in (self.context, turn.prompt)
+            for each in (context, turn.prompt)
         )
         excess = len(opening) + len(past) + len(new) + self.room(model) - model.context_length
         if excess <= 0 or not self.may_truncate(model):
@@ -223,7 +225,8 @@ def make_job(
     return NewJob(
         spec,
         retention,
-        request=echo | resolved_fields(spec),
+        request=turn.images.without_data(echo) | resolved_fields(spec),
+        images=turn.images.files,
         metadata=asked.metadata or {},
         priority=asked.priority or "normal",
         timeout=asked.timeout,

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from tokenspool.tasks.images.limits import MAX_IMAGES_TIMES_CHOICES
 from tokenspool.tasks.jobs.job import UNSTORED_SECONDS, NewJob
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.view import OpenAiView
+from tokenspool.web.chat.media import SentImages
 from tokenspool.web.dialects.openai.fields import OpenAiRequest
 from tokenspool.web.http.access.callers import Caller
 from tokenspool.web.http.request.errors import invalid
@@ -41,11 +43,19 @@ class JobFactory:
         return cls(asked, body, model, retention)
 
     def jobs(
-        self, spec: JobSpec, view: OpenAiView, choices: int = 1, **own: Any
+        self,
+        spec: JobSpec,
+        view: OpenAiView,
+        choices: int = 1,
+        images: SentImages | None = None,
+        **own: Any,
     ) -> Iterator[NewJob]:
         """Yield a job for each choice. `own` are the fields that differ from the request."""
         known = _echoed(type(self.asked))
         echo = {k: v for k, v in self.body.items() if v is not None and k in known} | own
+        echo, files = (images.without_data(echo), images.files) if images else (echo, [])
+        if len(files) * choices > MAX_IMAGES_TIMES_CHOICES:
+            raise invalid("n", f"n times the images may be at most {MAX_IMAGES_TIMES_CHOICES:,}.")
         for index in range(choices):
             seed = spec.seed + index
             each = replace(spec, seed=seed if seed < 2**64 else seed - 2**64) if index else spec
@@ -59,6 +69,7 @@ class JobFactory:
                 priority=self.asked.asked_priority or "normal",
                 timeout=self.asked.timeout,
                 view=own_view,
+                images=files,
             )
 
 

@@ -10,7 +10,7 @@ from tokenspool.web.http.request import large_bodies
 from tokenspool.web.http.request.errors import ApiError, did_you_mean, invalid, quoted
 from tokenspool.web.http.request.parsing import check_values, parse_json
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
 MAX_FIELDS = 1000
 BYTES_PER_READ = 2**16
 

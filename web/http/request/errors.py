@@ -11,6 +11,7 @@ from werkzeug.exceptions import HTTPException
 
 from tokenspool.tasks.errors import (
     FileGoneError,
+    ImageGoneError,
     ModelGoneError,
     RedisAwayError,
     RedisFullError,
@@ -107,6 +108,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(403, "storage_full", str(error))
     if isinstance(error, FileGoneError):
         return ApiError(404, "file_not_found", "The file has expired or been deleted.", "file_id")
+    if isinstance(error, ImageGoneError):
+        return invalid(None, f"{error}. Send the image itself.", "image_gone")
     if isinstance(error, ModelLoadingError):
         return ApiError(503, "no_model", str(error))
     if isinstance(error, ModelFailedError):

@@ -21,7 +21,7 @@ ADVICE = {
     **dict.fromkeys(("repeat_penalty", "rep_pen"), "Use repetition_penalty."),
     **dict.fromkeys(("reasoning", "thinking", "think", "enable_thinking"), "See reasoning_effort."),
     **dict.fromkeys(("system", "instructions"), "Send a system message."),
-    **dict.fromkeys(("image", "images", "image_data"), "Only text is supported."),
+    **dict.fromkeys(("image", "images", "image_data"), "Send images in a chat's messages."),
     **dict.fromkeys(("truncate_prompt_tokens", "truncate"), 'A chat takes "truncation": "auto".'),
     **dict.fromkeys(("options", "sampling_params"), "Send its fields at the top level."),
     "chat_template": "The model's own template is used.",

@@ -16,6 +16,7 @@ from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.http.request.time_slices import TimeSlices
 from tokenspool.web.http.services.combining import combined
 from tokenspool.web.http.services.heartbeat import REPORT_EVERY, ApiHeartbeat
+from tokenspool.web.http.services.images import ImageReader
 from tokenspool.web.http.services.keyring import Keyring
 from tokenspool.web.http.services.models import Models
 from tokenspool.web.http.services.storage import LOOK_EVERY, StorageWatch
@@ -32,7 +33,7 @@ class Services:
         self.store = Store(self.redis, self.dispatcher.send, combined)
         self.registry = Registry(self.redis)
         self.on_demand = OnDemand(self.redis)
-        self.models = Models(self.registry)
+        self.models = Models(self.registry, ImageReader(self.redis, settings))
         self.relay = Relay(self.redis, self.store)
         self.keyring = Keyring(self.redis, settings)
         self.heartbeat = ApiHeartbeat(self.redis, self.relay)

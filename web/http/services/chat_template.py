@@ -6,7 +6,7 @@ A template comes with a model's files and is not trusted, so it runs in jinja2's
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -18,6 +18,7 @@ from jinja2.utils import Namespace
 
 from tokenspool.tasks.models.model import Name
 from tokenspool.tasks.pacing import encode_paced, pace, paced
+from tokenspool.web.http.services.image_marks import ImageTemplate
 
 MAX_CACHED_TEMPLATES = 64
 # Where clients put a past turn's reasoning, in the order of preference.
@@ -28,6 +29,7 @@ END_MARK = "TOKENSPOOL_END_OF_FINAL_MESSAGE"
 def render_chat(
     name: Name,
     messages: Sequence[Mapping[str, Any]],
+    images: ImageTemplate | None = None,
     /,
     *,
     tools: list[dict[str, Any]] | None = None,
@@ -46,9 +48,10 @@ def render_chat(
     context |= {"tools": tools, "documents": documents}
     context["add_generation_prompt"] = add_generation_prompt
 
-    def render(chat: list[dict[str, Any]]) -> str:
+    def plainly(chat: list[dict[str, Any]]) -> str:
         return _compile(source).render(context, messages=chat)
 
+    render = partial(images.render, plainly) if images else plainly
     chat = [_normalise(message) for message in paced(messages)]
     if not continue_final_message:
         return render(chat)

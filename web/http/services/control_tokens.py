@@ -5,7 +5,7 @@ Such text is marked before the chat template sees it. The template's own tokens 
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -23,16 +23,18 @@ WINDOW = 2**17
 class ControlTokens:
     """A model's special tokens, and the other added tokens that its template writes."""
 
-    def __init__(self, tokenizer: Any, template: str):
+    def __init__(self, tokenizer: Any, template: str, of_images: Collection[str] = ()):
+        """The tokens `of_images` count as special, though a tokenizer may not call them so."""
         self._tokenizer = tokenizer
         self.added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
+        named = {n for n, t in self.added.items() if t.special or t.content in of_images}
         self._ids = {
             token.content: number
             for number, token in self.added.items()
-            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+            if len(token.content.strip()) > 1 and (number in named or token.content in template)
         }
         self._longest = max(map(len, self._ids), default=0)
-        special = [text for text, number in self._ids.items() if self.added[number].special]
+        special = [text for text, number in self._ids.items() if number in named]
         self._any, self._special = (re.compile(_any_of(each)) for each in (self._ids, special))
 
     def as_text(self, value: Any, only_special: bool = False) -> Any:

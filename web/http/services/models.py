@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from tokenspool.web.http.request.errors import beyond_context, invalid
 from tokenspool.web.http.services.chat_template import render_chat
 from tokenspool.web.http.services.combining import combined
 from tokenspool.web.http.services.control_tokens import MARK, ControlTokens
+from tokenspool.web.http.services.image_marks import MARKS, ImageTemplate, expanded, images_in
+from tokenspool.web.http.services.images import ImageReader
 from tokenspool.web.http.services.turns import Turns, current_owner
 
 # A shorter text is tokenized sooner than a thread could be woken for it.
@@ -44,11 +46,32 @@ class ServedModel:
         self.context_length = context_length  # the longest on offer, which changes with the workers
         self.offers: tuple[Offer, ...] = ()
         self.is_loading = False
+        self.images: ImageReader | None = None  # gets those of its requests
         self.tokenizer: Any = Tokenizer.from_str(model.identity.tokenizer)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        return ControlTokens(self.tokenizer, str(self.name.chat_template))
+        vision = self.name.vision
+        of_images = (vision.marker, vision.placeholder) if vision else ()
+        return ControlTokens(self.tokenizer, str(self.name.chat_template), of_images)
+
+    @cached_property
+    def _image_template(self) -> ImageTemplate | None:
+        vision = self.name.vision
+        return ImageTemplate(vision, partial(render_chat, self.name)) if vision else None
+
+    def encode_chat(self, text: str, param: str) -> tuple[list[int], list[str]]:
+        """Encode a rendered chat. Return its tokens, and the digests of its images in order."""
+        if not ((vision := self.name.vision) and (images := images_in(text))):
+            return self.encode(text, param, add_special_tokens=False), []
+        rows = sum(vision.placeholders(width, height) for _, width, height in images)
+        if rows > max(MIN_TOKEN_LIMIT, self.context_length):
+            raise beyond_context(param, self.context_length, f"The images have {rows:,} tokens.")
+        tokens = self.encode(expanded(text, vision), param, add_special_tokens=False)
+        if tokens.count(vision.placeholder_id) != rows:
+            cause = f"text beside an image spells {vision.placeholder}, which stands for images"
+            raise invalid(param, f"{param}: {cause}. Leave sanitize_control_tokens on.")
+        return tokens, [digest for digest, _, _ in images]
 
     def encode(
         self, text: str, param: str = "prompt", add_special_tokens: bool = True
@@ -100,9 +123,9 @@ class ServedModel:
         if not self.name.chat_template:
             raise invalid(param, f"{self.name.id} has no chat template. Send a prompt instead.")
         try:
-            return render_chat(self.name, messages, **variables)
+            return render_chat(self.name, messages, self._image_template, **variables)
         except Exception as error:
-            reason = first_line(error).replace(MARK, "")
+            reason = MARKS.sub("[image]", first_line(error).replace(MARK, ""))
             raise invalid(param, f"The chat template refuses these: {reason}") from error
 
 
@@ -115,8 +138,8 @@ def _off_the_loop(characters: int, encode: Callable[[], list[T]]) -> list[T]:
 
 
 class Models:
-    def __init__(self, registry: Registry):
-        self._registry = registry
+    def __init__(self, registry: Registry, images: ImageReader | None = None):
+        self._registry, self._images = registry, images
         self._catalog = combined(lambda asked: [registry.catalog()] * len(asked))
         self._loaded: dict[str, ServedModel] = {}  # by edition
         self._loading = Semaphore()
@@ -147,7 +170,7 @@ class Models:
                     self._read(listing)
         served = self._loaded[listing.edition]
         served.context_length, served.offers = listing.context_length, listing.offers
-        served.is_loading = listing.is_loading
+        served.is_loading, served.images = listing.is_loading, self._images
         return served
 
     def _read(self, listing: Listing) -> None:

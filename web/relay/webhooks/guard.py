@@ -40,8 +40,13 @@ def permits(settings: ApiSettings, url: str, address: Address) -> bool:
     # The operator chose the default URL.
     if is_public(address) or url == settings.webhook_url:
         return True
-    networks = [ip_network(each) for each in settings.webhook_allow if "/" in each]
-    return _host(url) in settings.webhook_allow or any(_unwrapped(address) in n for n in networks)
+    return is_listed(settings.webhook_allow, url, address)
+
+
+def is_listed(targets: Sequence[str], url: str, address: Address) -> bool:
+    """Tell whether these hosts and networks have the URL's host, or this address of it."""
+    networks = [ip_network(each) for each in targets if "/" in each]
+    return _host(url) in targets or any(_unwrapped(address) in n for n in networks)
 
 
 def webhook_for(url: object, kind: str, settings: ApiSettings) -> Webhook | None:

@@ -1,11 +1,12 @@
-"""One POST to a receiver. It connects to the very address that was checked, and follows nothing."""
+"""One request to a caller's URL. It connects to the address that was checked, and no further."""
 
 import base64
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import quote, unquote
@@ -22,11 +23,23 @@ URL_SIGNS = "%/?:@!$&'()*+,;=[]"
 
 
 class ForbiddenTargetError(Exception):
-    """The URL's host has no address that a webhook may go to."""
+    """The URL's host has no address that a request may go to."""
 
 
 def post(url: str, headers: dict[str, str], body: bytes, permits: Callable[[Address], bool]) -> int:
     """POST the body, and return the answer's status. The answer's body is never read."""
+    with exchange("POST", url, headers, body, permits) as response:
+        return response.status
+
+
+@contextmanager
+def exchange(
+    method: str,
+    url: str,
+    headers: dict[str, str],
+    body: bytes | None,
+    permits: Callable[[Address], bool],
+) -> Iterator[HTTPResponse]:
     parts = split_url(url)
     host, is_tls = (parts.hostname or "").encode("idna").decode(), parts.scheme == "https"
     connection = HTTPConnection(host, parts.port or (443 if is_tls else 80))
@@ -39,9 +52,9 @@ def post(url: str, headers: dict[str, str], body: bytes, permits: Callable[[Addr
         connection.sock = _connect(host, connection.port, permits)
         if is_tls:
             connection.sock = _tls().wrap_socket(connection.sock, server_hostname=host)
-        connection.request("POST", target, body, headers)
+        connection.request(method, target, body, headers)
         with connection.getresponse() as response:
-            return response.status
+            yield response
     finally:
         connection.close()
 

@@ -53,6 +53,6 @@ def prepare_chat(
         "choice": 0,
         "other_choices": [],
     }
-    first, *others = within_size(factory.jobs(spec, view, asked.n or 1))
+    first, *others = within_size(factory.jobs(spec, view, asked.n or 1, turn.images))
     cast(ChatView, first.view)["other_choices"] = [each.id for each in others]
     return factory.model.queue, [first, *others]

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag, TypeAdapter
 
+from tokenspool.tasks.pacing import paced
+from tokenspool.web.chat.media import SentImages
 from tokenspool.web.chat.message import Attachment, Content, Part, joined
 from tokenspool.web.chat.parts import SentContent, SentPart, read_content
 from tokenspool.web.chat.turn.custom_tools import INPUT
@@ -155,6 +157,15 @@ def added_tools(items: list[dict[str, Any]]) -> Iterator[Tool]:
     for item in items:
         if item["type"] == "additional_tools":
             yield from ToolsItem.model_validate(item).tools
+
+
+def refer_to_images(items: list[dict[str, Any]], images: SentImages) -> None:
+    """Change the items that are to be stored, so that they name each image by its digest."""
+    for item in paced(items) if images.read else ():
+        parts = item.get("content") or item.get("output") or []
+        for index, part in enumerate([] if isinstance(parts, str) else parts):
+            if part["type"] == "input_image":
+                parts[index] = _kept_part(images.reference(_part(part)))
 
 
 def item_id(kind: str, job_id: str, place: str) -> str:

@@ -20,6 +20,7 @@ from tokenspool.web.dialects.openai.responses.items import (
     MessageItem,
     added_tools,
     as_messages,
+    refer_to_images,
 )
 from tokenspool.web.dialects.openai.responses.tools import (
     ToolChoice,
@@ -138,6 +139,7 @@ def prepare_response(
     factory = JobFactory.of(asked, body, services)
     conversation = asked.recall(services.store, caller)
     turn = asked.plan(factory.model, caller.owner, conversation.items)
+    refer_to_images(conversation.items, turn.images)
     logprobs = asked.top_logprobs or (0 if LOGPROBS in (asked.include or ()) else None)
     try:
         spec = make_spec(
@@ -159,7 +161,9 @@ def prepare_response(
         view["only_prompt"] = True
     if conversation.link:
         del view["items"]
-    jobs = [replace(job, link=conversation.link) for job in factory.jobs(spec, view)]
+    jobs = [
+        replace(job, link=conversation.link) for job in factory.jobs(spec, view, 1, turn.images)
+    ]
     return factory.model.queue, jobs
 
 
