@@ -46,6 +46,8 @@ x-attached: &attached
   TOKENSPOOL_ENGINE: vllm
   TOKENSPOOL_ENGINE_KEY: *key
   TOKENSPOOL_DEVICE: ""
+  # Its engine is another container's, so there is nothing here to load or unload.
+  TOKENSPOOL_ON_DEMAND: "false"
 
 services:
   vllm:

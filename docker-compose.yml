@@ -79,6 +79,9 @@ services:
       TOKENSPOOL_REDIS_URL: *redis-url
       TOKENSPOOL_MODEL: ${TOKENSPOOL_MODEL:-}
       TOKENSPOOL_DEVICE: cpu
+      # It loads and unloads that model, and those that admins add, as `tokenspool up` does.
+      TOKENSPOOL_ON_DEMAND: "true"
+      TOKENSPOOL_DATA_DIR: /cache/data
       # .env may hold this, and a worker has no use for it.
       TOKENSPOOL_API_KEY: ""
       HF_TOKEN: ${HF_TOKEN:-}

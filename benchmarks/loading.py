@@ -2,8 +2,8 @@
 
 python -m benchmarks.loading --gguf FILE.gguf --ollama PROGRAM
 
-A load is timed from the request for an unloaded model to its first token, with the files in the page
-cache. A start is the second `up` on a data folder, until it says that it is ready.
+A load is timed from the request for an unloaded model to its first token, with the files in the
+page cache. A start is the second `up` on a data folder, until it says that it is ready.
 """
 
 import argparse

@@ -32,7 +32,7 @@ COMMANDS = {
     "batch": ("client.batch.command", "run a file of prompts and write the results"),
     "plan": ("server.plan.command", "work out what fits in a device's memory"),
     "sweep": ("server.sweep.command", "measure arrangements of workers and slots"),
-    "models": ("server.models", "list and remove models, and choose the default"),
+    "models": ("server.models", "add, load, unload and remove models, and choose the default"),
     "keys": ("server.keys", "create, list and revoke API keys"),
     "health": ("server.health", "check this host's worker, or an API"),
 }

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.models.model import Offer
-from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.status import Report, State, Status
 
 CHOOSE_DEFAULT = " An admin can choose a default with `tokenspool models default`."
 # What a model of each task does, and how to say that a model does not.
@@ -73,6 +73,13 @@ class ModelJson(TypedDict):
     task: Kind
     dimensions: int | None
     served_at: float
+    on_demand: bool
+    state: State
+    reason: str | None
+    size_bytes: int | None
+    downloaded_bytes: int | None
+    memory_bytes: int | None
+    unloads_at: float | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class Catalog:
     models: dict[str, Listing]
     loading: frozenset[str] = frozenset()
     chosen: str | None = None  # as the default
-    supervised: dict[str, str] = field(default_factory=dict)  # each one's status, as stored
+    supervised: dict[str, Report] = field(default_factory=dict)  # those that load on demand
     added: frozenset[str] = frozenset()  # to the list that outlasts a restart
 
     @property
@@ -90,17 +97,17 @@ class Catalog:
 
     def status(self, name: str) -> Status:
         """Say where a model stands, by its whole name."""
-        stored, listing = self.supervised.get(name), self.models.get(name)
-        if stored:
-            return Status.loads(stored)
+        report, listing = self.supervised.get(name), self.models.get(name)
+        if report:
+            return report.status()
         if listing and listing.workers:
             return Status("loaded")
         return Status("loading" if name in self.loading else "unloaded")
 
     def is_served(self, name: str) -> bool:
         """Tell whether a job would run: the model has a worker, or gets one on demand."""
-        listing, stored = self.models.get(name), self.supervised.get(name, "failed")
-        return bool(listing and (listing.workers or not stored.startswith("failed")))
+        listing, report = self.models.get(name), self.supervised.get(name)
+        return bool(listing and (listing.workers or (report and not report.has_failed)))
 
     def find(self, name: str | None) -> Listing:
         """Find a model by its name or the last part of it. With no name, find the default."""
@@ -156,11 +163,17 @@ class Catalog:
         default = self.default
         return sorted(
             self.models.values(),
-            key=lambda m: (not m.workers, m.task != "generate", m.name != default, m.name),
+            key=lambda m: (
+                not self.is_served(m.name),
+                m.task != "generate",
+                m.name != default,
+                m.name,
+            ),
         )
 
     def describe(self, listing: Listing) -> ModelJson:
         """Show a model as `/v1/models` and `tokenspool models` do."""
+        status, is_on_demand = self.status(listing.name), listing.name in self.supervised
         return {
             "id": listing.name,
             "object": "model",
@@ -173,10 +186,23 @@ class Catalog:
             "task": listing.task,
             "dimensions": listing.dimensions or None,
             "served_at": listing.served_at,
+            "on_demand": is_on_demand,
+            "state": status.state,
+            "reason": status.reason,
+            "size_bytes": status.size_bytes or None,
+            "downloaded_bytes": status.downloaded_bytes if status.size_bytes else None,
+            "memory_bytes": status.memory_bytes if is_on_demand else None,
+            "unloads_at": status.unloads_at,
         }
 
-    def describe_all(self) -> list[ModelJson]:
-        return list(map(self.describe, self.ranked()))
+    def describe_name(self, name: str) -> ModelJson:
+        """Show a model by its whole name, even if it has never been loaded."""
+        return self.describe(self.models.get(name) or Listing(name, "", "", (), 0, 0, 0))
+
+    def describe_all(self, with_unpublished: bool = False) -> list[ModelJson]:
+        """Show the models that take jobs, and then if asked those that have yet to be loaded."""
+        others = [name for name in self.names if with_unpublished and name not in self.models]
+        return [*map(self.describe, self.ranked()), *map(self.describe_name, others)]
 
     def _live(self) -> list[str]:
         return list(filter(self.is_served, self.models))

@@ -5,11 +5,9 @@ these orders from the store, and reports there where each model stands. A job ne
 submitting one for an unloaded model loads that model.
 """
 
-import json
 import math
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tokenspool.tasks.config.settings import YEAR
@@ -18,11 +16,12 @@ from tokenspool.tasks.models.options import (
     MAX_MODELS,
     ModelOptionError,
     check_for_callers,
+    dump_options,
     parse_options,
 )
 from tokenspool.tasks.models.registry import Registry, Removal
-from tokenspool.tasks.models.status import Status
-from tokenspool.tasks.redis.client import RedisClient, key
+from tokenspool.tasks.models.status import Report, Status
+from tokenspool.tasks.redis.client import RedisClient
 
 LOOK_EVERY = 0.05
 # A worker that is told to stop is killed after ten seconds, and so is its engine.
@@ -70,7 +69,7 @@ class OnDemand:
             check_for_callers(parsed)
         name: str = parsed.get("name") or parsed["model"]
         is_bare = parsed.keys() <= {"model", "name"}
-        stored = json.dumps(parsed, sort_keys=True)
+        stored = dump_options(parsed)
         refusal = self._redis.run(
             "models/add", name, stored, parsed["model"], int(is_bare), int(by_operator), MAX_MODELS
         )
@@ -101,13 +100,14 @@ class OnDemand:
         return name
 
     def unload(self, name: str) -> str:
-        """Have a model's workers stopped now, and return its whole name.
+        """Have a model's workers stopped now, wait for that, and return its whole name.
 
         Its open jobs lose nothing, and load it again. To unload it after them, use `keep_alive`
         with 0. Raises `NotOnDemandError` if no supervisor started its workers.
         """
         catalog = self._registry.catalog()
         self._order(catalog, name := catalog.whole_name(name), "unload")
+        self._wait_while(name, lambda report: report.is_behind)
         return name
 
     def keep_alive(self, name: str, seconds: float, is_admin: bool) -> None:
@@ -123,18 +123,14 @@ class OnDemand:
             self._redis.run("models/keep_alive", name, milliseconds)
 
     def follow(self, name: str) -> Iterator[Status]:
-        """Yield a model's status at each change and each second, until it has carried out an order.
+        """Yield a model's status at each change and each second, while it is on its way.
 
         The last status is `loaded`, `unloaded` or `failed`. Closing the iterator stops nothing.
         """
-        name, last, due = self._registry.catalog().whole_name(name), None, 0.0
+        last, due = None, 0.0
         while True:
-            order = self._last_order(name)
-            catalog = self._registry.catalog()
-            status = catalog.status(catalog.whole_name(name))
-            if is_behind := name in catalog.supervised and status.order < order:
-                status = replace(status, state="loading", reason=None)
-            if not is_behind and status.state not in ("loading", "downloading"):
+            status = self.status(name)
+            if status.state not in ("loading", "downloading"):
                 yield status
                 return
             if status != last or time.monotonic() > due:
@@ -148,11 +144,11 @@ class OnDemand:
         Its files stay in the hub's cache. One of a command line or config is back at the next
         start. Raises `ModelInUseError` if it has a worker that no supervisor started.
         """
-        name = self._registry.catalog().whole_name(name)
+        catalog = self._registry.catalog()
+        if base := catalog.status(name := catalog.whole_name(name)).base:
+            raise NotOnDemandError(f"{name} is an adapter of {base}, and goes only with that.")
         self._redis.run("models/order", name, "remove")
-        give_up_at = time.monotonic() + STOP_SECONDS
-        while name in self._registry.catalog().supervised and time.monotonic() < give_up_at:
-            time.sleep(LOOK_EVERY)
+        self._wait_while(name, lambda _: True)
         return self._registry.forget(name)
 
     def _order(self, catalog: Catalog, name: str, verb: str) -> None:
@@ -163,5 +159,9 @@ class OnDemand:
             )
         self._redis.run("models/order", name, verb)
 
-    def _last_order(self, name: str) -> int:
-        return int((self._redis.call("HGET", key("orders"), name) or "0").split()[0])
+    def _wait_while(self, name: str, is_pending: Callable[[Report], bool]) -> None:
+        give_up_at = time.monotonic() + STOP_SECONDS
+        while report := self._registry.catalog().supervised.get(name):
+            if not is_pending(report) or time.monotonic() > give_up_at:
+                return
+            time.sleep(LOOK_EVERY)

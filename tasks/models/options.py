@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import Field, fields
@@ -46,6 +47,10 @@ def parse_options(table: Mapping[str, Any]) -> dict[str, Any]:
         except argparse.ArgumentTypeError as error:
             raise ModelOptionError(f"{name}: {error}") from error
     return parsed
+
+
+def dump_options(parsed: Mapping[str, Any]) -> str:
+    return json.dumps(parsed, sort_keys=True)
 
 
 def check_for_callers(options: Mapping[str, Any]) -> None:

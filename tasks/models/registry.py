@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from tokenspool.tasks.models.catalog import Catalog, Listing
 from tokenspool.tasks.models.model import Model, Offer, Summary
+from tokenspool.tasks.models.status import Report
 from tokenspool.tasks.redis.client import RedisClient, key
 
 
@@ -93,9 +94,8 @@ class Registry:
             m.name: m._replace(queued=queued[m.name], is_loading=m.name in loading)
             for _, m in sorted(ranked, key=lambda pair: pair[0])
         }
-        return Catalog(
-            models, frozenset(loading), chosen or None, dict(supervised), frozenset(added)
-        )
+        reports = {name: Report(status, order) for name, status, order in supervised}
+        return Catalog(models, frozenset(loading), chosen or None, reports, frozenset(added))
 
     def choose_default(self, name: str | None) -> None:
         """Send the requests that name no model to this one. None undoes the choice."""

@@ -43,3 +43,27 @@ class Status:
     @classmethod
     def loads(cls, stored: str) -> Self:
         return load_record(cls, json.loads(stored.partition(" ")[2]))
+
+
+class Report(NamedTuple):
+    """A supervised model's status and its last order, both as they are stored."""
+
+    stored: str
+    order: str
+
+    @property
+    def has_failed(self) -> bool:
+        return self.stored.startswith("failed")
+
+    @property
+    def is_behind(self) -> bool:
+        """Tell whether its supervisor has yet to act on the order."""
+        return Status.loads(self.stored).order < int(self.order.split()[0])
+
+    def status(self) -> Status:
+        """Count it as loading from the moment that it is told to, so that no caller misses that."""
+        status, verb = Status.loads(self.stored), self.order.split()[1]
+        is_coming = verb == "add" or (verb == "load" and status.state in ("unloaded", "failed"))
+        if is_coming and self.is_behind:
+            return replace(status, state="loading", reason=None)
+        return status

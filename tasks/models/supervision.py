@@ -90,6 +90,16 @@ class Supervision:
     def leave(self) -> None:
         self._redis.run("models/report", self._id, 0)
 
+    def idle_models_here(self) -> list[str]:
+        """Name the models that a live supervisor on this host has ready to load."""
+        host = self._id.rpartition("-")[0]
+        reported = self._redis.run("models/reported")
+        return sorted(
+            name
+            for supervisor, name, status in reported
+            if supervisor.rpartition("-")[0] == host and Status.loads(status).state == "unloaded"
+        )
+
     def note_published(self, names: Sequence[str], stamp: str) -> None:
         self._redis.run("models/stamp", stamp, *names)
 

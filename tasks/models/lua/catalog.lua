@@ -1,6 +1,7 @@
 -- The chosen default, the names that are loading, and each queue: its name, key, edition, known
 -- offers, live workers and waiting jobs, when it last had a worker, its order, its task, and the
--- dimensions of its vectors. Then each supervised model's name and status, and the added names.
+-- dimensions of its vectors. Then each supervised model's name, status and last order, and the
+-- added names.
 -- flags: no-writes
 local queues, loading = {}, {}
 for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
@@ -15,10 +16,13 @@ for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
 end
 for name in pairs(loading_names()) do loading[#loading + 1] = name end
 local supervised = {}
-for name, status in pairs(statuses()) do supervised[#supervised + 1] = {name, status} end
+local function list(name, status)
+  supervised[#supervised + 1] = {name, status, call('HGET', key('orders'), name) or '0 none'}
+end
+for name, status in pairs(statuses()) do list(name, status) end
 local added = call('HKEYS', key('added'))
 -- A supervisor has yet to see a model that was added just now.
 for _, name in ipairs(#live_supervisors() > 0 and added or {}) do
-  if not statuses()[name] then supervised[#supervised + 1] = {name, 'loading {"state":"loading"}'} end
+  if not statuses()[name] then list(name, 'loading {"state":"loading"}') end
 end
 return {call('HGET', key('store'), 'default_model') or '', loading, queues, supervised, added}

@@ -7,7 +7,9 @@ for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
     queues[#queues + 1] = queue
   end
 end
-if loading_names()[name] then return -1 end
+if loading_names()[name] or statuses()[name] then return -1 end
+call('HDEL', key('stamps'), name)
+call('HDEL', key('orders'), name)
 if call('HGET', key('store'), 'default_model') == name then
   call('HDEL', key('store'), 'default_model')
 end

@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, ProcessSettings, without=("log_level", "log_format"))
     parser.add_argument("--api", metavar="URL", help="check this API instead of a worker")
     parser.epilog = (
-        "It exits with 0 when a worker of this host or container is serving, and else with 1.\n\n"
+        "It exits with 0 when a worker of this host or container is serving, or would be loaded\n"
+        "for a job, and else with 1.\n\n"
         "examples:\n"
         "  tokenspool health --redis-url redis://localhost\n"
         "  tokenspool health --api http://127.0.0.1:8000"
@@ -62,6 +63,7 @@ def _check_worker(redis_url: str) -> str:
     import psutil
 
     from tokenspool.tasks.models.registry import Registry
+    from tokenspool.tasks.models.supervision import Supervision
     from tokenspool.tasks.monitoring.readiness import read_readiness
     from tokenspool.tasks.redis.address import RedisAddress
     from tokenspool.tasks.redis.client import RedisClient
@@ -77,6 +79,8 @@ def _check_worker(redis_url: str) -> str:
             and psutil.pid_exists(worker.report["pid"])
         ):
             return f"Worker {worker.id} serves {worker.report['model']}{note}"
+    if models := Supervision(redis).idle_models_here():
+        return f"A supervisor loads {', '.join(models)} on demand{note}"
     if troubled := [each for each in readiness.troubled if each.host == host]:
         model, _, pid, cause, detail = troubled[-1]
         raise StartError(f"the worker of {model} (pid {pid}) is not ready, since {cause}: {detail}")

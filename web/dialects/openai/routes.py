@@ -76,9 +76,9 @@ def completions() -> Deferred[CompletionJson] | Stream:
 
 
 @routes.get("/models")
-def models() -> ModelsJson:
-    """List the models."""
-    return {"object": "list", "data": services().registry.catalog().describe_all()}
+def models(*, all: bool = False) -> ModelsJson:
+    """List the models that take jobs, or with `all` also those that have never been loaded."""
+    return {"object": "list", "data": services().registry.catalog().describe_all(all)}
 
 
 @routes.get("/models/<model:name>")
@@ -90,9 +90,9 @@ def model(name: str) -> ModelJson:
 
 @routes.delete("/models/<model:name>")
 def delete_model(name: str) -> RemovedModelJson:
-    """Remove a model that has no worker, and fail its waiting jobs; for admins."""
+    """Unload and remove a model, and fail its waiting jobs; for admins."""
     require_admin()
-    return services().registry.remove(name).describe()
+    return services().on_demand.remove(name).describe()
 
 
 @routes.post("/default_model")

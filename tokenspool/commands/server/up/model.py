@@ -141,6 +141,8 @@ class ManagedModel:
         if demand.waiting and now >= self._retry_at:
             self._forget_failures()
         self._finish_work(now)
+        if self.prepared and not demand.stamp and not self.failure:
+            self.must_load = True  # The store has lost it.
         for replica in list(self.replicas):
             self._watch(replica, records, now)
         if self.failure and demand.waiting:
@@ -293,9 +295,10 @@ class ManagedModel:
             return
         if not workers.are_serving:
             return
-        if replica.state == "starting" and self.prepared:
+        if self.prepared and (replica.state == "starting" or not self._demand.stamp):
             self.host.store.note_published(self.names, self.prepared.stamp)
             self._demand = self._demand._replace(stamp=self.prepared.stamp)
+        if replica.state == "starting":
             replica.state, replica.serving_since = "serving", now
             replica.share = min(replica.share, share_held(workers.live[0].report))
             self._used_at, self._waiting_since, self._failures = now, math.inf, 0
