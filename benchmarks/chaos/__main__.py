@@ -22,6 +22,8 @@ from tests import fork_server
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import WORDS, save_tiny_model
 from tokenspool.commands.server.up.storage import DURABLE
+from tokenspool.tasks.models.on_demand import OnDemand
+from tokenspool.tasks.start import connect
 
 Reference = tuple[dict[str, Any], list[Event]]
 
@@ -31,6 +33,8 @@ PACES = (0.01, 0.02, 0.02, 0.05)  # seconds a token
 # So that a restart of Redis does not replay the whole run.
 REWRITE_OFTEN = ("--auto-aof-rewrite-min-size", "16mb", "--auto-aof-rewrite-percentage", "30")
 ENGINES = ("builtin", "vllm", "llama-server", "scripted")
+# With --on-demand, two supervisors have room for two of these.
+NAMES, OVER_HALF = ("first", "second", "third"), 0.6
 
 
 def make_request(draw: random.Random, longest: int) -> dict[str, Any]:
@@ -76,13 +80,35 @@ def worker_options(arguments: argparse.Namespace, folder: Path) -> list[str]:
     engine, model = arguments.engine, arguments.model
     if engine == "scripted":
         return ["--concurrency", "24", "--step-timeout", "10"]
-    if not model:
-        # vLLM has no attention for smaller heads.
-        model = save_tiny_model(folder / "model", head_dim=32 if engine == "vllm" else 16)
-        model = save_as_gguf(model, folder / "tiny.gguf") if engine == "llama-server" else model
-    options = ["--model", str(model), "--device", "cpu", "--dtype", "float32"]
+    options = [
+        "--model",
+        str(model or tiny_model(engine, folder / "model")),
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+    ]
     options += ["--threads", "1", "--concurrency", "6", "--engine", engine]
+    if arguments.on_demand:
+        options += ["--on-demand", "--name", NAMES[0], "--model-dir", str(folder)]
+        options += ["--memory-fraction", str(OVER_HALF)]
     return [*options, "--step-timeout", "10"]
+
+
+def tiny_model(engine: str, folder: Path, seed: int = 0) -> Path:
+    # vLLM has no attention for smaller heads.
+    model = save_tiny_model(folder, seed=seed, head_dim=32 if engine == "vllm" else 16)
+    return Path(save_as_gguf(model, folder / "tiny.gguf") if engine == "llama-server" else model)
+
+
+def add_models(models: OnDemand, engine: str, folder: Path) -> None:
+    """Add models of other weights, each of which takes a supervisor's whole memory."""
+    options = {"engine": engine, "dtype": "float32", "concurrency": 6, "memory_fraction": OVER_HALF}
+    for seed, name in enumerate(NAMES[1:], 1):
+        models.add({"model": str(tiny_model(engine, folder / name, seed)), "name": name} | options)
+    for name in NAMES[1:]:
+        if (status := [*models.follow(name)][-1]).state == "failed":
+            raise RuntimeError(status.reason)
 
 
 def run_undisturbed(clients: Clients, requests: list[dict[str, Any]]) -> list[Reference]:
@@ -115,6 +141,9 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     distinct = min(DISTINCT_REQUESTS, arguments.jobs // 2 + 1)
     requests = [make_request(draw, arguments.tokens) for _ in range(distinct)]
     requests = [paced(each, draw) for each in requests] if program else requests
+    if arguments.on_demand:
+        add_models(models := OnDemand(connect(rig.redis_url)), arguments.engine, rig.folder)
+        requests = [each | {"model": draw.choice(NAMES)} for each in requests]
     references = run_undisturbed(clients, list(map(greedy, requests)) if has_engines else requests)
     records = [
         Record(number, *draw.choice(references), was_cancelled=draw.random() < CANCELLED_SHARE)
@@ -132,6 +161,8 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     )
     if has_engines:
         faults.add_engine_faults()
+    if arguments.on_demand:
+        faults.add_swap_faults(models, NAMES)
     longest = references[0][0] | {"max_tokens": arguments.tokens}
     faults.by_name["key-misbehaves"] = partial(greedy_key.misbehave, longest)
     kinds = arguments.only.split(",") if arguments.only else list(faults.by_name)
@@ -186,12 +217,15 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=400, help="the longest output")
     parser.add_argument("--model", help="default: a tiny one with random weights")
     parser.add_argument("--engine", default="builtin", choices=ENGINES)
+    parser.add_argument("--on-demand", action="store_true", help="swap three models as well")
     parser.add_argument("--lease", type=float, default=5, help="faults last in proportion to it")
     parser.add_argument("--backlog", type=int, help="open jobs at which the next fault may strike")
     parser.add_argument("--redis", default="", help="Redis's options, beyond those of `up`")
     parser.add_argument("--only", help="the kinds of fault, with commas")
     parser.add_argument("--patience", type=float, default=120, help="silent seconds until stuck")
     arguments = parser.parse_args()
+    if arguments.on_demand and arguments.engine == "scripted":
+        parser.error("--on-demand needs a real engine")
     with Rig(launcher(arguments.lease)) as rig:
         verdict = run(arguments, rig)
     for kind, number, detail in verdict.problems[:20]:

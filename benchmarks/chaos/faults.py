@@ -11,8 +11,17 @@ import psutil
 from benchmarks.disk import Disk
 from benchmarks.link import Link
 from benchmarks.rig import Api, Process, RedisServer, Worker, wait_for
+from tokenspool.tasks.models.on_demand import NotOnDemandError, OnDemand
 
-ENGINE_WORD = "engine.sock"
+
+def _is_engine(process: psutil.Process) -> bool:
+    return any(word.endswith("engine.sock") for word in process.cmdline())
+
+
+def _is_fork_server(process: psutil.Process) -> bool:
+    """Its forks have its command line too."""
+    lines = [" ".join(each.cmdline()) for each in (process, psutil.Process(process.ppid()))]
+    return "fork_server" in lines[0] and lines[0] != lines[1]
 
 
 class Faults:
@@ -52,23 +61,59 @@ class Faults:
         """Add the faults of workers that start an engine, which are left to undo these."""
         del self.by_name["engine-hung"]  # An outside engine hangs when it is frozen.
         self.by_name |= {
-            "engine-killed": lambda: self._strike_child(ENGINE_WORD, signal.SIGKILL),
-            "engine-frozen": lambda: self._strike_child(ENGINE_WORD, signal.SIGSTOP),
-            "attached-worker-killed": lambda: self._strike_child("worker", signal.SIGKILL),
+            "engine-killed": lambda: self._strike_child(_is_engine, signal.SIGKILL),
+            "engine-frozen": lambda: self._strike_child(_is_engine, signal.SIGSTOP),
+            "attached-worker-killed": lambda: self._strike_child(self._is_worker, signal.SIGKILL),
         }
 
-    def _strike_child(self, word: str, number: int) -> None:
-        """Signal the child of a busy worker whose command line has a word that ends in `word`."""
+    def add_swap_faults(self, models: OnDemand, names: Sequence[str]) -> None:
+        """Add the faults of supervisors that have more models than fit."""
+        self.by_name.pop("engine-hung", None)  # Their forks do not have what makes a step hang.
+
+        def in_a_swap(strike: Callable[[Worker, psutil.Process], object]) -> None:
+            """Ask for a model that is not loaded, and strike once a worker is loading one."""
+
+            def find() -> tuple[Worker, psutil.Process] | None:
+                with contextlib.suppress(NotOnDemandError):  # Its supervisor is starting.
+                    for name, status in models.statuses().items():
+                        if status.state == "unloaded":
+                            models.load(name)
+                marks = str(self._redis.client.zrange("tokenspool:loading", 0, -1))
+                pairs = ((worker, each) for worker in self._workers for each in worker.family())
+                return next((pair for pair in pairs if f"-{pair[1].pid} " in marks), None)
+
+            with contextlib.suppress(psutil.NoSuchProcess):
+                strike(*wait_for(find, 300, "a swap"))
+
+        def order(verb: Callable[[str], str]) -> None:
+            with contextlib.suppress(NotOnDemandError):
+                verb(self._draw.choice(names))
+
+        self.by_name |= {
+            "model-loaded": lambda: order(models.load),
+            "model-unloaded": lambda: order(models.unload),
+            "forked-worker-killed": lambda: self._strike_child(self._is_worker, signal.SIGKILL),
+            "fork-server-killed": lambda: self._strike_child(_is_fork_server, signal.SIGKILL),
+            "loader-killed-in-swap": lambda: in_a_swap(lambda _, loader: loader.kill()),
+            "supervisor-killed-in-swap": lambda: in_a_swap(lambda own, _: self._restart(own)),
+            "redis-killed-in-swap": lambda: in_a_swap(lambda *_: self._restart(self._redis)),
+        }
+
+    def _is_worker(self, process: psutil.Process) -> bool:
+        return any(self._redis.client.scan_iter(f"tokenspool:worker:*-{process.pid}-*", 10_000))
+
+    def _strike_child(self, is_meant: Callable[[psutil.Process], bool], number: int) -> None:
+        """Signal such a descendant of a busy worker."""
 
         def strike() -> bool:
             for child in self._busy_worker().family()[1:]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if any(each.endswith(word) for each in child.cmdline()):
+                    if is_meant(child):
                         child.send_signal(number)
                         return True
             return False
 
-        wait_for(strike, what=f"a child with {word}")
+        wait_for(strike, what=f"a child for {is_meant.__name__}")
 
     def _busy_worker(self) -> Worker:
         running = " ".join(map(str, self._redis.client.scan_iter("tokenspool:running:*", 10_000)))

@@ -14,11 +14,11 @@ REPORTS_PER_LEASE = 4
 
 
 class Demand(NamedTuple):
-    """What is asked of a model. Times are the store's, in seconds."""
+    """What is asked of a model."""
 
     waiting: int = 0  # jobs that its workers could run
     running: int = 0
-    used_at: float = 0.0  # when its last job ended, or its keep-alive was set
+    last_use: int = 0  # It changes when a job ends, or the keep-alive is set.
     order: int = 0
     verb: str = ""  # of that order
     keep_alive: float | None = None  # as a request has set it
@@ -31,7 +31,6 @@ class Demand(NamedTuple):
 
 
 class Sight(NamedTuple):
-    now: float
     added: dict[str, str]  # each one's options
     orders: dict[str, int]
     demands: dict[str, Demand]
@@ -43,7 +42,7 @@ class Sight(NamedTuple):
         return Demand(
             sum(each.waiting for each in every),
             sum(each.running for each in every),
-            max(each.used_at for each in every),
+            sum(each.last_use for each in every),
             last.order,
             last.verb,
             max((each.keep_alive for each in every if each.keep_alive is not None), default=None),
@@ -60,7 +59,7 @@ class Supervision:
         self._report_at = 0.0
 
     def look(self, names: Sequence[str]) -> Sight:
-        now, added, orders, rows = self._redis.run("models/demand", self._id, *names)
+        added, orders, rows = self._redis.run("models/demand", self._id, *names)
         given = {name: order.split() for name, order in _pairs(orders).items()}
         demands = {}
         for name, row in zip(names, rows, strict=True):
@@ -70,12 +69,12 @@ class Supervision:
             if keep_alive:
                 milliseconds, set_at = map(int, keep_alive.split())
                 seconds = milliseconds / 1000 if milliseconds >= 0 else math.inf
-                used = max(used, set_at)
+                used += set_at
             demands[name] = Demand(
-                waiting, running, used / 1000, int(order), verb, seconds, stamp, bool(is_elsewhere)
+                waiting, running, used, int(order), verb, seconds, stamp, bool(is_elsewhere)
             )
         numbers = {name: int(order) for name, (order, _) in given.items()}
-        return Sight(now / 1000, _pairs(added), numbers, demands)
+        return Sight(_pairs(added), numbers, demands)
 
     def report(self, statuses: Mapping[str, Status]) -> None:
         """Store the statuses, if they have changed or their lease needs renewing."""

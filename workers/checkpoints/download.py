@@ -108,15 +108,14 @@ def _check_disk(needed: int) -> None:
 def _fetch_all(repo: str, blobs: list[Blob], total: int) -> None:
     if not blobs:
         return
-    is_over, tell = threading.Event(), _listener.get() or (lambda _: None)
+    is_over, tell = threading.Event(), _listener.get()
 
     def left() -> int:
         return sum(each.size - each.bytes_here() for each in blobs)
 
-    # Only a terminal gets the bar.
-    bar = tqdm(
-        desc=repo, total=total, initial=total - left(), unit="B", unit_scale=True, disable=None
-    )
+    done = total - left()
+    bar = tqdm(desc=repo, total=total, initial=done, unit="B", unit_scale=True, disable=bool(tell))
+    tell = tell or (lambda _: None)
     with bar, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         pending = {pool.submit(_fetch, each, is_over) for each in blobs}
         try:

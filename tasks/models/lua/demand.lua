@@ -1,4 +1,4 @@
--- For a supervisor: the clock, the added models, the orders, and for each name that it asks about:
+-- For a supervisor: the added models, the orders, and for each name that it asks about:
 -- its waiting and running jobs, when the last ended, a request's keep-alive, its stamp if it is
 -- published, and whether another supervisor has given it memory.
 -- flags: no-writes
@@ -37,4 +37,4 @@ for i = 1, #used, 2 do
     row[5] = call('HGET', key('stamps'), name) or ''
   end
 end
-return {now, call('HGETALL', key('added')), call('HGETALL', key('orders')), rows}
+return {call('HGETALL', key('added')), call('HGETALL', key('orders')), rows}

@@ -71,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _load_on_demand(settings: WorkerSettings, arguments: argparse.Namespace) -> int:
     from tokenspool.commands.server.up.config import ModelList
+    from tokenspool.commands.server.up.fork_server import fork_servers
     from tokenspool.commands.server.up.models import ModelSupervisor
     from tokenspool.tasks.start import connect_to_serve
 
@@ -79,8 +80,13 @@ def _load_on_demand(settings: WorkerSettings, arguments: argparse.Namespace) -> 
         from_arguments(OnDemandSettings, arguments),
     )
     should_stop = catch_stop_signals()
-    with ModelSupervisor(ModelList.of(settings, up, on_demand)) as models:
-        models.connect(connect_to_serve(settings), settings.redis_url)
+    model_list = ModelList.of(settings, up, on_demand)
+    with (
+        fork_servers([settings]) as servers,
+        contextlib.closing(
+            ModelSupervisor(model_list, connect_to_serve(settings), servers)
+        ) as models,
+    ):
         while not should_stop():
             models.keep_running()
             time.sleep(models.pause)

@@ -74,13 +74,15 @@ def ready() -> dict[str, bool]:
 def index() -> list[wire.IndexEntryJson]:
     """List the models."""
     catalog = services().registry.catalog().for_task("generate")
-    return [wire.show_entry(each) for each in catalog.ranked()]
+    return [wire.show_entry(each, catalog.is_served(each.name)) for each in catalog.ranked()]
 
 
 @model_route("GET", "/ready")
 def model_ready(name: str, version: str = wire.VERSION) -> dict[str, bool]:
-    """Whether it has a worker; else 400."""
-    return _readiness(lambda: _find(name, version).workers and ready_models(services()))
+    """Whether it has a worker, or gets one on demand; else 400."""
+    return _readiness(
+        lambda: _find(name, version).name in {each.name for each in ready_models(services())}
+    )
 
 
 @model_route("GET", "")

@@ -114,12 +114,12 @@ def show_stream(
                 yield frame(update.text, facts and f", {facts}")
 
 
-def show_entry(listing: Listing) -> IndexEntryJson:
+def show_entry(listing: Listing, is_served: bool) -> IndexEntryJson:
     """Show a model under the last part of its name, since a path has no room for a slash."""
     return {
         "name": short_name(listing.name),
         "version": VERSION,
-        "state": "READY" if listing.workers else "UNAVAILABLE",
+        "state": "READY" if is_served else "UNAVAILABLE",
     }
 
 

@@ -24,7 +24,7 @@ export function offerModels(models) {
   const names = models.map(({ model }) => model);
   if (String(names) === String([...fields.model.options].map(({ value }) => value))) return;
   fields.model.replaceChildren(...names.map((name) => new Option(name, name)));
-  const live = models.filter(({ workers }) => workers);
+  const live = models.filter((each) => each.workers || each.default);
   const likely = live.length ? live : models;
   const usual = (likely.find((each) => each.default) ?? likely[0])?.model;
   fields.model.value = names.includes(chat.options.model) ? chat.options.model : usual;

@@ -15,6 +15,7 @@ import psutil
 from tokenspool.commands.server import up
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.devices import ModelPlan
+from tokenspool.commands.server.up.fork_server import fork_servers
 from tokenspool.commands.server.up.supervisor import Supervisor
 from tokenspool.tasks.config.settings import ApiSettings
 
@@ -52,7 +53,8 @@ def deploy(plan: ModelPlan) -> Iterator[Deployment]:
         log.setLevel(logging.ERROR)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenspool-sweep-")))
         models = ModelList([plan], plan, folder)
-        supervisor = Supervisor(ApiSettings(port=0), models, folder, output=subprocess.DEVNULL)
+        servers = stack.enter_context(fork_servers([plan.settings], subprocess.DEVNULL))
+        supervisor = Supervisor(ApiSettings(port=0), models, servers, output=subprocess.DEVNULL)
         stack.enter_context(supervisor).wait_until_ready()
         yield Deployment(supervisor)
 

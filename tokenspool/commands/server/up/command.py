@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tokenspool.commands.server.processes import catch_stop_signals
 from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.fork_server import ForkServer, fork_servers
 from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
@@ -42,18 +43,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     api = from_arguments(ApiSettings, arguments)
     configure_logging("up", api.log_level, api.log_format)
-    # Imported here, so that --help does not wait for it.
-    from tokenspool.commands.server.up.engine import check_engine
-    from tokenspool.commands.server.up.supervisor import Supervisor
-
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
     models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
+    with fork_servers(each.settings for each in models.plans) as servers:
+        _serve(api, models, servers, own.redis_memory)
+    return 0
+
+
+def _serve(
+    api: ApiSettings, models: ModelList, servers: dict[bool, ForkServer], redis_memory: int | None
+) -> None:
+    # Imported here, so that neither --help nor the workers' imports wait for it.
+    from tokenspool.commands.server.up.engine import check_engine
+    from tokenspool.commands.server.up.supervisor import Supervisor
+
     checked = [each._replace(settings=check_engine(each.settings)) for each in models.plans]
-    models = replace(models, plans=checked)
-    should_stop = catch_stop_signals()
-    with Supervisor(api, models, own.folder, redis_memory=own.redis_memory) as supervisor:
+    models, should_stop = replace(models, plans=checked), catch_stop_signals()
+    with Supervisor(api, models, servers, redis_memory=redis_memory) as supervisor:
         default = next((p.settings.served_name for p in models.plans if p.is_default), None)
         # On a Redis that others share, the default may be that of another `up`'s config.
         if default or not api.redis_url:
@@ -63,7 +71,6 @@ def run(arguments: argparse.Namespace) -> int:
             print(_welcome(supervisor.url, names, tasks, supervisor.needs_key), flush=True)
             supervisor.run_until(should_stop)
         log.info("Stopping")
-    return 0
 
 
 def _tasks(registry: "Registry") -> dict[str, str]:

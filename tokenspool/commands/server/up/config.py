@@ -64,12 +64,12 @@ class ModelList:
         )
         return replace(self, plans=plans, shared=shared)
 
-    def by_name(self) -> dict[str, list[ModelPlan]]:
+    def by_name(self) -> list[list[ModelPlan]]:
         """Group the plans by their name, with the default first."""
         grouped: dict[str, list[ModelPlan]] = {}
         for plan in sorted(self.plans, key=lambda each: not each.is_default):
             grouped.setdefault(plan.settings.served_name, []).append(plan)
-        return grouped
+        return list(grouped.values())
 
     def plan_for(self, stored: str) -> tuple[ModelPlan, Sequence[Path] | None]:
         """Return an added model's plan, and the folders that it may read, or None for all."""

@@ -11,19 +11,26 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from tokenspool.commands.server.processes import die_with_parent, own_environment, start_process
 from tokenspool.errors import CANNOT_START, StartError
+from tokenspool.tasks.config.settings import WorkerSettings
 
 Tell = Callable[[object], None]
 
 FOR_ANY_WORKER = (
     "tokenspool.commands.server.up.preparation",
     "tokenspool.workers.serving.service",
+    # Celery imports these only as its worker starts.
+    "celery.app.amqp",
+    "celery.app.trace",
+    "celery.concurrency.solo",
+    "celery.worker.consumer",
+    "kombu.transport.redis",
 )
 WITH_TORCH = ("tokenspool.workers.engine.source", "tokenspool.workers.pooling.loading")
 WITHOUT_TORCH = ("tokenspool.workers.outside.start",)
@@ -121,6 +128,23 @@ class ForkServer:
             control.close()
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def fork_servers(
+    workers: Iterable[WorkerSettings], output: int | None = None
+) -> Iterator[dict[bool, ForkServer]]:
+    """Give the servers by whether they have torch, and start those that the workers need.
+
+    Their imports take longer than all else in a start, so enter it first.
+    """
+    with contextlib.ExitStack() as stack:
+        servers = {each: ForkServer(each, output) for each in (True, False)}
+        for server in servers.values():
+            stack.callback(server.close)
+        for each in workers:
+            servers[not each.is_outside].start()
+        yield servers
 
 
 def _serve(control: socket.socket, with_torch: bool) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from tokenspool.tasks.models.registry import Registry, WorkerRecord
 from tokenspool.tasks.models.status import Download, Status
 from tokenspool.tasks.models.supervision import Demand, Supervision
 from tokenspool.workers.choice import engine_of_open_jobs
+from tokenspool.workers.engine.memory.budget import in_units
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ MAX_FAILED_STARTS = 4
 FIRST_RETRY_PAUSE, MAX_RETRY_PAUSE = 5.0, 300.0
 # Jobs that wait this long beside a worker are a backlog. It is also a new worker's time to claim.
 BACKLOG_SECONDS = 1.0
+LOG_DOWNLOAD_EVERY = 5.0
 
 
 class Host(NamedTuple):
@@ -71,6 +74,7 @@ class ManagedModel:
     _used_at: float = 0.0
     _waiting_since: float = math.inf
     _done_order: int = 0
+    _log_download_at: float = 0.0
 
     @property
     def name(self) -> str:
@@ -132,8 +136,9 @@ class ManagedModel:
 
     def look(self, demand: Demand, records: Sequence[WorkerRecord], now: float) -> None:
         """Act on what has happened, and set each replica's want."""
+        if demand.is_busy or demand.last_use != self._demand.last_use:
+            self._used_at = now
         self._demand = demand
-        self._used_at = now if demand.is_busy else max(self._used_at, demand.used_at)
         self._waiting_since = min(self._waiting_since, now) if demand.waiting else math.inf
         if demand.order > self.order:
             self.order = demand.order
@@ -199,13 +204,13 @@ class ManagedModel:
             self._done_order = self.order
         live = [r.report for each in self.replicas if each.workers for r in each.workers.live]
         on_gpus = sum(each.get("gpu_bytes", 0) for each in live)
-        unloads_at = self._unloads_at()
+        unloads_at = self._unloads_at() - time.monotonic() + time.time()
         status = Status(
             "unloaded",
             size_bytes=self.prepared.size_bytes if self.prepared else 0,
             memory_bytes=sum(each.get("gpu_bytes") or each["memory_bytes"] for each in live),
             gpu_bytes=on_gpus,
-            unloads_at=round(unloads_at, 3) if unloads_at < math.inf else None,
+            unloads_at=round(unloads_at, 1) if unloads_at < math.inf else None,
             is_configured=self.options is None,
             is_placed=any(each.state in ("starting", "serving") for each in self.replicas),
             order=self._done_order,
@@ -244,6 +249,9 @@ class ManagedModel:
                 replica.is_asked_for = replica.state == "stopped"
 
     def _finish_work(self, now: float) -> None:
+        if (download := self._download) and now > self._log_download_at:
+            self._log_download_at = now + LOG_DOWNLOAD_EVERY
+            log.info("Downloading %s: %s of %s", self.name, *map(in_units, download))
         if not (task := self._task) or (code := task.poll()) is None:
             return
         self._task = None

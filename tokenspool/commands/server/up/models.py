@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 from tokenspool.commands.server.up.child import Child
 from tokenspool.commands.server.up.config import ModelList
@@ -29,41 +28,21 @@ MAX_PREPARING = 4
 
 
 class ModelSupervisor:
-    """Runs the models of a command line, and those that are added, for a `with`.
+    """Runs the models of a command line, and those that are added, until it is closed.
 
     It acts only within calls of its methods. Make them from the main thread, since a child dies
     with the thread that started it.
     """
 
-    _host: Host
-
-    def __init__(self, model_list: ModelList, output: int | None = None):
-        """Send the workers' output to the file descriptor `output`, if given."""
-        self._list = model_list
-        self._servers = {each: ForkServer(each, output) for each in (True, False)}
-        self._models: dict[str, ManagedModel] = {}
-        self._configured: list[ManagedModel] = []
+    def __init__(self, model_list: ModelList, redis: RedisClient, servers: dict[bool, ForkServer]):
+        self._list, self._host = model_list, Host(Supervision(redis), Registry(redis), servers)
+        self._configured = [ManagedModel(self._host, each) for each in model_list.by_name()]
+        self._models = {model.name: model for model in self._configured}
         self._refused: dict[str, Status] = {}
         self._logged_failures: dict[str, str | None] = {}
         self._has_looked = self.is_ready = False
 
-    def __enter__(self) -> Self:
-        """Begin with the imports, which take longest, and need no Redis."""
-        for plan in self._list.plans:
-            self._servers[not plan.settings.is_outside].start()
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self.stop()
-
-    def connect(self, redis: RedisClient, redis_url: str) -> None:
-        self._host = Host(Supervision(redis), Registry(redis), self._servers)
-        self._list = self._list.on_redis(redis_url)
-        for name, plans in self._list.by_name().items():
-            self._models[name] = ManagedModel(self._host, plans)
-        self._configured = list(self._models.values())
-
-    def stop(self) -> None:
+    def close(self) -> None:
         """Stop every process. The workers hand their jobs back, so do it while Redis still runs."""
         for model in self._models.values():
             model.leave()
@@ -71,12 +50,8 @@ class ModelSupervisor:
             time.sleep(LOOK_EVERY_IN_SWAP)
             for model in self._models.values():
                 model.leave()
-        if self._has_looked:
-            with contextlib.suppress(RedisAwayError):
-                self._host.store.leave()
-        self._has_looked = False
-        for server in self._servers.values():
-            server.close()
+        with contextlib.suppress(RedisAwayError):
+            self._host.store.leave()
 
     @property
     def workers(self) -> list[Child[Forked]]:
@@ -102,7 +77,7 @@ class ModelSupervisor:
 
     def _look(self) -> None:
         seen = self._host.store.look([n for model in self._models.values() for n in model.names])
-        records = self._host.registry.workers()
+        records, now = self._host.registry.workers(), time.monotonic()
         for name, model in list(self._models.items()):
             demand = seen.demand_for(model.names)
             if not self._has_looked:
@@ -112,10 +87,10 @@ class ModelSupervisor:
                 if model.has_stopped:
                     del self._models[name]
             else:
-                model.look(demand, records, seen.now)
+                model.look(demand, records, now)
         self._take_added(seen.added, seen.orders)
         self._has_looked = True
-        self._prepare_and_load(seen.now)
+        self._prepare_and_load(now)
         self._check_start()
         self._report()
 
@@ -144,7 +119,7 @@ class ModelSupervisor:
         prepared = [model for model in models if model.is_prepared(measures)]
         if self.is_ready or all(model in prepared or model.failure for model in models):
             self._load(prepared, now)
-        for has_torch, server in self._servers.items():
+        for has_torch, server in self._host.servers.items():
             if not any(model.uses(has_torch) for model in self._models.values()):
                 server.close()
 

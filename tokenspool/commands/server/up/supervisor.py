@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from tokenspool.cli import REASON_FD_VARIABLE
@@ -23,6 +22,7 @@ from tokenspool.commands.server.processes import (
 )
 from tokenspool.commands.server.up.child import STOP_TIMEOUT, Child
 from tokenspool.commands.server.up.config import ModelList
+from tokenspool.commands.server.up.fork_server import ForkServer
 from tokenspool.commands.server.up.models import ModelSupervisor
 from tokenspool.commands.server.up.storage import OwnRedis, own_redis
 from tokenspool.errors import CANNOT_START, ChildStartError, StartError
@@ -37,7 +37,7 @@ MAX_FAILURES_BEFORE_READY = 4
 
 
 class Supervisor:
-    """Runs the API, the models and, if `api` names no Redis, one in `data_dir`, for a `with`.
+    """Runs the API, the models and, if `api` names no Redis, one in the data folder, for a `with`.
 
     Children are restarted only within calls of its methods, from the main thread.
     """
@@ -45,19 +45,20 @@ class Supervisor:
     url: str  # of the API
     needs_key: bool
     registry: Registry
+    models: ModelSupervisor
 
     def __init__(
         self,
         api: ApiSettings,
         models: ModelList,
-        data_dir: Path,
+        servers: dict[bool, ForkServer],
         *,
         redis_memory: int | None = None,
         output: int | None = None,
     ):
-        """Send the children's output to the file descriptor `output`, if given."""
-        self.models = ModelSupervisor(models, output)
-        self._api_settings, self._data_dir, self._redis_memory = api, data_dir, redis_memory
+        """Send the API's output to the file descriptor `output`, if given."""
+        self._api_settings, self._list, self._servers = api, models, servers
+        self._data_dir, self._redis_memory = models.data_dir, redis_memory
         self._output = output
         self._storage: OwnRedis | None = None
 
@@ -96,7 +97,6 @@ class Supervisor:
         api = with_kept_key(self._api_settings)
         listener = self._stack.enter_context(listen(api.host, api.port))
         self.url = url_of(listener)
-        self._stack.enter_context(self.models)
         if not api.redis_url:
             folder = self._data_dir / "redis"
             self._storage = self._stack.enter_context(own_redis(folder, self._redis_memory))
@@ -113,8 +113,8 @@ class Supervisor:
             log.info("Redis is at %s", api.redis_url)
         # Its workers stop with it, so there is little for the API to wait for.
         self._start_api(replace(api, grace=0.5), listener)
-        self.models.connect(redis, api.redis_url)
-        self._stack.callback(self.models.stop)
+        self.models = ModelSupervisor(self._list.on_redis(api.redis_url), redis, self._servers)
+        self._stack.callback(self.models.close)
 
     def _start_api(self, settings: ApiSettings, listener: socket.socket) -> None:
         # In this file, it says why it cannot start.

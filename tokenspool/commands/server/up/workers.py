@@ -1,6 +1,7 @@
 """The processes of one replica: a worker for each of its names, and an engine if it starts one."""
 
 import contextlib
+import logging
 import signal
 import socket
 import time
@@ -13,10 +14,12 @@ from tokenspool.commands.server.up.fork_server import Forked, ForkServer, Tell
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.errors import RedisAwayError, RedisFullError
 from tokenspool.tasks.models.registry import Registry, WorkerRecord
 from tokenspool.workers.checkpoints.adapters import one_for_each_name
 from tokenspool.workers.choice import Choice
+
+log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.1
 
@@ -134,4 +137,12 @@ def _work(_: Tell, settings: WorkerSettings) -> Choice:
     from tokenspool.workers.main import run_worker
 
     configure_logging("worker", settings.log_level, settings.log_format)
-    return run_worker(settings, is_chosen=True)
+    while True:
+        try:
+            return run_worker(settings, is_chosen=True)
+        except StartError as error:
+            # That is no fault of the model's, for which its jobs would fail.
+            if not isinstance(error.__cause__, RedisAwayError | RedisFullError):
+                raise
+            log.warning("Waiting for Redis: %s", error)
+            time.sleep(1)
