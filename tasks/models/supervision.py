@@ -88,6 +88,7 @@ class Supervision:
 
     def leave(self) -> None:
         self._redis.run("models/report", self._id, 0)
+        self._report_at = 0.0
 
     def idle_models_here(self) -> list[str]:
         """Name the models that a live supervisor on this host has ready to load."""

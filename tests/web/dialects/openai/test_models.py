@@ -69,7 +69,11 @@ def test_after_a_switch_the_new_model_comes_first_and_the_old_one_can_be_removed
     secret, _ = Keys(connect(deployment.redis_url)).create("alice")
     user = deployment.client(deployment.first_api, headers={"Authorization": f"Bearer {secret}"})
     assert listed(user) == listed(http)
-    for response in (user.delete("/v1/models/b"), user.post("/v1/default_model", json={})):
+    changes = ("default_model", "models", "models/b/load", "models/b/unload")
+    for response in (
+        user.delete("/v1/models/b"),
+        *(user.post(f"/v1/{c}", json={}) for c in changes),
+    ):
         assert refusal(response) == (403, "admin_required")
 
 

@@ -21,6 +21,8 @@ from tests.deployment import Deployment
 from tests.scripted_worker import scripted_model
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.supervision import Supervision
 from tokenspool.tasks.start import connect
 from tokenspool.web.app import create_app
 from tokenspool.web.http.openapi.document import describe
@@ -123,23 +125,28 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
         "/detokenize": {"tokens": [5]},
         "embeddings": {"input": "a"},
         **dict.fromkeys(("rerank", "/v2/rerank", "/rerank"), RERANK),
+        "models": {"model": "scripted"},
         "default_model": {"model": "scripted"},
         "files": {"purpose": "batch", "file": b"{}"},
         "batches": {"input_file_id": kept, "endpoint": "/v1/jobs"},
         "tables/preview": {"file_id": kept},
         "tables/batches": {"file_id": kept},
     }
+    supervisor = Supervision(connect(own_http.redis_url))
     for operation in operations(document):
         given_body = bodies.get(operation.path.removeprefix("/v1/"), {"text_input": "a"})
         known["name"] = "client.js" if operation.path.startswith("/page") else "scripted"
         if operation.label in ("DELETE /v1/models/{name}", "DELETE /api/delete"):
             known["name"] = "idle"
             Registry(connect(own_http.redis_url)).publish(scripted_model("idle"), Offer(100))
+        if operation.label.startswith("POST /v1/models"):
+            supervisor.report({"scripted": Status("loaded", is_configured=True, order=10**15)})
         case = operation.Case(
             path_parameters={k: v for k, v in known.items() if f"{{{k}}}" in operation.path},
             **{"body": given_body} if operation.body else {},
         )
         assert case.call_and_validate(checks=CHECKS).status_code < 300, operation.label
+        supervisor.leave()
 
 
 @pytest.mark.slow
