@@ -40,6 +40,8 @@ MIXTURES = {
     "gpt_oss": _EXPERTS | {"num_local_experts": 4},
 }
 
+VISION_FAMILIES = ("idefics3", "smolvlm", "llava", "pixtral", "mistral3", "gemma3", "qwen2_5_vl")
+
 
 def byte_level_tokenizer() -> Tokenizer:
     """Every byte and some English words. Like Llama 3's, it puts BOS before a text."""
@@ -106,6 +108,97 @@ def save_tiny_model(
     return folder
 
 
+def save_tiny_vision_model(folder: Path, family: str, seed: int = 0, **text: Any) -> Path:
+    """Write a float32 checkpoint of one of `VISION_FAMILIES`, with its processor's files."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    kind, specials, image, own_text, tower, own, pixels = _vision_recipe(family)
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(specials)
+    sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 2048}
+    ids = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": None}
+    own = {k: tokenizer.token_to_id(v) if v in specials else v for k, v in own.items()}
+    config = AutoConfig.for_model(
+        kind, text_config=SIZES | sizes | ids | own_text | text, vision_config=tower, **own
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    _randomise(model, seed)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    content = (
+        "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+        "{% for part in message['content'] %}{% if part['type'] == 'image' %}"
+        + image
+        + "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endif %}"
+    )
+    files = {
+        "tokenizer_config": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": BOS,
+            "eos_token": EOS,
+        },
+        "chat_template": {
+            "chat_template": CHAT_TEMPLATE.replace("{{ message['content'] }}", content)
+        },
+        "generation_config": ids,
+        "preprocessor_config": pixels,
+    }
+    for name, described in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(described))
+    return folder
+
+
+def _vision_recipe(family: str) -> tuple[Any, ...]:
+    """Give the model's type, its special tokens, the template's text for an image, and the configs
+    of the text model, the tower, the whole and the image processor."""
+    tower: dict[str, Any]
+    pixels: dict[str, Any]
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    tower |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 4}
+    if family in ("idefics3", "smolvlm"):
+        tiles = [f"<row_{y}_col_{x}>" for y in (1, 2, 3) for x in (1, 2, 3)]
+        specials = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+        name = "Idefics3" if family == "idefics3" else "SmolVLM"
+        pixels = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+        pixels["image_processor_type"] = f"{name}ImageProcessor"
+        own = {"image_token_id": "<image>", "scale_factor": 4}
+        return family, specials + tiles, "<image>", {"model_type": "llama"}, tower, own, pixels
+    if family == "llava":
+        pixels = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+        pixels["image_processor_type"] = "CLIPImageProcessor"
+        tower |= {"model_type": "clip_vision_model", "patch_size": 8}
+        own = {"image_token_index": "<image>"}
+        return family, ["<image>"], "<image>", {"model_type": "llama"}, tower, own, pixels
+    if family in ("mistral3", "pixtral"):
+        pixels = {"size": {"longest_edge": 60}, "patch_size": {"height": 4, "width": 4}}
+        pixels["image_processor_type"] = "PixtralImageProcessor"
+        tower |= {"model_type": "pixtral", "image_size": 64}
+        own = {"image_token_index": "[IMG]", "vision_feature_layer": -1}
+        if family == "pixtral":
+            family, own["vision_feature_select_strategy"] = "llava", "full"
+        specials = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+        return family, specials, "[IMG]", {"model_type": "mistral"}, tower, own, pixels
+    if family == "gemma3":
+        specials = ["<image_soft_token>", "<start_of_image>", "<end_of_image>"]
+        names = ("image_token_index", "boi_token_index", "eoi_token_index")
+        own = dict(zip(names, specials, strict=True)) | {"mm_tokens_per_image": 36}
+        text = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
+        text |= {"num_hidden_layers": 4, "query_pre_attn_scalar": 16}
+        pixels = {"size": {"height": 48, "width": 48}}
+        pixels["image_processor_type"] = "Gemma3ImageProcessor"
+        return family, specials, specials[1], text, tower | {"image_size": 48}, own, pixels
+    specials = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    tower = {"hidden_size": 32, "intermediate_size": 48, "depth": 2, "num_heads": 2}
+    tower |= {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
+    tower["out_hidden_size"] = SIZES["hidden_size"]
+    pixels = {"patch_size": 4, "min_pixels": 256, "max_pixels": 3000}
+    pixels["image_processor_type"] = "Qwen2VLImageProcessor"
+    own = dict(zip(names, specials, strict=True)) | {"tie_word_embeddings": True}
+    return family, specials, "".join(specials), {"rope_parameters": rope}, tower, own, pixels
+
+
 def save_as_published(folder: Path) -> Path:
     """Rewrite a mixture with the names that the hub has, where most experts are apart."""
     from safetensors.torch import load_model
@@ -149,7 +242,7 @@ def _randomise(model: Any, seed: int) -> None:
         if name.endswith("sinks"):  # transformers starts them at random.
             parameter.copy_(noise)
         elif parameter.ndim > 1:
-            parameter.copy_(noise * 1.8 * model.config.hidden_size**-0.5)
+            parameter.copy_(noise * 1.8 * model.config.get_text_config().hidden_size ** -0.5)
         else:
             parameter.add_(noise * 0.2)
         # Random signs in the last norm keep a tied head from predicting its own input.

@@ -9,6 +9,7 @@ from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
 from tokenspool.workers.checkpoints.files import find_file, revision_of, tokenizer_folder
 from tokenspool.workers.checkpoints.summary import summarize_folder
+from tokenspool.workers.checkpoints.vision import read_vision
 from tokenspool.workers.pooling.recipe import read_json
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -40,14 +41,20 @@ def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str =
     eos_ids = sorted({end for end in ends if end is not None and 0 <= end < vocabulary_size})
     specials = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     response_template = getattr(tokenizer, "response_template", None)
+    vision, template = read_vision(folder, tokenizer.convert_ids_to_tokens), tokenizer.chat_template
+    if vision and "image" not in str(template):
+        # Older checkpoints keep the template that knows images in the processor's own file.
+        of_processor = read_json(find_file(folder, "chat_template.json"))
+        template = of_processor.get("chat_template", template)
     return Model(
         Name(
             name,
-            tokenizer.chat_template,
+            template,
             specials,
             defaults,
             response_template,
             matryoshka=_matryoshka(config),
+            vision=vision,
         ),
         Identity(
             weights or revision_of(folder),

@@ -4,16 +4,19 @@ import struct
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenspool.workers.engine.kernels.transfer import upload
 from tokenspool.workers.engine.pages import PAGE_TOKENS
 
 T = TypeVar("T")
+# A row may have a position in time, down and across. For text, all three are the same.
+ROPE_AXES = 3
 
 
 class Chunk(NamedTuple):
@@ -46,7 +49,28 @@ class Columns(NamedTuple):
     logit_rows: "array[int]"
 
 
+class ImageRows(NamedTuple):
+    """What images change in a batch."""
+
+    # Some rows, and what those get in place of their tokens' embeddings.
+    parts: list[tuple[NDArray[np.int64], Tensor]]
+    horizons: NDArray[np.int32]  # the last position that each row sees, which is within its chunk
+    rope_positions: NDArray[np.int32]  # [ROPE_AXES, rows]
+
+    @classmethod
+    def of_text(cls, positions: Iterable[int]) -> Self:
+        own = np.array(positions, np.int32)
+        return cls([], own, np.tile(own, (ROPE_AXES, 1)))
+
+    def embeddings(self) -> tuple[Tensor, Tensor]:
+        """Join the parts, of which there must be some."""
+        rows, states = zip(*self.parts, strict=True)
+        return torch.from_numpy(np.concatenate(rows)), torch.cat(states)
+
+
 class StepBatch:
+    images: ImageRows | None = None
+
     def __init__(self, chunks: Iterable[Chunk], sampled: Tensor | None = None):
         """Pack the chunks end to end.
 
@@ -98,6 +122,16 @@ class StepBatch:
         return _as_tensor(self.columns.positions)
 
     @cached_property
+    def horizons(self) -> Tensor:
+        return torch.from_numpy(self.images.horizons).long() if self.images else self.positions
+
+    @cached_property
+    def rope_positions(self) -> Tensor:
+        if self.images:
+            return torch.from_numpy(self.images.rope_positions)
+        return self.positions.expand(ROPE_AXES, -1)
+
+    @cached_property
     def slots(self) -> Tensor:
         return _as_tensor(self.columns.slots)
 
@@ -129,7 +163,9 @@ class StepBatch:
         if not window or not self._chunks[0].window_pages:
             return self
         own = (Chunk(c.tokens, c.position, c.window_pages, False) for c in self._chunks)
-        return self.once("windowed", lambda: StepBatch(own))
+        windowed = self.once("windowed", lambda: StepBatch(own))
+        windowed.images = self.images
+        return windowed
 
     def once(self, key: Hashable, derive: Callable[[], T]) -> T:
         """Cache what `derive` gives under `key`, for all layers to share."""

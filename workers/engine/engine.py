@@ -28,12 +28,13 @@ from tokenspool.workers.engine.kernels.interface import Kernels, SamplesAsync
 from tokenspool.workers.engine.kernels.transfer import upload
 from tokenspool.workers.engine.memory.devices import is_out_of_memory, return_free_blocks
 from tokenspool.workers.engine.models.interface import Model
-from tokenspool.workers.engine.pages import PagePool, pages_for
+from tokenspool.workers.engine.pages import PagePool, pages_for, pages_for_window
 from tokenspool.workers.engine.results import Failure, Result
 from tokenspool.workers.engine.sampling.grammar import wait_for_fresh_masks
 from tokenspool.workers.engine.sampling.pending import PendingTokens, Sample
 from tokenspool.workers.engine.scheduler import Schedule, Scheduler
 from tokenspool.workers.engine.sequence import Sequence
+from tokenspool.workers.engine.vision.prompt import image_rows
 from tokenspool.workers.engine.warm_up import warm_up
 from tokenspool.workers.engine.windows import WindowPool
 
@@ -56,15 +57,19 @@ class Engine:
         doubling_context: float = math.inf,
         speculation: Speculation | None = None,
         warms_up: bool = False,
+        mutual_rows: int = 0,
     ):
         """Allocate the model's KV pool. Steps overlap by default if the kernels allow it.
 
         Windowed layers get a pool of `window_tokens`. Unless that is the smaller one, they just
-        share the others' page tables.
+        share the others' page tables. It has room for the `mutual_rows` of an image that must be
+        computed in one step.
         """
         self.model = model
         pages, window_pages = pages_for(kv_tokens), pages_for(window_tokens or kv_tokens)
         window = max(shape.window for shape in model.kv_shapes)
+        if mutual_rows:
+            window_pages = max(window_pages, pages_for_window(window + mutual_rows))
         windows = WindowPool(window_pages, window) if window and window_pages < pages else None
         self.scheduler = Scheduler(
             PagePool(pages), step_tokens, max_prefill_tokens, windows, doubling_context
@@ -72,6 +77,7 @@ class Engine:
         model.allocate(pages, window_pages if windows else None)
         self._generations: dict[Hashable, Generation] = {}
         self._refused: dict[Hashable, Failure] = {}
+        self._with_images: set[Hashable] = set()
         # Logits that wait for their grammar's mask, while the other sequences go on.
         self._parked: dict[Generation, Tensor] = {}
         self._sample_tokens = _sampler(model.kernels)
@@ -95,6 +101,8 @@ class Engine:
             self._refused[key] = Failure(key, generation.fault)
         else:
             self.scheduler.add(generation.sequence)
+            if generation.sequence.images:
+                self._with_images.add(key)
             if self.speculator:
                 self.speculator.add(generation)
 
@@ -103,6 +111,7 @@ class Engine:
         if generation and not self._refused.pop(key, None):
             self.scheduler.remove(generation.sequence)
             self._parked.pop(generation, None)
+            self._with_images.discard(key)
             if self._pending:
                 self._pending.forget(generation)
             if self.speculator:
@@ -116,6 +125,8 @@ class Engine:
         """
         if self._refused:
             return self._report(list(self._refused.values()))
+        if self.scheduler.awaiting and (failures := self._unencodable()):
+            return self._report(failures)
         pending, self._pending = self._pending, None
         if pending and self.speculator and self.speculator.is_worth_waiting():
             return self._report(pending.results())
@@ -150,11 +161,20 @@ class Engine:
         if self.speculator:
             self.speculator.drop_tails(chunks)
         if pending or not self.speculator:
-            return self.model.forward(
-                StepBatch(chunks.values(), pending.tokens if pending else None)
-            )
+            return self._forward(chunks, pending.tokens if pending else None)
         self.speculator.extend(chunks)
-        return self.speculator.keep_tails(chunks, self.model.forward(StepBatch(chunks.values())))
+        return self.speculator.keep_tails(chunks, self._forward(chunks))
+
+    def _forward(self, chunks: dict[Sequence, Chunk], sampled: Tensor | None = None) -> Tensor:
+        batch = StepBatch(chunks.values(), sampled)
+        if self._with_images:
+            pairs = ((sequence.images, chunk) for sequence, chunk in chunks.items())
+            batch.images = image_rows(pairs, batch.columns.positions)
+        return self.model.forward(batch)
+
+    def _unencodable(self) -> list[Result]:
+        waiting = self.scheduler.awaiting
+        return [Failure(s.key, s.images.fault) for s in waiting if s.images and s.images.fault]
 
     def _follow_drafts(self, results: list[Result]) -> list[Result]:
         """Add to the results the tokens that follow each drafted one which they confirm."""
@@ -205,9 +225,10 @@ class Engine:
                 generation.fault = f"scoring failed: {first_line(error)}"
 
     def _wait_for_masks(self) -> list[Result]:
-        """Wait for a parked row's mask, but only briefly: the caller may have jobs to add."""
+        """Wait for a mask or an image, but only briefly: the caller may have jobs to add."""
         masks = [generation.grammar.mask for generation in self._parked if generation.grammar]
-        futures.wait(masks, MAX_MASK_WAIT, futures.FIRST_COMPLETED)
+        awaited = [*masks, *self.scheduler.awaiting.values()]
+        futures.wait(awaited, MAX_MASK_WAIT, futures.FIRST_COMPLETED)
         return self._sample_rows([], None)
 
     def _sample_rows(self, ready: list[Generation | None], logits: Tensor | None) -> list[Result]:
@@ -266,7 +287,7 @@ class Engine:
         return_free_blocks()
         plan = {sequence: len(chunk.tokens) for sequence, chunk in chunks.items()}
         tokens = sum(plan.values())
-        if tokens == 1:
+        if tokens == 1 or self.scheduler.budget == 1:
             key = next(iter(plan)).key
             return [Failure(key, f"out of memory, even alone: {first_line(error)}")]
         log.warning("Out of memory in a step of %d tokens; going on with fewer", tokens)

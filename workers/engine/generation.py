@@ -11,6 +11,7 @@ from tokenspool.workers.engine.sampling.logprobs import score
 from tokenspool.workers.engine.sampling.sampler import Sampler
 from tokenspool.workers.engine.sequence import Sequence
 from tokenspool.workers.engine.text import Vocabulary
+from tokenspool.workers.engine.vision.prompt import PromptImages
 
 
 class Generation:
@@ -22,9 +23,11 @@ class Generation:
         eos_ids: Collection[int],
         logged: Iterable[int] = (),
         priority: int = 0,
+        images: PromptImages | None = None,
     ):
         """Start a job, or resume it from `logged`, the tokens of its earlier attempts."""
         self.sequence = Sequence(key, spec.prompt, priority, spec.cache_scope)
+        self.sequence.images = images
         self.spec = spec
         self.max_length = len(spec.prompt) + spec.max_tokens
         self._completion = Completion(spec, vocabulary, eos_ids)

@@ -9,12 +9,14 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenspool.workers.engine import sharing
 from tokenspool.workers.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from tokenspool.workers.engine.sequence import Sequence
+from tokenspool.workers.engine.vision.prompt import PromptImages
 from tokenspool.workers.engine.windows import WindowPool
 
 Schedule = dict[Sequence, int]
@@ -55,6 +57,7 @@ class Scheduler:
         self.windows = windows
         self.sequences: list[Sequence] = []  # by priority, then each scope's oldest in turn
         self.preemptions = 0
+        self.awaiting: dict[Sequence, Future[Any]] = {}  # prompts that wait for an image's rows
         self._step_tokens = step_tokens
         self.budget = step_tokens  # lower for a while, after memory has run out
         self._max_sequences = step_tokens
@@ -102,7 +105,7 @@ class Scheduler:
             self._admit_firsts(firsts.values())
             if going := [each for each in prompts if each.pages or firsts[each.scope].pages]:
                 self._add_prompts(plan, sorted(going, key=lambda each: not each.has_turn), most)
-            for scope in firsts.keys() - {each.scope for each in plan}:
+            for scope in firsts.keys() - {each.scope for each in (*plan, *self.awaiting)}:
                 firsts[scope].waited += 1
         if self.preemptions == preemptions:
             return plan
@@ -125,6 +128,7 @@ class Scheduler:
         # No sequence overtakes one of its key that waits for pages, so a long one cannot starve.
         held_up: set[str] = set()
         chunks: Schedule = {}
+        self.awaiting = {}
         for sequence, limit in self._portions(prompts, left):
             before = chunks.get(sequence, 0)
             if left <= 0 or (len(plan) + len(chunks) == most and not before):
@@ -141,6 +145,8 @@ class Scheduler:
             scored_left += len(sequence.scored_by(before))
             if excess := sequence.scored_by(count)[scored_left:]:
                 count = excess.start - sequence.computed
+            if sequence.images:
+                count = self._fit_to_images(sequence, sequence.images, count)
             if count and self.windows:
                 count = self._grow_window(self.windows, sequence, count)
                 if not count:
@@ -150,6 +156,17 @@ class Scheduler:
                 left -= math.ceil((count - before) * cost)
                 scored_left -= len(sequence.scored_by(count))
         plan |= chunks
+
+    def _fit_to_images(self, sequence: Sequence, images: PromptImages, count: int) -> int:
+        """End a chunk before an image that is not encoded yet, and never within an uncuttable one.
+
+        That may take a step beyond its budget, by one image.
+        """
+        start = sequence.computed
+        count, awaited = images.ready(start, count)
+        if awaited:
+            self.awaiting[sequence] = awaited
+        return count and max(count, images.uncuttable(start + count).stop - start)
 
     def _portions(self, prompts: list[Sequence], budget: int) -> Iterator[tuple[Sequence, int]]:
         """Yield the prompts in the order in which they are served, each with the most it may take.
@@ -163,7 +180,7 @@ class Scheduler:
         passing = self._passing(first, others)
         for each in sorted(passing, key=passing.__getitem__):
             yield each, budget
-        if any(each.pages for each in passing) and beside < budget:
+        if any(each.pages for each in passing.keys() - self.awaiting) and beside < budget:
             return  # A full step of the long prompt would hold up their first tokens.
         yield first, budget
         yield from ((each, budget) for each in others if each not in passing)
@@ -232,10 +249,12 @@ class Scheduler:
                     self.pages.cache(sequence.pages[index], sequence.page_hashes()[index])
                 if self.windows:
                     self.windows.slide(sequence, filled)
+                if sequence.images:
+                    sequence.images.release(computed)
 
     def shrink(self, plan: Schedule) -> None:
         """Halve the budget after the plan ran out of memory. It grows back by one a step."""
-        self.budget = max(1, sum(plan.values()) // 2)
+        self.budget = max(1, min(self.budget, sum(plan.values())) // 2)
         for sequence in [each for each in self.sequences if each in plan][self.budget :]:
             self._preempt(sequence)
 
@@ -262,10 +281,13 @@ class Scheduler:
     def _grow_window(self, windows: WindowPool, sequence: Sequence, count: int) -> int:
         """Find window pages for up to `count` tokens. Return 0 if that preempts the sequence.
 
-        Others are preempted only for the first token: a prompt can go on in smaller chunks.
+        Others are preempted only for the first token or image: a prompt can take smaller chunks.
         """
         while sequence.pages:
-            if granted := windows.extend(sequence, count):
+            granted, start = windows.extend(sequence, count), sequence.computed
+            if sequence.images and (whole := sequence.images.uncuttable(start + granted)):
+                granted = max(0, whole.start - start)
+            if granted:
                 return granted
             self._preempt_next()
         return 0
@@ -315,9 +337,9 @@ class Scheduler:
         return wanted // PAGE_TOKENS
 
     def _is_about_to_be_cached(self, sequence: Sequence, chunks: Schedule) -> bool:
-        """Tell whether this step computes a page that the sequence lacks anyway, for another."""
+        """Tell whether another is about to compute a page that the sequence lacks anyway."""
         hashes, reusable = sequence.page_hashes(), self._reusable_pages(sequence)
-        for other in chunks:
+        for other in (*chunks, *self.awaiting):
             index = other.computed // PAGE_TOKENS
             is_shared = index < reusable and hashes[index] in other.page_hashes()[index : index + 1]
             if is_shared and self.pages.find(hashes[index]) is None:
@@ -336,4 +358,7 @@ class Scheduler:
         self.pages.release(sequence.pages)
         if self.windows:
             self.windows.clear(sequence)
+        if sequence.images:
+            sequence.images.release()
+            self.awaiting.pop(sequence, None)
         sequence.pages, sequence.computed, sequence.pages_seen = array("i"), 0, 0

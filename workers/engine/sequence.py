@@ -3,8 +3,12 @@
 import hashlib
 from array import array
 from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from tokenspool.workers.engine.pages import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from tokenspool.workers.engine.vision.prompt import PromptImages
 
 
 class Sequence:
@@ -25,6 +29,7 @@ class Sequence:
         self.turn_ends = 0  # Until it has this many tokens, no other key takes its pages.
         # Positions in the prompt whose logits are still owed, for its log probabilities.
         self.unscored = range(0)
+        self.images: PromptImages | None = None
         self._hashes: list[bytes] = []
         # `person` keeps a chosen scope from hashing like a page of another.
         named = scope.encode(errors="surrogatepass")
@@ -43,10 +48,11 @@ class Sequence:
         return self.unscored[: max(0, self.computed + count - self.unscored.start)]
 
     def page_hashes(self) -> list[bytes]:
-        """Hash each full page, together with the scope and all the tokens before it."""
+        """Hash each full page, together with the scope and all the tokens and images before it."""
         known = len(self.tokens) - (self.tokens[-1:] < [0])  # A placeholder is not known yet.
         for page in range(len(self._hashes), known // PAGE_TOKENS):
             tokens = array("i", self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
             before = self._hashes[-1] if page else self._salt
-            self._hashes.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            content = before + tokens.tobytes() + (self.images.mark(page) if self.images else b"")
+            self._hashes.append(hashlib.blake2b(content, digest_size=16).digest())
         return self._hashes

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.jobs.spec import ABILITIES, IMAGE_ABILITIES, JobSpec
 from tokenspool.tasks.models.model import Model as Description
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
@@ -47,6 +48,7 @@ from tokenspool.workers.engine.memory.devices import (
     is_out_of_memory,
     meter_for,
     return_free_blocks,
+    return_freed_memory,
 )
 from tokenspool.workers.engine.memory.sizing import Sizing, StepPeaks, size_engine
 from tokenspool.workers.engine.models.config import context_length, has_longrope
@@ -55,6 +57,9 @@ from tokenspool.workers.engine.pages import PAGE_TOKENS
 from tokenspool.workers.engine.quantization.recipes import LABELS
 from tokenspool.workers.engine.results import Failure, Output
 from tokenspool.workers.engine.text import Vocabulary
+from tokenspool.workers.engine.vision.encoder import ImageEncoder
+from tokenspool.workers.engine.vision.loading import add_tower
+from tokenspool.workers.engine.vision.prompt import PromptImages
 from tokenspool.workers.hardware import check_gpus, count_cores, parse_device
 
 log = logging.getLogger(__name__)
@@ -86,10 +91,24 @@ class BuiltinSource:
             # The native kernels have their own threads. torch's would only spin beside them.
             self._torch_threads = 1
             self.enter_thread()
+        start = partial(_start_engine, settings=settings, speculation=speculation, peaks=peaks)
+        self._encoder: ImageEncoder | None = None
+        self._step_seconds = 0.0
         with self._gpu_faults_explained():
-            self._engine, sizing = _start_engine(loaded, settings, speculation, peaks)
+            if vision := self.model.name.vision:
+                try:
+                    self._encoder, seeing = add_tower(loaded, folder, vision, threads)
+                    (self._engine, sizing), loaded = start(seeing), seeing
+                except StartError as error:
+                    log.warning("This worker takes no images. %s", error)
+                    self._encoder = None
+                    return_freed_memory()
+            if not self._encoder:
+                self._engine, sizing = start(loaded)
         _check_context(sizing.context_length, loaded, settings)
-        self.slots, self.offer = sizing.concurrency, Offer(sizing.context_length)
+        abilities = ABILITIES + IMAGE_ABILITIES * bool(self._encoder)
+        self.slots = sizing.concurrency
+        self.offer = Offer(sizing.context_length, abilities=abilities)
         self._vocabulary = Vocabulary(tokenizer, loaded.vocabulary_size)
         self._token_bytes = TokenBytes(tokenizer)
         # Built on first use, this would stall a batch. After a quick start, a job waits already.
@@ -140,10 +159,21 @@ class BuiltinSource:
             raise StartError(f"{self._device} failed: {explain(error)}; {PLAIN_CURE}") from error
 
     def prepare(
-        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+        self,
+        key: Hashable,
+        spec: JobSpec,
+        logged: list[int],
+        priority: int,
+        crashes: int = 0,
+        read_image: Callable[[str], bytes] | None = None,
     ) -> Generation:
+        images = None
+        if spec.images:
+            if not (self._encoder and read_image):
+                raise ValueError("this worker takes no images")
+            images = PromptImages(spec, self._encoder, read_image)
         return Generation(
-            key, spec, self._vocabulary, self.model.identity.eos_ids, logged, priority
+            key, spec, self._vocabulary, self.model.identity.eos_ids, logged, priority, images
         )
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -158,6 +188,8 @@ class BuiltinSource:
         report = self._facts | {"kv_tokens_used": used, "kv_preemptions": scheduler.preemptions}
         if drafts := self._engine.speculator:
             report |= {"draft_tokens": drafts.drafted, "draft_tokens_accepted": drafts.accepted}
+        if self._encoder:
+            report["images_encoded"] = self._encoder.encoded
         return report | ({"gpu_bytes": sum(gpu.held() for gpu in self._gpus)} if self._gpus else {})
 
     def prompt_progress(self) -> dict[Any, tuple[int, int]]:
@@ -178,12 +210,17 @@ class BuiltinSource:
         self._engine.remove(key)
 
     def step(self) -> list[Output | Failure]:
+        if self._encoder:
+            self._encoder.tower.take_turn(self._step_seconds)
+        started = time.perf_counter()
         try:
             return self._engine.step()
         except Exception as error:
             if is_triton_error(error):
                 raise RuntimeError(f"{explain(error)}; {PLAIN_CURE}") from error
             raise
+        finally:
+            self._step_seconds = time.perf_counter() - started
 
 
 def set_up_thread(device: torch.device, threads: int) -> None:
@@ -329,6 +366,7 @@ def _start_engine(
                 doubling_context=math.inf if on_gpu else CPU_DOUBLING_CONTEXT,
                 speculation=speculation,
                 warms_up=on_gpu and loaded.model.name == "fused",
+                mutual_rows=loaded.mutual_rows,
             )
             return engine, sizing
         except (MemoryError, RuntimeError) as error:

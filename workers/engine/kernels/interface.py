@@ -131,13 +131,16 @@ class DecoderLayer:
 class Rope(NamedTuple):
     frequencies: Tensor  # those of each kind of layer, end to end
     scales: Tensor  # what multiplies each frequency's cosine and sine
+    axes: Tensor | None = None  # which of a row's positions each follows, if not the first
 
     def to(self, device: torch.device) -> "Rope":
-        return Rope(self.frequencies.to(device), self.scales.to(device))
+        axes = None if self.axes is None else self.axes.to(device)
+        return Rope(self.frequencies.to(device), self.scales.to(device), axes)
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cosines and the sines, as [positions, frequencies]."""
-        angles = positions[:, None] * self.frequencies
+        """From [axes, rows] of positions, give the cosines and sines as [rows, frequencies]."""
+        own = positions[0, :, None] if self.axes is None else positions.T.index_select(1, self.axes)
+        angles = own * self.frequencies
         return angles.cos() * self.scales, angles.sin() * self.scales
 
 

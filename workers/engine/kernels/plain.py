@@ -121,7 +121,7 @@ class PlainKernels:
             return hidden.add(change if norm is None else rms_norm(change, norm, eps), alpha=scale)
 
         def run(hidden: Tensor, batch: StepBatch) -> Tensor:
-            cos, sin = rope.at(batch.positions.to(self.device))
+            cos, sin = rope.at(batch.rope_positions.to(self.device))
             for layer, kv in zip(layers, pool, strict=True):
                 qkv = layer.qkv(rms_norm(hidden, layer.attention_norm, eps))
                 heads = [layer.attention.heads, layer.shape.kv_heads, layer.shape.kv_heads]

@@ -65,17 +65,20 @@ def _plan(batch: StepBatch, window: int, device: torch.device) -> tuple[Tensor, 
         count = max(1, MAX_GATHER_TOKENS // (decodes[0].position + 1))
         groups.append(decodes[:count])
         del decodes[:count]
-    return batch.slots.to(device), [_gather(spans, window, device) for spans in groups]
+    return batch.slots.to(device), [
+        _gather(spans, batch.horizons, window, device) for spans in groups
+    ]
 
 
-def _gather(spans: list[Span], window: int, device: torch.device) -> _Group:
+def _gather(spans: list[Span], horizons: Tensor, window: int, device: torch.device) -> _Group:
     offsets = torch.arange(spans[0].rows)
     rows = torch.tensor([span.first_row for span in spans])[:, None] + offsets
     queries = torch.tensor([span.position for span in spans])[:, None] + offsets
     first = (queries[:, :1] + 1 - window).clamp(min=0) if window else queries[:, :1] * 0
     keys = first + torch.arange(int((queries[:, -1:] - first).max()) + 1)
-    distance = queries[:, :, None] - keys[:, None, :]
-    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    visible = keys[:, None, :] <= horizons[rows][:, :, None]
+    if window:
+        visible &= keys[:, None, :] > queries[:, :, None] - window
     # Padding repeats the span's own last token: another's slot may hold NaN, which no mask hides.
     keys = torch.minimum(keys, queries[:, -1:])
     width = max(len(span.pages) for span in spans)

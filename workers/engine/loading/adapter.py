@@ -18,8 +18,8 @@ from tokenspool.workers.engine.loading.stored import map_tensors, name_in_model
 SAVED_NAME = re.compile(r"(?:base_model\.model\.)?(.+?)\.((?:lora_|base_layer\.).+|[^.]+)")
 LORA_PARTS = {"lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector"}
 EMBEDDING_PARTS = {"lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
-# No text passes through the first two. The others are spare copies of what is saved whole.
-NOT_NEEDED = re.compile(r"\b(vision_tower|multi_modal_projector|modules_to_save|original_module)\.")
+TOWER = re.compile(r"\b(vision_tower|vision_model|visual|multi_modal_projector|connector)\.")
+SPARE_COPIES = re.compile(r"\b(modules_to_save|original_module)\.")  # of what is saved whole
 ROWS_PER_PRODUCT = 512
 
 
@@ -30,10 +30,13 @@ class Adapter:
             raise UnsupportedModelError(self._config.unmergeable_reason)
         file = weights_file(folder)
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.changes_tower = False
         for name, tensor in map_tensors(file).items():
             if not (found := SAVED_NAME.fullmatch(name)):
                 raise UnsupportedModelError(f"its adapter has {name}, which is no part of LoRA")
-            if not NOT_NEEDED.search(name):
+            if TOWER.search(name):
+                self.changes_tower = True
+            elif not SPARE_COPIES.search(name):
                 self._modules[found[1]][found[2].removeprefix("base_layer.")] = tensor
         if not self._modules:
             raise UnsupportedModelError(f"its {file.name} has no weights for the text model")

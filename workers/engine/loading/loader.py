@@ -82,6 +82,9 @@ class LoadedModel:
     parameters: int  # that a token goes through
     quantization: str = ""
     is_exact: bool = False  # A job's text depends only on its request.
+    # With a vision tower: what it works in on the first device, and its rows that no step can cut.
+    image_bytes: int = 0
+    mutual_rows: int = 0
 
     @property
     def weights_bytes(self) -> int:

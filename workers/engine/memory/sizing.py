@@ -40,17 +40,19 @@ class MemorySplit:
     overhead: int
     step_peak: int
     kv: KvCost
+    images: int = 0
 
     @property
     def left(self) -> int:
         """The bytes that remain for the KV pool."""
-        return max(0, self.budget - self.weights - self.overhead - self.step_peak)
+        return max(0, self.budget - self.weights - self.overhead - self.step_peak - self.images)
 
     def describe(self, kv_tokens: int, window_tokens: int) -> str:
         why = ", all that other processes leave" if self.crowded else ""
+        images = f" + images {in_units(self.images)}" if self.images else ""
         return (
             f"weights {in_units(self.weights)} + process {in_units(self.overhead)}"
-            f" + largest step {in_units(self.step_peak)}"
+            f" + largest step {in_units(self.step_peak)}{images}"
             f" + KV pool {in_units(self.kv.bytes(kv_tokens, window_tokens))} on {self.device},"
             f" with a budget of {in_units(self.budget)} of {in_units(self.total)}{why}"
         )
@@ -118,12 +120,13 @@ def size_engine(
     if kv_tokens and not concurrency:
         slots = budget.slots_for(kv_tokens, context, on_gpu)
     step_tokens = step_tokens or budget.default_step_tokens(loaded.parameters, slots, on_gpu)
-    splits = _measure(loaded, memory_fraction, slots, step_tokens, context, known_peaks)
-    pools = _Pools(splits, loaded.kv.within(context), slots, step_tokens, context)
+    most_rows = step_tokens + loaded.mutual_rows
+    splits = _measure(loaded, memory_fraction, slots, most_rows, context, known_peaks)
+    pools = _Pools(splits, loaded.kv.within(context), slots, most_rows, context)
 
     room, needed = pools.room(lambda _: 1), kv_tokens or min(context, budget.MIN_KV_TOKENS)
     if needed > room:
-        least = pools.kv.window_tokens(needed, 1, step_tokens)
+        least = pools.kv.window_tokens(needed, 1, most_rows)
         tightest = min(splits, key=lambda split: split.left - split.kv.bytes(needed, least))
         raise StartError(
             f"A KV pool of {needed:,} tokens does not fit: it takes"
@@ -145,7 +148,7 @@ def size_engine(
             kv_tokens = min(kv_tokens, useful)
     window_tokens = pools.window_room(kv_tokens)
     if not takes_all:
-        window_tokens = min(window_tokens, pools.kv.window_tokens(kv_tokens, slots, step_tokens))
+        window_tokens = min(window_tokens, pools.kv.window_tokens(kv_tokens, slots, most_rows))
     context = min(context, kv_tokens)
     slots = budget.slots_for(kv_tokens, context, on_gpu)
     if window_tokens < kv_tokens:
@@ -199,7 +202,7 @@ def _measure(
         before, peaks = _step_peaks(loaded, meters, *sizes)
         if known is not None:
             known[sizes] = peaks
-    splits = []
+    splits: list[MemorySplit] = []
     for shard, meter, held, peak in zip(loaded.shards, meters, before, peaks, strict=True):
         allowed, left = int(fraction * meter.total()), meter.held() + meter.free()
         splits.append(
@@ -212,6 +215,7 @@ def _measure(
                 overhead=max(0, held - shard.weights_bytes),
                 step_peak=peak + _gather_bytes(loaded, context),
                 kv=shard.kv,
+                images=0 if splits else loaded.image_bytes,
             )
         )
     return splits

@@ -7,6 +7,7 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
 )
 
 from tokenspool.workers.engine.models.heads import other_head_reason
@@ -14,12 +15,23 @@ from tokenspool.workers.engine.models.heads import other_head_reason
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # Models of images and text that pass text to an ordinary decoder as it is.
-WRAPPERS = {"aya_vision", "gemma3", "internvl", "llava", "llava_next", "mistral3"}
+WRAPPERS = {
+    "aya_vision",
+    "gemma3",
+    "idefics3",
+    "internvl",
+    "llava",
+    "llava_next",
+    "mistral3",
+    "qwen2_5_vl",
+    "smolvlm",
+}
 # From their weights' names, in the older form and the newer, to the decoder's own.
 TEXT_MODEL_NAMES = {
     r"^language_model\.model\.": "model.",
     r"^language_model\.lm_head": "lm_head",
     r"^model\.language_model\.": "model.",
+    r"^model\.text_model\.": "model.",
 }
 
 
@@ -28,10 +40,21 @@ def served_config(config: Any) -> Any:
     if config.model_type not in WRAPPERS:
         return config
     text = deepcopy(config.get_text_config())
+    if config.model_type == "qwen2_5_vl":
+        text = _as_qwen2(text, config.tie_word_embeddings)
     text.dtype = config.dtype or text.dtype
     if quantization := getattr(config, "quantization_config", None):
         text.quantization_config = quantization
     return text
+
+
+def _as_qwen2(text: Any, is_tied: bool) -> Any:
+    """Qwen2.5-VL's decoder is Qwen2's, but for the positions of an image's rows."""
+    fields = text.to_dict() | {"tie_word_embeddings": is_tied, "architectures": None}
+    fields["mrope_section"] = fields["rope_parameters"].pop("mrope_section", [16, 24, 24])
+    fields["rope_parameters"].pop("type", None)
+    del fields["model_type"]
+    return AutoConfig.for_model("qwen2", **fields)
 
 
 def not_a_decoder_reason(config: Any) -> str | None:

@@ -75,6 +75,7 @@ class Family:
     norm_offset: float = 0.0  # a norm multiplies by its weight plus this
     has_windows: bool = False  # if not, a sliding_window in config.json means nothing
     rope_by_layer_type: bool = False
+    rope_sections: Sequence[int] = ()  # how many frequencies follow time, lines and columns
     layers_without_rope: Sequence[int] = ()
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -140,7 +141,9 @@ def _gpt_oss(config: Any) -> Family | None:
 FAMILIES: dict[str, Callable[[Any], Family | None]] = {
     "llama": lambda config: Family(config.hidden_act),
     "mistral": lambda config: Family(config.hidden_act, has_windows=True),
-    "qwen2": lambda config: Family(config.hidden_act, has_windows=True),
+    "qwen2": lambda config: Family(
+        config.hidden_act, has_windows=True, rope_sections=getattr(config, "mrope_section", ())
+    ),
     "qwen3": lambda config: Family(config.hidden_act, has_windows=True),
     "gemma": lambda config: _gemma(config, config.hidden_act),
     "gemma2": lambda config: _later_gemma(config, attention_softcap=config.attn_logit_softcapping),

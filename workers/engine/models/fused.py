@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import StepBatch
+from tokenspool.workers.engine.batch import ROPE_AXES, StepBatch
 from tokenspool.workers.engine.kernels.interface import (
     Activation,
     Attention,
@@ -30,6 +30,7 @@ from tokenspool.workers.engine.kernels.interface import (
     Tap,
     rms_norm,
 )
+from tokenspool.workers.engine.kernels.transfer import upload
 from tokenspool.workers.engine.memory.devices import return_free_blocks
 from tokenspool.workers.engine.memory.mapped import page_releaser
 from tokenspool.workers.engine.models.config import layer_window
@@ -111,6 +112,9 @@ class FusedModel:
         hidden = ends.embedding.rows(tokens)
         if ends.embedding_scale != 1:
             hidden *= ends.embedding_scale
+        if batch.images and batch.images.parts:
+            rows, states = (upload(each, hidden.device) for each in batch.images.embeddings())
+            hidden[rows] = states.to(hidden.dtype)
         if ends.tap:
             ends.tap.exchange(hidden)
         for device, run_layers in self._stages:
@@ -153,7 +157,11 @@ def _rope_tables(rotary: Any, config: Any, family: Family) -> tuple[Rope, list[r
         range(0) if index in family.layers_without_rope else parts[prefix]
         for index, prefix in enumerate(prefixes)
     ]
-    return Rope(torch.tensor(frequencies).float(), torch.tensor(scales).float()), ropes
+    axes = [axis % ROPE_AXES for axis, size in enumerate(family.rope_sections) for _ in range(size)]
+    if axes and len(axes) != len(frequencies):
+        raise ValueError(f"its mrope_section does not add up to {len(frequencies)}")
+    by_axis = torch.tensor(axes) if axes else None
+    return Rope(torch.tensor(frequencies).float(), torch.tensor(scales).float(), by_axis), ropes
 
 
 def _convert(

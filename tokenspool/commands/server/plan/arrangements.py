@@ -1,5 +1,6 @@
 """How one device's memory divides among one, two or four copies of a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tokenspool.workers.engine.memory import budget
@@ -25,6 +26,9 @@ class Footprint:
     inner_size: int
     vocabulary_size: int
     scored_rows: int  # rows of logits that a step may have beyond one a slot
+    # What a vision tower works in, given whether it is on a GPU, and the context.
+    image_bytes: Callable[[bool, int], int] = lambda on_gpu, context: 0
+    mutual_rows: int = 0  # of an image, by which a step may go beyond its budget
 
     def with_draft(self, draft: "Footprint") -> "Footprint":
         """Count in a draft model's weights and KV. Its passes reuse the memory of a step."""
@@ -32,7 +36,7 @@ class Footprint:
         return replace(self, weights_bytes=weights, kv=self.kv.with_draft(draft.kv))
 
     def step_tokens(self, slots: int, on_gpu: bool) -> int:
-        return budget.default_step_tokens(self.parameters, slots, on_gpu)
+        return budget.default_step_tokens(self.parameters, slots, on_gpu) + self.mutual_rows
 
     def kv_bytes(self, kv_tokens: int, jobs: int, context: int, on_gpu: bool) -> int:
         """Return the size of a pool of `kv_tokens`, whose windowed layers serve `jobs` at once."""
@@ -121,7 +125,7 @@ def _arrange(model: Footprint, request: Demand, copies: int) -> Arrangement:
     overhead = _overhead_bytes(on_gpu)
 
     def room(slots: int) -> int:
-        fixed = model.weights_bytes + overhead + _activation_bytes(model, slots, on_gpu)
+        fixed = model.weights_bytes + overhead + _activation_bytes(model, slots, on_gpu, context)
         return max(0, request.budget // copies - fixed)
 
     def pool(kv_tokens: int, jobs: int) -> int:
@@ -146,7 +150,7 @@ def _arrange(model: Footprint, request: Demand, copies: int) -> Arrangement:
         kv_tokens=kv_tokens,
         weights_bytes=copies * model.weights_bytes,
         overhead_bytes=copies * overhead,
-        activation_bytes=copies * _activation_bytes(model, slots, on_gpu),
+        activation_bytes=copies * _activation_bytes(model, slots, on_gpu, context),
         kv_bytes=copies * pool(kv_tokens, slots),
     )
 
@@ -160,7 +164,7 @@ def least_bytes(
 ) -> int:
     """Estimate what a worker with this KV pool takes on each of its `devices`."""
     spread = (model.weights_bytes + model.kv_bytes(kv_tokens, 1, kv_tokens, on_gpu)) // devices
-    step = _activation_bytes(model, slots or budget.max_slots(on_gpu), on_gpu)
+    step = _activation_bytes(model, slots or budget.max_slots(on_gpu), on_gpu, kv_tokens)
     return spread + step + _overhead_bytes(on_gpu)
 
 
@@ -168,8 +172,9 @@ def _overhead_bytes(on_gpu: bool) -> int:
     return budget.CUDA_CONTEXT_BYTES if on_gpu else CPU_PROCESS_BYTES
 
 
-def _activation_bytes(model: Footprint, slots: int, on_gpu: bool) -> int:
-    """Estimate the largest step: one layer's widest tensors, and the logits twice over."""
+def _activation_bytes(model: Footprint, slots: int, on_gpu: bool, context: int) -> int:
+    """Estimate the largest step: one layer's widest tensors, the logits twice, and an image."""
     layer = model.step_tokens(slots, on_gpu) * (8 * model.hidden_size + 3 * model.inner_size)
     logits = 2 * (slots + model.scored_rows) * model.vocabulary_size
-    return layer * (model.value_bytes if on_gpu else 4) + logits * 4
+    images = model.image_bytes(on_gpu, context)
+    return layer * (model.value_bytes if on_gpu else 4) + logits * 4 + images

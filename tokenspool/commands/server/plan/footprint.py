@@ -1,5 +1,7 @@
 """The facts that a plan starts from: a model's exact sizes, and this machine's memory."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from tokenspool.commands.server.plan.arrangements import Footprint
 from tokenspool.errors import StartError, first_line
 from tokenspool.workers.checkpoints.files import base_of, find_model
+from tokenspool.workers.checkpoints.vision import read_vision, whole_config
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices
@@ -20,6 +23,7 @@ from tokenspool.workers.engine.loading.loader import (
 from tokenspool.workers.engine.memory.host import memory_limit
 from tokenspool.workers.engine.models.config import context_length
 from tokenspool.workers.engine.models.families import mixture_of
+from tokenspool.workers.engine.models.fused import can_fuse
 from tokenspool.workers.engine.models.meta import (
     active_parameters,
     kv_cost,
@@ -28,6 +32,7 @@ from tokenspool.workers.engine.models.meta import (
 )
 from tokenspool.workers.engine.quantization.fp8 import FP8
 from tokenspool.workers.engine.scheduler import MAX_SCORED_ROWS
+from tokenspool.workers.engine.vision.footprint import mutual_rows, tower_bytes, working_bytes
 
 
 def of_model(
@@ -65,7 +70,7 @@ def of_model(
     except Exception as error:
         raise StartError(f"{name} cannot be sized from its config: {first_line(error)}") from error
     text = model.config.get_text_config()
-    return Footprint(
+    footprint = Footprint(
         dtype=str(dtype).removeprefix("torch."),
         quantization=checkpoint.quantization,
         value_bytes=dtype.itemsize,
@@ -77,6 +82,15 @@ def of_model(
         inner_size=_inner_size(text),
         vocabulary_size=text.vocab_size,
         scored_rows=MAX_SCORED_ROWS,
+    )
+    if not (can_fuse(config) and (vision := read_vision(folder, str))):
+        return footprint
+    whole = whole_config(folder)
+    return replace(
+        footprint,
+        weights_bytes=footprint.weights_bytes + tower_bytes(whole, dtype),
+        image_bytes=partial(working_bytes, whole, vision, dtype),
+        mutual_rows=mutual_rows(whole),
     )
 
 

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import StepBatch
+from tokenspool.workers.engine.batch import ImageRows, StepBatch
 from tokenspool.workers.engine.kernels.cpu import structs
 from tokenspool.workers.engine.kernels.cpu.build import InstructionSet
 from tokenspool.workers.engine.kernels.cpu.linear import (
@@ -171,4 +171,14 @@ def _batch_struct(batch: StepBatch) -> structs.Batch:
     """Describe a batch, which must outlive the description."""
     spans, slots = batch.span_words, batch.columns.slots
     addresses = [each.buffer_info()[0] for each in (spans, batch.pages, slots)]
+    if images := batch.images:
+        by_row = [images.horizons.ctypes.data, images.rope_positions.ctypes.data]
+        rows, states = batch.once("embeddings", lambda: _embeddings(images))
+        given = [address(rows), address(states), len(rows)]
+        return structs.Batch(*addresses, len(spans) // 4, len(slots), *by_row, *given)
     return structs.Batch(*addresses, len(spans) // 4, len(slots))
+
+
+def _embeddings(images: ImageRows) -> tuple[Tensor, Tensor]:
+    rows, states = images.embeddings() if images.parts else (torch.empty(0), torch.empty(0))
+    return rows, floats(states)

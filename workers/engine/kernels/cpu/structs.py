@@ -45,7 +45,12 @@ class Attention(Structure):
 
 
 class Batch(Structure):
-    _fields_ = _fields(c_void_p, "spans pages slots") + _fields(c_long, "span_count rows")
+    _fields_ = (
+        _fields(c_void_p, "spans pages slots")
+        + _fields(c_long, "span_count rows")
+        + _fields(c_void_p, "horizons rope_positions image_rows image_states")
+        + _fields(c_long, "image_row_count")
+    )
 
 
 class Tap(Structure):
@@ -82,7 +87,7 @@ class DecoderLayer(Structure):
 class Decoder(Structure):
     _fields_ = (
         _fields(Linear, "embedding head")
-        + _fields(c_void_p, "layers norm frequencies rope_scales")
+        + _fields(c_void_p, "layers norm frequencies rope_scales rope_axes")
         + _fields(c_long, "layer_count frequency_count")
         + _fields(c_double, "embedding_scale logit_scale logit_softcap eps")
         + _fields(Tap, "tap")
@@ -98,6 +103,9 @@ _SIGNATURES = {
     "pack_rows": [c_void_p, c_void_p],
     "attention": [c_void_p] * 7,
     "decoder": [*[c_void_p] * 6, c_long, c_void_p],
+    "gelu_tanh": [c_void_p, c_long],
+    "store_all": [c_void_p, c_long, c_void_p, c_void_p],
+    "attend_to_all": [*[c_void_p] * 3, c_long, c_void_p, c_long, c_void_p],
     "search_codes": [c_void_p],
     "sample": [c_void_p, c_long, c_long, c_void_p, c_void_p],
 }

@@ -68,7 +68,7 @@ def _finish(largest, total, mixed, sinks, head):
 
 @triton.jit
 def _one_chunk(
-    largest, total, mixed, queries, position, keys, values, pages, start, stop, scale, cap, window,
+    largest, total, mixed, queries, horizon, oldest, keys, values, pages, start, stop, scale, cap,
     KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     key_dim = tl.arange(0, queries.shape[1])[None, :]
@@ -76,10 +76,10 @@ def _one_chunk(
     for block in range(start // KEYS * KEYS, stop, KEYS):
         place = block + tl.arange(0, KEYS)
         # What lies outside is never loaded: it may be a stranger's NaN, which no mask hides.
-        live, visible = place < stop, place[None, :] <= position[:, None]
-        if window is not None:
+        live, visible = place < stop, place[None, :] <= horizon[:, None]
+        if oldest is not None:
             live &= place >= start
-            visible &= place[None, :] > position[:, None] - window
+            visible &= place[None, :] >= oldest[:, None]
         page = tl.load(pages + place // PAGE, live, 0)
         cell = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + tl.program_id(0))[:, None]
         k = tl.load(keys + cell * KEY_SIZE + key_dim, live[:, None] & (key_dim < KEY_SIZE), 0.0)
@@ -99,7 +99,7 @@ def _one_chunk(
 
 @triton.jit(do_not_specialize=["window"])
 def attend_kernel(
-    q, keys, values, sinks, words, positions, first_partials, out, partials, sums,
+    q, keys, values, sinks, words, positions, horizons, first_partials, out, partials, sums,
     scale, cap, window,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
@@ -118,7 +118,8 @@ def attend_kernel(
         row = tl.load(words + tl.load(item) + query // GROUP, real, 0)
         at = (row.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None]
         queries = tl.load(q + at * KEY_SIZE + key_dim, real[:, None] & (key_dim < KEY_SIZE), 0.0)
-        position = tl.load(positions + row, real, 0)
+        horizon = tl.load(horizons + row, real, 0)
+        oldest = None if window is None else tl.load(positions + row, real, 0) + 1 - window
         partial = tl.load(first_partials + row, real, 0) + (stop - 1) // CHUNK
         slot = partial.to(tl.int64) * (KV_HEADS * GROUP) + head
         if FOLDS:
@@ -126,8 +127,8 @@ def attend_kernel(
             for chunk in range(start // CHUNK * CHUNK, stop, CHUNK):
                 a, b, c = _empty(QUERIES, VALUE_BLOCK)
                 a, b, c = _one_chunk(
-                    a, b, c, queries, position, keys, values, pages,
-                    tl.maximum(chunk, start), tl.minimum(chunk + CHUNK, stop), scale, cap, window,
+                    a, b, c, queries, horizon, oldest, keys, values, pages,
+                    tl.maximum(chunk, start), tl.minimum(chunk + CHUNK, stop), scale, cap,
                     KV_HEADS, KEY_SIZE, VALUE_SIZE, KEYS,
                 )  # fmt: skip
                 largest, total, mixed = _fold(largest, total, mixed, a, b, c)
@@ -137,8 +138,8 @@ def attend_kernel(
             total = tl.load(sums + 2 * slot + 1, begun, 0.0)
             mixed = tl.load(partials + slot[:, None] * VALUE_BLOCK + dim, begun[:, None], 0.0)
             largest, total, mixed = _one_chunk(
-                largest, total, mixed, queries, position, keys, values, pages,
-                start, stop, scale, cap, window, KV_HEADS, KEY_SIZE, VALUE_SIZE, KEYS,
+                largest, total, mixed, queries, horizon, oldest, keys, values, pages,
+                start, stop, scale, cap, KV_HEADS, KEY_SIZE, VALUE_SIZE, KEYS,
             )  # fmt: skip
         if tl.load(item + 6) != 0:
             result = _finish(largest, total, mixed, sinks, head).to(out.dtype.element_ty)
@@ -216,8 +217,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, work: Work, options: Attenti
     )
     for which, tile, programs in launches:
         attend_kernel[kv_heads, programs](
-            q, keys, values, options.sinks, work.words, work.positions, work.first_partials,
-            out, partials, sums, scale, cap, options.window or None,
+            q, keys, values, options.sinks, work.words, work.positions, work.horizons,
+            work.first_partials, out, partials, sums, scale, cap, options.window or None,
             heads // kv_heads, kv_heads, key_size, value_size, _block(key_size), block,
             tiling.block_keys, tiling.chunk_keys, tile.queries, which, which == layout.WIDE,
             num_warps=tile.warps, num_stages=tile.stages,

@@ -145,7 +145,7 @@ def _run_layers(
     hidden: Tensor,
     works: Mapping[int, Work],
 ) -> None:
-    angles, change = rope.at(next(iter(works.values())).positions), None
+    angles, change = rope.at(next(iter(works.values())).rope_positions), None
     for layer, kv in zip(layers, pool, strict=True):
         qkv, output = cast(TritonLinear, layer.qkv), cast(TritonLinear, layer.output)
         work, scale = works[layer.attention.window], layer.residual_scale

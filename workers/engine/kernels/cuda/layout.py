@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenspool.workers.engine.batch import StepBatch
+from tokenspool.workers.engine.batch import ROPE_AXES, StepBatch
 from tokenspool.workers.engine.pages import PAGE_TOKENS
 
 Ints = NDArray[np.int64]
@@ -29,6 +29,8 @@ NO_SLOT = -1
 # The header has where each list starts. The next one's start is its end.
 WIDE, NARROW, MERGED, MEMBERS = range(4)
 HEADER_WORDS = 4
+# After the header, each row has a word for each of the other fields of `Work`.
+COLUMNS = 4 + ROPE_AXES
 
 
 class Tiling(NamedTuple):
@@ -55,12 +57,15 @@ class Work(NamedTuple):
 
     words: Tensor
     slots: Tensor
-    positions: Tensor
     first_partials: Tensor  # A row's partial result for chunk n lies n after this.
+    positions: Tensor
+    horizons: Tensor  # the last position that each row sees
+    rope_positions: Tensor
 
     @classmethod
     def of(cls, words: Tensor, size: int) -> Self:
-        return cls(words, *words[HEADER_WORDS : HEADER_WORDS + 3 * size].view(3, size))
+        columns = words[HEADER_WORDS : HEADER_WORDS + COLUMNS * size].view(COLUMNS, size)
+        return cls(words, columns[0], columns[1], columns[2], columns[3], columns[4:])
 
 
 class _Runs(NamedTuple):
@@ -82,15 +87,17 @@ def lay_out(batch: StepBatch, window: int, tiling: Tiling, size: int) -> NDArray
     """Pack a batch, with padding up to `size` rows that read and write no KV."""
     pages, count = np.frombuffer(batch.pages, np.int32), len(batch.columns.slots)
     prompts, runs = _cut_into_runs(batch, window, tiling)
-    columns = np.zeros((3, size), np.int32)
+    columns = np.zeros((COLUMNS, size), np.int32)
     columns[0, count:] = NO_SLOT
-    columns[0, :count], columns[1, :count] = batch.columns.slots, batch.columns.positions
+    columns[0, :count], columns[2:, :count] = batch.columns.slots, batch.columns.positions
+    if images := batch.images:
+        columns[3, :count], columns[4:, :count] = images.horizons, images.rope_positions
 
     first_chunk, parts = _chunks(runs, tiling.chunk_keys, partials_for(size))
     run, nth = _expand(runs.rows)
     rows, own_parts = runs.row[run] + nth, parts[run]
     last_partials = own_parts.cumsum()
-    columns[2, rows] = last_partials - own_parts - first_chunk[run]
+    columns[1, rows] = last_partials - own_parts - first_chunk[run]
     merged = np.array([rows, last_partials - own_parts, last_partials]).compress(own_parts > 1, 1).T
 
     own, shared = _split(runs, first_chunk, parts, pages, tiling)
@@ -117,9 +124,9 @@ def _cut_into_runs(batch: StepBatch, window: int, tiling: Tiling) -> tuple[_Runs
     span, offset, own = _cut(rows, np.where(is_prompt, tiling.wide_rows, tiling.narrow_rows))
     first = position[span] + offset
     oldest = np.maximum(first + 1 - window, 0) if window else np.zeros_like(first)
-    runs = np.array(
-        [first_row[span] + offset, own, table[span], oldest, first + own, position[span]]
-    )
+    row = first_row[span] + offset
+    end = batch.images.horizons[row + own - 1] + 1 if batch.images else first + own
+    runs = np.array([row, own, table[span], oldest, end, position[span]])
     return _Runs(*runs.compress(is_prompt[span], 1)), _Runs(*runs.compress(~is_prompt[span], 1))
 
 

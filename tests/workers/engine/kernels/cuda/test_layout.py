@@ -23,7 +23,7 @@ class Step:
         self.batch, self.tiling, self.window = StepBatch(chunks), tiling, window or 2**30
         size = len(self.batch.slots) + padding
         self.words = words = lay_out(self.batch, window, tiling, size).tolist()
-        self.slots, self.positions, self.bases = (words[4 + n * size :][:size] for n in range(3))
+        self.slots, self.bases, self.positions = (words[4 + n * size :][:size] for n in range(3))
         self.room = layout.partials_for(size)
 
     def entries(self, which, width=FIELDS):

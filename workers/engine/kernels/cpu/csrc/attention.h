@@ -1,4 +1,4 @@
-/* Causal attention over a paged KV pool, read in place.
+/* Attention over a paged KV pool, read in place.
 
    A thread takes some queries of one KV head together: a token's heads, neighbouring tokens, and
    jobs that share a prefix. It reads each of their pages once, for all the queries that see it.
@@ -27,7 +27,7 @@ typedef struct {
    token by token, head by head. */
 typedef struct {
     const int32_t *pages;
-    int32_t row, position;
+    int32_t row, position, horizon;
 } Token;
 
 typedef struct { int32_t kv_head, first, count, ends_group; } Queries;
@@ -158,7 +158,7 @@ static void attend_queries(const void *context, long item, int thread) {
         Token token = call->tokens[(own.first + r) / group];
         long head = own.kv_head * group + (own.first + r) % group;
         long from = first_seen(token.position, options->window);
-        queries[r] = (Query){token.pages, token.row, head, from, token.position + 1, from / PAGE};
+        queries[r] = (Query){token.pages, token.row, head, from, token.horizon + 1, from / PAGE};
         const float *q = call->q + token.row * call->q_stride + head * kv->key_size;
         stage(tables.staged + r * call->query_stride, q, kv->key_size, kv->bf16);
     }
@@ -214,8 +214,10 @@ static int attend(const KvLayer *kv, const Attention *options, const Batch *batc
     for (long s = 0, first = 0, rows = 0; s < batch->span_count; s++) {
         Span span = batch->spans[sorted[s].span];
         const int32_t *pages = batch->pages + span.first_page;
-        for (long r = 0; r < span.rows; r++)
-            tokens[rows++] = (Token){pages, span.first_row + r, span.position + r};
+        for (long r = 0; r < span.rows; r++) {
+            long row = span.first_row + r, at = span.position + r;
+            tokens[rows++] = (Token){pages, row, at, batch->horizons ? batch->horizons[row] : at};
+        }
         longest = MAX(longest, span.position + span.rows);
         int is_last = s + 1 == batch->span_count;
         if (!is_last && are_grouped(batch, span, batch->spans[sorted[s + 1].span], options->window))

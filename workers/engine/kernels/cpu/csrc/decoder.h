@@ -158,6 +158,7 @@ typedef struct {
     Linear embedding, head;
     const DecoderLayer *layers;
     const float *norm, *frequencies, *rope_scales;
+    const int64_t *rope_axes; /* or NULL */
     long layer_count, frequency_count;
     double embedding_scale, logit_scale, logit_softcap, eps;
     Tap tap;
@@ -165,6 +166,7 @@ typedef struct {
 
 typedef struct {
     const Decoder *model;
+    const Batch *batch;
     const int64_t *tokens, *positions;
     float *hidden;
     Angles angles;
@@ -178,8 +180,11 @@ static void begin_row(const void *context, long row, int thread) {
     look_up(&model->embedding, call->tokens[row], hidden);
     if (scale != 1)
         for (long i = 0; i < model->embedding.inputs; i++) hidden[i] *= scale;
+    const int32_t *by_axis = model->rope_axes ? call->batch->rope_positions : NULL;
     for (long i = 0; i < angles.width; i++) {
-        float angle = call->positions[row] * model->frequencies[i];
+        long position =
+            by_axis ? by_axis[model->rope_axes[i] * call->batch->rows + row] : call->positions[row];
+        float angle = position * model->frequencies[i];
         angles.cos[row * angles.width + i] = cosf(angle) * model->rope_scales[i];
         angles.sin[row * angles.width + i] = sinf(angle) * model->rope_scales[i];
     }
@@ -215,7 +220,9 @@ static int run_decoder(const Decoder *model, const Batch *batch, const Batch *wi
     if (!hidden) return 0;
     float *cos = hidden + rows * width;
     Angles angles = {cos, cos + angle_count, model->frequency_count};
-    parallel(rows, begin_row, &(BeginCall){model, tokens, positions, hidden, angles});
+    parallel(rows, begin_row, &(BeginCall){model, batch, tokens, positions, hidden, angles});
+    for (long i = 0; i < batch->image_row_count; i++)
+        memcpy(hidden + batch->image_rows[i] * width, batch->image_states + i * width, width * 4);
     exchange(model->tap, hidden, rows, width, NULL);
     /* A window's table lacks the pages that it has passed, so all layers take this order. */
     const PageTable *sorted = sort_spans(batch);

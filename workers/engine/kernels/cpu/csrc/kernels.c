@@ -2,6 +2,7 @@
 #include "sample.h"
 #include "search.h"
 #include "decoder.h"
+#include "tower.h"
 
 #define LOCKED(expression)                   \
     pthread_mutex_lock(&caller_lock);       \
@@ -29,6 +30,17 @@ EXPORT long decoder(const Decoder *model, const Batch *batch, const Batch *windo
                     const int64_t *tokens, const int64_t *positions, const int64_t *wanted,
                     long count, float *logits) {
     LOCKED(run_decoder(model, batch, windowed, tokens, positions, wanted, count, logits));
+}
+
+EXPORT long gelu_tanh(float *x, long count) { LOCKED(apply_gelu(x, count)); }
+
+EXPORT long store_all(const KvLayer *kv, long tokens, const float *k, const float *v) {
+    LOCKED(store_tokens(kv, tokens, k, v));
+}
+
+EXPORT long attend_to_all(const KvLayer *kv, const Attention *options, const int32_t *pages,
+                          long tokens, const float *q, long rows, float *out) {
+    LOCKED(attend_to_tokens(kv, options, pages, tokens, q, rows, out));
 }
 
 static int sample_rows(SampleCall *call, long rows) {

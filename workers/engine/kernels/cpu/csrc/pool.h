@@ -19,6 +19,11 @@ typedef struct {
     const int32_t *pages;
     const int64_t *slots;
     long span_count, rows;
+    /* What images change, as ImageRows in batch.py has it. Without images, all are NULL or 0. */
+    const int32_t *horizons, *rope_positions;
+    const int64_t *image_rows;
+    const float *image_states;
+    long image_row_count;
 } Batch;
 
 INLINE long key_words(const KvLayer *kv) { return steps_for(kv->key_size, kv->bf16) * PAGE; }
