@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenspool.tasks.images.check import measure
 from tokenspool.tasks.images.pixels import upright_rgb
 from tokenspool.workers.engine.vision.footprint import CACHE_BYTES
 from tokenspool.workers.engine.vision.tower import Tower
@@ -49,7 +50,7 @@ class ImageEncoder:
         self._unused: dict[Name, int] = {}  # their bytes, the least recently used first
         self._thread = ThreadPoolExecutor(1, "images", tower.enter_thread)
         self._sizes: dict[Name, tuple[int, int]] = {}
-        self._measuring = threading.Lock()  # A PNG is decoded for that, so one at a time.
+        self._measuring = threading.Lock()  # That may decode an image, so one at a time.
         self.encoded = 0
 
     def size_of(self, name: Name, read: Callable[[], bytes]) -> tuple[int, int]:
@@ -59,7 +60,9 @@ class ImageEncoder:
             with self._measuring:
                 if len(self._sizes) >= MAX_KNOWN_SIZES:
                     self._sizes.clear()
-                size = self._sizes[name] = upright_rgb(data).size
+                if isinstance(measured := measure(data), str):
+                    raise ValueError(f"an image cannot be read: {measured}")
+                size = self._sizes[name] = measured
         return size
 
     def ask(self, image: PlacedImage) -> Future[Tensor]:

@@ -11,7 +11,7 @@ from tokenspool.workers.engine.memory.budget import MIB
 
 # The rows of images that no job needs just now are kept up to this size, on the host.
 CACHE_BYTES = 256 * MIB
-# A decoded photo, and the processor's copies of it, on the host.
+# A decoded photo of 24 megapixels, and the processor's copies of it, on the host.
 PHOTO_BYTES = 384 * MIB
 # What a layer holds at once for each patch, in states and in the MLP's inner rows.
 STATES, INNER_ROWS = 14, 3

@@ -104,6 +104,7 @@ _SIGNATURES = {
     "attention": [c_void_p] * 7,
     "decoder": [*[c_void_p] * 6, c_long, c_void_p],
     "gelu_tanh": [c_void_p, c_long],
+    "layer_norm": [*[c_void_p] * 4, c_long, c_long, c_double],
     "store_all": [c_void_p, c_long, c_void_p, c_void_p],
     "attend_to_all": [*[c_void_p] * 3, c_long, c_void_p, c_long, c_void_p],
     "search_codes": [c_void_p],

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tokenspool.workers.engine.kernels.cpu import structs
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.cpu.linear import NativeLinear
-from tokenspool.workers.engine.kernels.cpu.memory import check, floats
+from tokenspool.workers.engine.kernels.cpu.memory import address, check, floats
 from tokenspool.workers.engine.kernels.interface import KvShape
 from tokenspool.workers.engine.pages import pages_for
 
@@ -33,6 +33,8 @@ def use_native_layers(tower: nn.Module, kernels: NativeKernels) -> None:
         if type(module) is nn.Linear:
             layer.forward = partial(_multiply, kernels.linear(layer.weight, layer.bias))
             layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        elif type(module) is nn.LayerNorm and layer.bias is not None:
+            layer.forward = partial(_norm, kernels.library, layer)
         elif type(module).__name__ in TANH_GELUS:
             layer.forward = partial(_gelu, kernels.library)
     for tensor in (*tower.parameters(), *tower.buffers()):
@@ -48,6 +50,14 @@ def _multiply(layer: NativeLinear, x: Tensor) -> Tensor:
     for own, to in zip(rows.split(most), out.split(most), strict=True):
         check(layer.library.linear(byref(layer.struct), own.data_ptr(), len(own), to.data_ptr()))
     return out.view(*x.shape[:-1], -1)
+
+
+def _norm(library: ctypes.CDLL, layer: nn.LayerNorm, x: Tensor) -> Tensor:
+    x, width = floats(x), len(layer.weight)
+    out = torch.empty_like(x)
+    tensors = map(address, (x, layer.weight, layer.bias, out))
+    library.layer_norm(*tensors, x.numel() // width, width, layer.eps)
+    return out
 
 
 def _gelu(library: ctypes.CDLL, x: Tensor) -> Tensor:

@@ -34,6 +34,11 @@ EXPORT long decoder(const Decoder *model, const Batch *batch, const Batch *windo
 
 EXPORT long gelu_tanh(float *x, long count) { LOCKED(apply_gelu(x, count)); }
 
+EXPORT long layer_norm(const float *x, const float *weight, const float *bias, float *out,
+                       long rows, long width, double eps) {
+    LOCKED(norm_rows((LayerNormCall){x, weight, bias, out, eps, width}, rows));
+}
+
 EXPORT long store_all(const KvLayer *kv, long tokens, const float *k, const float *v) {
     LOCKED(store_tokens(kv, tokens, k, v));
 }

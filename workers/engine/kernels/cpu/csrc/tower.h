@@ -25,6 +25,36 @@ static int apply_gelu(float *x, long count) {
 }
 
 typedef struct {
+    const float *x, *weight, *bias;
+    float *out, eps;
+    long width;
+} LayerNormCall;
+
+static void norm_row(const void *context, long row, int thread) {
+    const LayerNormCall *call = context;
+    long width = call->width;
+    const float *x = call->x + row * width;
+    vec sum = {0}, squares = {0};
+    for (long i = 0; i < width; i += LANES) sum += load_some(x + i, width - i, 0);
+    float mean = sum_of(sum) / width;
+    for (long i = 0; i < width; i += LANES) {
+        vec centred = load_some(x + i, width - i, mean) - mean;
+        squares += centred * centred;
+    }
+    float factor = 1 / sqrtf(sum_of(squares) / width + call->eps);
+    for (long i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+        vec normed = (load_some(x + i, left, 0) - mean) * factor;
+        normed = normed * load_some(call->weight + i, left, 0) + load_some(call->bias + i, left, 0);
+        store_some(call->out + row * width + i, normed, left);
+    }
+}
+
+static int norm_rows(LayerNormCall call, long rows) {
+    parallel(rows, norm_row, &call);
+    return 1;
+}
+
+typedef struct {
     const KvLayer *kv;
     const float *k, *v;
     long tokens;
