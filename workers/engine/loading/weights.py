@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging as transformers_logging
 
 from tokenspool.errors import first_line
+from tokenspool.workers.checkpoints.files import weights_in
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
-from tokenspool.workers.engine.loading.stored import fill
+from tokenspool.workers.engine.loading.stored import Tensors, fill
 from tokenspool.workers.engine.memory.budget import in_units
 from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.models.config import TEXT_MODEL_NAMES, served_config
@@ -46,7 +46,9 @@ class DenseCheckpoint:
     def read(self, dtype: torch.dtype, device: torch.device) -> Any:
         # In its stored type it stays a map of its files, and is cast on its way to the GPU.
         cast_to = None if device.type != "cpu" and can_fuse(self.config) else dtype
-        check_host_memory(self.folder, cast_to, stacks_experts=not can_fuse(self.config))
+        tensors = _stored_tensors(self.folder)
+        _refuse_codes(tensors)
+        _check_host_memory(tensors, cast_to, stacks_experts=not can_fuse(self.config))
         return read_weights(self.folder, cast_to)
 
 
@@ -84,10 +86,20 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
     return source.eval().requires_grad_(False)
 
 
-def check_host_memory(folder: Path, dtype: torch.dtype | None, stacks_experts: bool) -> None:
+def _refuse_codes(tensors: Tensors) -> None:
+    """Cast without their scales, codes would pass the self-check and make nonsense."""
+    for name, tensor in tensors.items():
+        if name.endswith(("weight", "_proj")) and tensor.itemsize == 1:
+            kind = str(tensor.dtype).removeprefix("torch.")
+            raise NeedsOtherEngineError(
+                f"its {name} is quantized ({kind}), and its config.json has no quantization_config"
+            )
+
+
+def _check_host_memory(tensors: Tensors, dtype: torch.dtype | None, stacks_experts: bool) -> None:
     """Refuse a checkpoint if what `read_weights` would copy does not fit the host's memory."""
     experts = cast = 0
-    for name, tensor in _stored_tensors(folder).items():
+    for name, tensor in tensors.items():
         size = tensor.numel() * (dtype or tensor.dtype).itemsize
         if stacks_experts and ONE_EXPERT.search(name):
             experts += size
@@ -102,11 +114,10 @@ def check_host_memory(folder: Path, dtype: torch.dtype | None, stacks_experts: b
         )
 
 
-def _stored_tensors(folder: Path) -> dict[str, Tensor]:
+def _stored_tensors(folder: Path) -> Tensors:
     """Return the checkpoint's tensors without their values."""
-    files = [*folder.glob("model*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
-    tensors: dict[str, Tensor] = {}
-    for file in files:
+    tensors: Tensors = {}
+    for file in weights_in(folder):
         with contextlib.suppress(Exception):  # Reading it says what is wrong.
             tensors |= load_state_dict(str(file), map_location="meta")
     return tensors

@@ -225,3 +225,14 @@ def test_the_self_check_allows_for_the_rounding_and_for_no_wrong_scales(
     )
     with pytest.raises(UnsupportedModelError, match="from transformers'"):
         load(checkpoint("qwen3"), options)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2_moe"])
+def test_codes_that_config_json_does_not_describe_are_not_read_as_weights(
+    tmp_path, checkpoint, name
+):
+    # NVIDIA's checkpoints describe theirs in hf_quant_config.json.
+    packed, dense = save_fp8(checkpoint(name), tmp_path, {}, ())
+    shutil.copy(dense / "config.json", packed)
+    with pytest.raises(NeedsOtherEngineError, match=r"_proj.weight is quantized \(float8_e4m3fn"):
+        load(packed, PLAIN)
