@@ -28,7 +28,7 @@ typedef struct {
     Choice *choices;
 } MixtureCall;
 
-static void norm_row(const void *context, long row, int thread) {
+static void norm_input(const void *context, long row, int thread) {
     const MixtureCall *call = context;
     long at = row * call->width;
     rms_norm(call->normed + at, call->x + at, call->norm, call->width, call->eps);
@@ -135,7 +135,7 @@ static int apply_mixture(const Mixture *mixture, const float *x, long rows, cons
     };
     if (!call.logits || !call.choices || !call.results) return 0;
     call.gates = call.logits + rows * experts;
-    parallel(rows, norm_row, &call);
+    parallel(rows, norm_input, &call);
     LinearCall routers[] = {
         {&mixture->router, call.normed, .out = call.logits, .rows = rows},
         {&mixture->shared_gate, call.normed, .out = call.gates, .rows = rows},
