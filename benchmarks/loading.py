@@ -3,7 +3,8 @@
 python -m benchmarks.loading --gguf FILE.gguf --ollama PROGRAM
 
 A load is timed from the request for an unloaded model to its first token, with the files in the
-page cache. A start is the second `up` on a data folder, until it says that it is ready.
+page cache. A start is the second `up` on a data folder, until it says that it is ready. In
+the turns, two busy models that do not fit together share the CPU.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -24,7 +27,8 @@ from tokenspool.tasks.models.on_demand import OnDemand
 from tokenspool.tasks.start import connect
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-PARTS = ("default", "gguf", "start")
+PARTS = ("default", "gguf", "start", "turns")
+TURNS_SECONDS = 45
 
 
 def start_up(rig: Rig, data: str, *options: str, cwd: Path = ROOT) -> tuple[Process, str, float]:
@@ -97,6 +101,36 @@ def starts(rig: Rig, folder: Path) -> Callable[[], float]:
     return start
 
 
+def take_turns(rig: Rig) -> None:
+    """Keep two models busy. The time between one's last token and the other's first is swapping."""
+    table = f'[[model]]\nmodel = "{DEFAULT_MODEL}"\nmemory_fraction = 0.6\n'
+    (config := rig.folder / "models.toml").write_text(f'{table}name = "a"\n{table}name = "b"\n')
+    _, url, _ = start_up(rig, "data", "--config", str(config))
+    tokens: list[tuple[float, str]] = []
+    texts, ends_at = set(), time.monotonic() + TURNS_SECONDS
+
+    def keep_busy(model: str) -> None:
+        body = {"model": model, "messages": CHAT, "seed": 1, "max_tokens": 300, "ignore_eos": True}
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            while time.monotonic() < ends_at:
+                text, job = "", client.post("/v1/jobs", json=body).raise_for_status().json()
+                with client.stream("GET", f"/v1/jobs/{job['id']}/stream?format=ndjson") as answer:
+                    for event in map(json.loads, answer.iter_lines()):
+                        if "token_id" in event:
+                            tokens.append((time.monotonic(), model))
+                            text += event["text"]
+                texts.add(text)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(keep_busy, "aabb"))
+    gaps = [(t, later - t) for (t, m), (later, other) in pairwise(sorted(tokens)) if m != other]
+    gaps = [(at, seconds) for at, seconds in gaps if at < ends_at]
+    # Whole cycles of a swap and a turn.
+    share = sum(seconds for _, seconds in gaps[:-1]) / (gaps[-1][0] - gaps[0][0])
+    print(f"  swaps: {', '.join(f'{seconds:.2f}' for _, seconds in gaps)} s")
+    print(f"Swapping: {share:.2f} of the time (target: 0.2), with {len(texts)} text (target: 1)")
+
+
 def race(rounds: int, **contenders: Callable[[], float]) -> list[float]:
     """Take turns, and return each one's median. The first round, which fills caches, is dropped."""
     times = [[each() for each in contenders.values()] for _ in range(rounds + 1)][1:]
@@ -132,6 +166,9 @@ def main() -> None:
             release = extract(LAST_RELEASE, rig.folder)
             ours, theirs = race(given.rounds, now=starts(rig, ROOT), release=starts(rig, release))
         print(f"A second `up`: {ours / theirs:.2f} of the last release's time (target: 0.5)")
+    if "turns" in given.only:
+        with Rig() as rig:
+            take_turns(rig)
 
 
 if __name__ == "__main__":

@@ -87,15 +87,16 @@ class OnDemand:
             raise ModelOptionError(f"{MAX_MODELS} models are the limit; remove one first")
         return name
 
-    def load(self, name: str) -> str:
-        """Have a model loaded as a job would, or tried again if it failed. Return its whole name.
+    def load(self, name: str, retry: bool = False) -> str:
+        """Have a model loaded as a job would, and return its whole name.
 
-        It takes its turn like any job, so any key may ask. For a model that has a worker of
-        its own, nothing happens. Raises `NotOnDemandError` if it has none and none can be started.
+        It takes its turn like any job, so any key may ask. A model that has failed is tried again
+        only with `retry`, which is for admins. For one that has a worker of its own, nothing
+        happens. Raises `NotOnDemandError` if it has none and none can be started.
         """
         catalog = self._registry.catalog()
-        name = catalog.whole_name(name)
-        if name in catalog.supervised or catalog.status(name).state == "unloaded":
+        state = catalog.status(name := catalog.whole_name(name)).state
+        if state == "unloaded" or (name in catalog.supervised and (retry or state != "failed")):
             self._order(catalog, name, "load")
         return name
 

@@ -112,3 +112,10 @@ def test_another_token_passes_only_at_a_shown_near_tie_and_never_between_readers
     for events in record.readers[:readers]:
         events[0]["token_id"] = token
     assert kinds(record) == found
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_middle_of_a_swap_loses_nothing():
+    faults = "model-unloaded,loader-killed-in-swap,fork-server-killed"
+    options = f"--on-demand --jobs 12 --faults 3 --tokens 200 --lease 2 --only {faults}"
+    assert chaos(*options.split()) == (0, "0 lost, 0 stuck, 0 duplicated, 0 altered")

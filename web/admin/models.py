@@ -37,7 +37,7 @@ def add_model() -> tuple[ModelJson, Literal[202]]:
 def load_model(name: str) -> tuple[ModelJson, Literal[202]]:
     """Have a model loaded, or tried again if it has failed; for admins."""
     require_admin()
-    return _describe(services().on_demand.load(name)), 202
+    return _describe(services().on_demand.load(name, retry=True)), 202
 
 
 @routes.post("/<model:name>/unload")

@@ -36,6 +36,7 @@ def test_an_added_model_is_loading_until_its_supervisor_says_otherwise(bench):
     own.report({"org/new": Status("failed", "no room", order=demand(own, "org/new").order)})
     with pytest.raises(ModelFailedError, match="no room"):
         bench.registry.catalog().find("new")
+    assert models.status(models.load("new")).state == "failed"
     models.add({"model": "org/new"})
     assert models.status("new").state == "loading"
     assert own.look([]).added == {"org/new": '{"context": 100, "model": "org/new"}'}

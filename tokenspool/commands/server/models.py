@@ -52,7 +52,7 @@ class RedisAdmin:
         return self._on_demand.add(options, by_operator=True)
 
     def load(self, name: str) -> str:
-        return self._on_demand.load(name)
+        return self._on_demand.load(name, retry=True)
 
     def unload(self, name: str) -> str:
         return self._on_demand.unload(name)

@@ -21,9 +21,9 @@ from tokenspool.workers.hardware import count_cores
 
 log = logging.getLogger(__name__)
 
-# A job for an unloaded model waits half of this to be noticed.
-LOOK_EVERY = 0.05
-LOOK_EVERY_IN_SWAP = 0.01
+# The pauses between looks: while a load waits for a process to end, while a job could cause a load,
+# and otherwise.
+SHORT_PAUSE, USUAL_PAUSE, LONG_PAUSE = 0.01, 0.05, 0.1
 MAX_PREPARING = 4
 
 
@@ -47,7 +47,7 @@ class ModelSupervisor:
         for model in self._models.values():
             model.leave()
         while not all(model.has_stopped for model in self._models.values()):
-            time.sleep(LOOK_EVERY_IN_SWAP)
+            time.sleep(SHORT_PAUSE)
             for model in self._models.values():
                 model.leave()
         with contextlib.suppress(RedisAwayError):
@@ -60,14 +60,16 @@ class ModelSupervisor:
 
     @property
     def served_names(self) -> list[str]:
-        return [name for model in self._configured if not model.failure for name in model.names]
+        models = self._configured or self._models.values()
+        return [name for model in models if not model.failure for name in model.names]
 
     @property
     def pause(self) -> float:
         """Say how soon `keep_running` should be called again."""
-        is_swapping = any(r.state in ("starting", "stopping") for r, _ in self._replicas())
-        is_working = any(model.is_working for model in self._models.values())
-        return LOOK_EVERY_IN_SWAP if self.is_ready and (is_swapping or is_working) else LOOK_EVERY
+        states = {replica.state for replica, _ in self._replicas()}
+        if "stopping" in states:
+            return SHORT_PAUSE
+        return LONG_PAUSE if self.is_ready and states == {"serving"} else USUAL_PAUSE
 
     def keep_running(self) -> None:
         """Do what is due, without waiting. Raise StartError if no model of its own can start."""
@@ -86,6 +88,7 @@ class ModelSupervisor:
                 model.leave()
                 if model.has_stopped:
                     del self._models[name]
+                    self._configured = [each for each in self._configured if each is not model]
             else:
                 model.look(demand, records, now)
         self._take_added(seen.added, seen.orders)
@@ -159,7 +162,8 @@ class ModelSupervisor:
 
     def _check_start(self) -> None:
         if not self.is_ready and all(model.is_settled for model in self._configured):
-            if all(failures := [model.any_failure for model in self._configured]):
+            failures = [model.any_failure for model in self._configured]
+            if failures and all(failures):
                 raise StartError("; ".join(dict.fromkeys(map(str, failures))))
             self.is_ready = True
 

@@ -1,6 +1,7 @@
 """Models on demand, on a real `up`."""
 
 import json
+import os
 import shutil
 
 import psutil
@@ -8,8 +9,11 @@ import pytest
 
 from benchmarks.rig import wait_for
 from tests.deployment import logged, take_tokens, text_of
+from tests.programs import needed
+from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import save_tiny_model
 from tests.tokenspool.commands.server.test_models import models  # noqa: F401
+from tests.tokenspool.commands.server.up.test_engine import engines_of
 from tests.tokenspool.commands.server.up.test_up import client_of, interrupt, start_up
 
 JOB = {"max_tokens": 1900, "seed": 3, "ignore_eos": True}
@@ -84,4 +88,23 @@ def test_models_that_do_not_fit_together_are_added_swapped_kept_and_removed(
         assert models("load", "b", *where)[0] == 0
         assert json.loads(models("remove", "b", "--json", "--url", http.url)[1])["deleted"]
         assert list(states(http)) == ["a"]
+    interrupt(up)
+
+
+@pytest.mark.slow
+def test_three_models_share_two_gpus_on_an_outside_engine(deployment, tiny_model, tmp_path):
+    """The GPUs are only nvidia-smi's word, so each engine computes on the CPU."""
+    (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, A, 8192\n1, B, 8192'\n")
+    smi.chmod(0o755)
+    (tmp_path / "llama-server").symlink_to(needed("llama-server"))
+    file = save_as_gguf(tiny_model, tmp_path / "tiny.gguf")
+    table = f'[[model]]\nmodel = "{file}"\nmemory_fraction = 0.6\ncontext = 256\n'
+    (config := tmp_path / "m.toml").write_text("".join(f'{table}name = "{n}"\n' for n in "abc"))
+    options = ("--config", config, "--engine", "llama-server", "--threads", 1, "--concurrency", 2)
+    up = start_up(deployment, *options, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    with client_of(up) as http:
+        jobs = [http.run("once", model=name, max_tokens=8, temperature=0) for name in "abc"]
+        assert {(job["status"], job["text"]) for job in jobs} == {("completed", jobs[0]["text"])}
+        wait_for(lambda: list(states(http).values()) == ["unloaded", "loaded", "loaded"])
+        assert sorted(e.environ()["CUDA_VISIBLE_DEVICES"] for e in engines_of(up)) == ["0", "1"]
     interrupt(up)
