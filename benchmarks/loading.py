@@ -9,6 +9,7 @@ the turns, two busy models that do not fit together share the CPU.
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import time
@@ -20,7 +21,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.releases import LAST_RELEASE, extract
-from benchmarks.rig import ROOT, TOKENSPOOL, Process, Rig, free_port, wait_for
+from benchmarks.rig import ROOT, TOKENSPOOL, Process, Rig, free_port, redis_program, wait_for
 from tokenspool.commands.server.up.storage import running_redis
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
 from tokenspool.tasks.models.on_demand import OnDemand
@@ -33,8 +34,10 @@ TURNS_SECONDS = 45
 
 def start_up(rig: Rig, data: str, *options: str, cwd: Path = ROOT) -> tuple[Process, str, float]:
     """Return it with its URL, and the seconds until it was ready."""
+    # A release's children must import that release, and it finds a Redis only on PATH.
+    env = {"PYTHONPATH": str(cwd), "PATH": f"{Path(redis_program()).parent}:{os.environ['PATH']}"}
     began, where = time.monotonic(), ("--data-dir", str(rig.folder / data), "--port", "0")
-    up = rig.run(*TOKENSPOOL, "up", *where, *options, cwd=cwd)
+    up = rig.run(*TOKENSPOOL, "up", *where, *options, env=env, cwd=cwd)
     return up, up.says(r"is ready at (\S+)\. ")[1], time.monotonic() - began
 
 
