@@ -29,7 +29,7 @@ from tokenspool.tasks.start import connect
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 PARTS = ("default", "gguf", "start", "turns")
-TURNS_SECONDS = 45
+TURNS_SECONDS = 40
 
 
 def start_up(rig: Rig, data: str, *options: str, cwd: Path = ROOT) -> tuple[Process, str, float]:
@@ -130,7 +130,7 @@ def take_turns(rig: Rig) -> None:
     gaps = [(at, seconds) for at, seconds in gaps if at < ends_at]
     # Whole cycles of a swap and a turn.
     share = sum(seconds for _, seconds in gaps[:-1]) / (gaps[-1][0] - gaps[0][0])
-    print(f"  swaps: {', '.join(f'{seconds:.2f}' for _, seconds in gaps)} s")
+    print(f"  {len(gaps)} swaps of {statistics.median(seconds for _, seconds in gaps):.2f} s")
     print(f"Swapping: {share:.2f} of the time (target: 0.2), with {len(texts)} text (target: 1)")
 
 

@@ -308,7 +308,8 @@ class ManagedModel:
             self._demand = self._demand._replace(stamp=self.prepared.stamp)
         if replica.state == "starting":
             replica.state, replica.serving_since = "serving", now
-            replica.share = min(replica.share, share_held(workers.live[0].report))
+            if not replica.plan.fraction:
+                replica.share = min(replica.share, share_held(workers.live[0].report))
             self._used_at, self._waiting_since, self._failures = now, math.inf, 0
         replica.failed_starts = 0
         self.must_load &= not self.prepared
