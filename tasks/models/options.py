@@ -15,7 +15,14 @@ from tokenspool.tasks.config.settings import YEAR, WorkerSettings
 OPTIONS = {each.name: each for each in fields(WorkerSettings) if each.name != "redis_url"}
 KEYS = (*OPTIONS, "devices", "keep_alive")
 # With these, a caller could run code, reach other hosts or write files.
-OPERATOR_KEYS = ("engine_args", "engine_url", "engine_key", "kernel_dir", "allow_data_loss")
+OPERATOR_KEYS = (
+    "engine_args",
+    "engine_url",
+    "engine_key",
+    "kernel_dir",
+    "snapshot_space",
+    "allow_data_loss",
+)
 MAX_MODELS = 64
 MAX_TEXT = 1000
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", re.ASCII)

@@ -41,6 +41,8 @@ from tokenspool.workers.serving.source import Sink, SteppedSource, StreamingSour
 log = logging.getLogger(__name__)
 
 WATCH_EVERY = 0.25
+# A supervisor kills a worker ten seconds after telling it to stop.
+SNAPSHOT_SECONDS = 8
 # More than a full step makes and drops again. With Python's 700, each step collects several times.
 YOUNG_OBJECTS = 10_000
 
@@ -97,11 +99,21 @@ def serve(
     try:
         log.info("Handed back %d jobs", slots.give_up("worker_failed" if fault else "released"))
         reporter.report(Trouble("it stopped on a fault", fault) if fault else None)
+        if not fault:
+            _finish_snapshots()
     except RedisAwayError as error:
         log.warning("The jobs' leases will lapse instead of being handed back: %s", error)
     finally:
         # The engine's thread may be inside a step that never returns.
         os._exit(1 if fault else 0)
+
+
+def _finish_snapshots() -> None:
+    """Wait for those being written, or a model that is soon unloaded would never get one."""
+    give_up_at = time.monotonic() + SNAPSHOT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == "snapshot":
+            thread.join(max(0, give_up_at - time.monotonic()))
 
 
 def _warn_of_rivals(registry: Registry, model: Model) -> None:

@@ -127,7 +127,7 @@ class Snapshot:
         header = _Header(self._stamp, instructions, kernels.dtype, pickler.size, self._probe)
         head = pickle.dumps(tuple(header)) + content.getvalue()
         head += bytes(-len(head) % HUGE_PAGE_BYTES)
-        writer = threading.Thread(target=self._write, args=(head, pickler), daemon=True)
+        writer = threading.Thread(None, self._write, "snapshot", (head, pickler), daemon=True)
         writer.start()
         return writer
 

@@ -27,6 +27,7 @@ OF_THE_MACHINE = (
     "step_timeout",
     "kernels",
     "kernel_dir",
+    "snapshot_space",
     "celery_events",
 )
 
