@@ -29,7 +29,7 @@ from tokenspool.tasks.start import connect
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 PARTS = ("default", "gguf", "start", "turns")
-TURNS_SECONDS = 40
+TURNS_SECONDS = 25
 
 
 def start_up(rig: Rig, data: str, *options: str, cwd: Path = ROOT) -> tuple[Process, str, float]:

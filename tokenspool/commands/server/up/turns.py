@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, TypeVar
 
-# A busy model keeps its memory this many times as long as the swap took, so a sixth is swapping.
-TURN_PER_SWAP = 5
+# A busy model's turn is this many times as long as its swap, so a seventh of the time is swapping.
+TURN_PER_SWAP = 6
 # Within its turn, a model is idle only after a pause, since a client's next job may be on its way.
 MIN_PAUSE, PAUSE_PER_SWAP = 0.5, 0.25
 

@@ -95,5 +95,5 @@ def test_busy_models_take_turns_and_swap_for_under_a_fifth_of_the_time(loads, tr
         swapping += 0.5 * all(each.state != "serving" for each in replicas)
     assert swapping / seconds < 0.2
     assert min(served[model] for model in loads) >= math.floor(
-        seconds / 6 / (sum(loads.values()) + 3)
+        seconds / 7 / (sum(loads.values()) + 3)
     )
