@@ -146,14 +146,12 @@ def prepare(
         return checkpoint, adapter
     if stored and (stored == FP8) != (wanted == FP8):
         raise UnsupportedModelError(f"--quantize {wanted} cannot convert weights in {stored}")
-    if reason := _family_fault(checkpoint):
-        raise NeedsOtherEngineError(f"--quantize {wanted} makes quantized weights, {reason}")
-    if reason := _device_fault(wanted, options):
-        problem = f"--quantize {wanted} makes quantized weights, {reason}"
-        if wanted != FP8:
-            raise NeedsOtherEngineError(problem)
-        cure = "use --quantize int8" if options.device.type == "cpu" else "leave it out"
-        raise UnsupportedModelError(f"{problem}; {cure}")
+    if reason := _family_fault(checkpoint) or _device_fault(wanted, options):
+        has_integers = options.device.type == "cpu" and can_fuse(checkpoint.config)
+        cure = "use --quantize int8" if has_integers else "leave it out"
+        raise UnsupportedModelError(
+            f"--quantize {wanted} makes quantized weights, {reason}; {cure}"
+        )
     if wanted == FP8:
         return Fp8Checkpoint(checkpoint, adapter), None
     return ConvertedCheckpoint(checkpoint, wanted, adapter, partial(_search, options)), None

@@ -17,7 +17,7 @@ from tests.tiny_models import save_tiny_adapter, save_tiny_model
 from tests.workers.engine.rig import CPU, KERNEL_DIR, logits_of, random_prompt
 from tokenspool.commands.server.plan import footprint
 from tokenspool.workers.engine.loading.adapter import Adapter
-from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
+from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import LoadOptions, load, open_checkpoint, prepare
 from tokenspool.workers.engine.quantization.modules import QuantizedLinear
 from tokenspool.workers.engine.quantization.recipes import LABELS
@@ -151,9 +151,9 @@ def test_the_source_file_does_not_stay_in_memory(tmp_path):
 
 def test_what_cannot_be_converted_is_refused(tmp_path, checkpoint, monkeypatch):
     AutoConfig.for_model("gpt2").save_pretrained(tmp_path)
-    with pytest.raises(NeedsOtherEngineError, match=r"--quantize int8 .* 'gpt2' has no fused"):
+    with pytest.raises(UnsupportedModelError, match=r"--quantize int8 .* 'gpt2' has no fused"):
         load(tmp_path, INT8)
-    with pytest.raises(NeedsOtherEngineError, match=r"--quantize int4 .* only on a CPU"):
+    with pytest.raises(UnsupportedModelError, match=r"--quantize int4 .* only on a CPU"):
         load(checkpoint("llama"), replace(INT4, device=torch.device("cuda")))
     broken = save_tiny_model(tmp_path / "broken")
     rewrite(broken, lambda name, each: each * torch.nan if "1.mlp.up" in name else each)
