@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 
 # What a snapshot holds is made and defined here.
 SOURCES = [Path(__file__).parents[2], Path(inspect.getfile(Description)).parent]
+MODEL_FILES = ("*", "additional_chat_templates/*")
 # A smaller model loads quickly anyway.
 MIN_WEIGHTS_BYTES = 50_000_000
 # Redis may be on the same disk, and must neither run out of it nor wait long for its own sync.
@@ -74,7 +75,8 @@ class Snapshot:
         options = (settings.dtype, settings.kernels, settings.quantize, settings.context)
         self._path = self._cache / "snapshots" / _digest(files.resolve(), options)
         folders = [files, base.folder] if files.is_dir() and (base := base_of(files)) else [files]
-        own = parts_of(files) if files.is_file() else [f for d in folders for f in d.iterdir()]
+        within = (file for d in folders for pattern in MODEL_FILES for file in d.glob(pattern))
+        own = parts_of(files) if files.is_file() else within
         code = [file for kind in ("py", "c", "h") for d in SOURCES for file in d.rglob(f"*.{kind}")]
         versions = torch.__version__, transformers.__version__, tokenizers.__version__
         stamps = [stamp_of(file) for file in sorted(own) if file.is_file()]
@@ -156,10 +158,15 @@ class Snapshot:
         folder = self._path.parent
         for stale in (self._path, folder / "draft"):
             stale.unlink(missing_ok=True)
-        kept = sorted(set(folder.iterdir()) - {folder / "lock"}, key=os.path.getmtime)
+        kept, old = sorted(set(folder.iterdir()) - {folder / "lock"}, key=os.path.getmtime), []
         while kept and size + sum(map(os.path.getsize, kept)) > self._limit:
-            kept.pop(0).unlink()
-        return shutil.disk_usage(folder).free - size >= MIN_FREE_DISK_BYTES
+            old.append(kept.pop(0))
+        free = shutil.disk_usage(folder).free + sum(map(os.path.getsize, old))
+        if free - size < MIN_FREE_DISK_BYTES:
+            return False
+        for each in old:
+            each.unlink()
+        return True
 
 
 class _Pickler(pickle.Pickler):
@@ -207,7 +214,10 @@ def _read(file: BinaryIO, size: int, kernels: NativeKernels) -> Prepared:
     memory = torch.frombuffer(mapped, dtype=torch.uint8, offset=start)
     memory[:: mmap.PAGESIZE].max()  # Now, so that no job waits for the disk.
     if 2 * _bytes_mapped_in_huge_pages() < size:  # Small pages would slow each step by 7%.
-        memory = own_memory(size // 4).view(torch.uint8).copy_(memory)
+        stored, memory = memory, own_memory(size // 4).view(torch.uint8)
+        for piece, copy in zip(stored.split(PIECE_BYTES), memory.split(PIECE_BYTES), strict=True):
+            mapped.madvise(mmap.MADV_DONTNEED)  # Or the process would hold the weights twice.
+            copy.copy_(piece)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: Any) -> Any:

@@ -1,10 +1,12 @@
 """A worker that starts from a snapshot is the same worker, and uses none that is stale."""
 
+import io
 import shutil
 import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import save_tiny_model
@@ -13,6 +15,7 @@ from tests.workers.engine.test_source_start import _no_collection, generate  # n
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.engine import source as source_module
 from tokenspool.workers.engine.loading import snapshot
+from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.source import BuiltinSource
 
 
@@ -74,7 +77,9 @@ def test_the_second_start_loads_nothing_and_gives_the_same_worker(
     assert generate(second) == generate(first)
 
 
-@pytest.mark.parametrize("change", ["weights", "a new file", "an option", "our code"])
+@pytest.mark.parametrize(
+    "change", ["weights", "a new file", "a named template", "an option", "our code"]
+)
 def test_any_change_loads_the_model_from_its_own_files(cache, tmp_path, monkeypatch, change):
     files, options = save_tiny_model(tmp_path / "model"), {}
     before = cache.start(files)
@@ -82,6 +87,9 @@ def test_any_change_loads_the_model_from_its_own_files(cache, tmp_path, monkeypa
         save_tiny_model(files, seed=1)
     elif change == "a new file":
         (files / "chat_template.jinja").write_text("{{ messages }}")
+    elif change == "a named template":
+        (files / "additional_chat_templates").mkdir()
+        (files / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     elif change == "an option":
         options = {"dtype": "bfloat16"}
     else:
@@ -111,6 +119,29 @@ def test_the_snapshot_that_was_used_longest_ago_makes_room(cache, tiny_model, tm
     for n, loads in (1, 2), (0, 2), (2, 3), (0, 3), (1, 4):
         cache.start(models[n], snapshot_space=space)
         assert (cache.loads, len(cache.files)) == (loads, 2)
+
+
+def test_none_is_deleted_for_one_that_the_disk_cannot_take(
+    cache, tiny_model, tmp_path, monkeypatch
+):
+    cache.start(tiny_model)
+    [first] = cache.files
+    monkeypatch.setattr(snapshot, "MIN_FREE_DISK_BYTES", 2**62)
+    cache.start(shutil.copytree(tiny_model, tmp_path / "b"), snapshot_space=first.stat().st_size)
+    assert cache.files == [first]
+
+
+def test_weights_that_are_copied_into_huge_pages_are_never_held_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "_bytes_mapped_in_huge_pages", lambda: 0)
+    weights, pickler = torch.arange(2**24), snapshot._Pickler(head := io.BytesIO())
+    pickler.dump(weights)
+    padded = head.getvalue().ljust(snapshot.HUGE_PAGE_BYTES, b"\0")
+    (path := tmp_path / "snapshot").write_bytes(padded + weights.numpy().tobytes())
+    read, before = [], HostMeter().held()
+    with path.open("rb") as file:
+        peak = HostMeter().peak(lambda: read.append(snapshot._read(file, pickler.size, None)))
+    assert read[0].equal(weights)
+    assert peak - before < 1.5 * weights.nbytes
 
 
 @pytest.mark.parametrize("lack", ["space", "disk", "a folder", "native kernels"])
