@@ -50,7 +50,7 @@ def receipt(size: tuple[int, int], seed: int) -> list[dict[str, Any]]:
 
 async def ask(url: str, content: Any, tokens: int, arrivals: list[float] | None = None) -> Reply:
     body = {"model": MODEL, "messages": [{"role": "user", "content": content}], "temperature": 0}
-    body |= {"max_tokens": tokens, "ignore_eos": True}
+    body |= {"max_tokens": tokens, "min_tokens": tokens, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     asked_at, arrivals = time.perf_counter(), [] if arrivals is None else arrivals
     usage: dict[str, int] = {}
@@ -87,7 +87,7 @@ async def longest_gap(url: str, content: Any) -> float:
 
 
 def start_peer(rig: Rig, arguments: argparse.Namespace) -> str:
-    port, slots = free_port(), arguments.clients
+    port, slots = free_port(), max(2, arguments.clients)
     files = ("--model", arguments.gguf, "--mmproj", arguments.mmproj)
     sizes = ("--parallel", slots, "--ctx-size", 8192 * slots, "--threads", count_cores())
     server = rig.run(arguments.llama_server, *files, *map(str, sizes), "--port", str(port))

@@ -105,6 +105,7 @@ _SIGNATURES = {
     "decoder": [*[c_void_p] * 6, c_long, c_void_p],
     "gelu_tanh": [c_void_p, c_long],
     "layer_norm": [*[c_void_p] * 4, c_long, c_long, c_double],
+    "add_into": [c_void_p, c_void_p, c_long, c_long],
     "store_all": [c_void_p, c_long, c_void_p, c_void_p],
     "attend_to_all": [*[c_void_p] * 3, c_long, c_void_p, c_long, c_void_p],
     "search_codes": [c_void_p],

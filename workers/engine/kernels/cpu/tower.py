@@ -24,6 +24,7 @@ from tokenspool.workers.engine.pages import pages_for
 PIECE_PRODUCTS = 5 * 10**9
 MIN_PIECE_ROWS = 32
 TANH_GELUS = ("GELUTanh", "NewGELUActivation")
+USUAL_LAYERS = tuple(f"{each}EncoderLayer" for each in ("CLIP", "Idefics3", "Siglip", "SmolVLM"))
 
 
 def use_native_layers(tower: nn.Module, kernels: NativeKernels) -> None:
@@ -37,10 +38,24 @@ def use_native_layers(tower: nn.Module, kernels: NativeKernels) -> None:
             layer.forward = partial(_norm, kernels.library, layer)
         elif type(module).__name__ in TANH_GELUS:
             layer.forward = partial(_gelu, kernels.library)
+        elif type(module).__name__ in USUAL_LAYERS:
+            layer.forward = partial(_run_layer, kernels.library, layer)
     for tensor in (*tower.parameters(), *tower.buffers()):
         tensor.data = tensor.data.to(
             torch.float32 if tensor.is_floating_point() else None, copy=True
         )
+
+
+def _run_layer(library: ctypes.CDLL, layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Do as transformers does, with the residuals added on all threads."""
+
+    def add(change: Tensor, x: Tensor) -> Tensor:
+        library.add_into(address(change), address(x), x.numel() // x.shape[-1], x.shape[-1])
+        return change
+
+    x = floats(hidden_states)
+    x = add(layer.self_attn(layer.layer_norm1(x))[0], x)
+    return add(layer.mlp(layer.layer_norm2(x)), x)
 
 
 def _multiply(layer: NativeLinear, x: Tensor) -> Tensor:

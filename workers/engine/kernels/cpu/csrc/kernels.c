@@ -39,6 +39,10 @@ EXPORT long layer_norm(const float *x, const float *weight, const float *bias, f
     LOCKED(norm_rows((LayerNormCall){x, weight, bias, out, eps, width}, rows));
 }
 
+EXPORT long add_into(float *sum, float *x, long rows, long width) {
+    LOCKED((add_change((AddCall){sum, x, NULL, rows, width, 1}), 1));
+}
+
 EXPORT long store_all(const KvLayer *kv, long tokens, const float *k, const float *v) {
     LOCKED(store_tokens(kv, tokens, k, v));
 }
