@@ -119,3 +119,15 @@ def test_a_worker_that_cannot_take_images_says_why_and_serves_text(
     assert len(generate(source)) == 8
     with pytest.raises(ValueError, match="takes no images"):
         run(source, seeing("gemma3").spec("{} it", [CAT]))
+
+
+def test_qwen_s_config_is_read_as_the_hub_has_it(folder_of, seeing, tmp_path):
+    """There the text model's fields are at the top, and its RoPE is of the type `mrope`."""
+    folder = shutil.copytree(folder_of("qwen2_5_vl"), tmp_path / "flat")
+    config = json.loads((folder / "config.json").read_text())
+    config = config.pop("text_config") | config
+    rope = config.pop("rope_parameters")
+    config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_theta": rope["rope_theta"]}))
+    spec = seeing("qwen2_5_vl").spec("{} it", [CAT])
+    assert run(start(folder), spec) == tokens_of(seeing("qwen2_5_vl").alone(spec))

@@ -46,7 +46,9 @@ def use_native_layers(tower: nn.Module, kernels: NativeKernels) -> None:
         )
 
 
-def _run_layer(library: ctypes.CDLL, layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+def _run_layer(
+    library: ctypes.CDLL, layer: Any, hidden_states: Tensor, *_: Any, **__: Any
+) -> Tensor:
     """Do as transformers does, with the residuals added on all threads."""
 
     def add(change: Tensor, x: Tensor) -> Tensor:
