@@ -12,6 +12,7 @@ from tokenspool.client.errors import (
     UnreachableError,
     WaitTimeoutError,
 )
+from tokenspool.client.images import image_part
 
 __version__ = "0.2.0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "UnreachableError",
     "Usage",
     "WaitTimeoutError",
+    "image_part",
 ]
 
 if TYPE_CHECKING:

@@ -20,6 +20,7 @@ from tokenspool.client.data import (
     JobFields,
     RerankFields,
 )
+from tokenspool.client.images import ImageSource
 from tokenspool.client.pooling import Documents, Inputs, Ranking, Vectors
 from tokenspool.client.retries import Failure, Retries
 
@@ -31,10 +32,13 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
         self,
         prompt: str | Sequence[int] | None = None,
         *,
+        images: Sequence[ImageSource] = (),
         idempotency_key: str | None = None,
         **fields: Unpack[JobFields],
     ) -> Job:
-        return Job.load(await self._send(calls.submit_call(prompt, fields, idempotency_key)))
+        return Job.load(
+            await self._send(calls.submit_call(prompt, fields, idempotency_key, images))
+        )
 
     async def get(self, job_id: str) -> Job:
         return Job.load(await self._send(Call("GET", job_path(job_id))))

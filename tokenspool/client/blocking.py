@@ -20,6 +20,7 @@ from tokenspool.client.data import (
     JobFields,
     RerankFields,
 )
+from tokenspool.client.images import ImageSource
 from tokenspool.client.pooling import Documents, Inputs, Ranking, Vectors
 from tokenspool.client.retries import Failure, Retries
 
@@ -31,11 +32,12 @@ class Client(BaseClient[httpx2.Client]):
         self,
         prompt: str | Sequence[int] | None = None,
         *,
+        images: Sequence[ImageSource] = (),
         idempotency_key: str | None = None,
         **fields: Unpack[JobFields],
     ) -> Job:
         """Start a job. Give your own key to get the same job after your own process restarts."""
-        return Job.load(self.send(calls.submit_call(prompt, fields, idempotency_key)))
+        return Job.load(self.send(calls.submit_call(prompt, fields, idempotency_key, images)))
 
     def get(self, job_id: str) -> Job:
         """Return the job as it is now, with its text so far. A failed job does not raise."""

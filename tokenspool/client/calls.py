@@ -15,6 +15,7 @@ import httpx2
 
 from tokenspool.client.data import End, Event, Job, JobFields, Token
 from tokenspool.client.errors import ApiError, JobFailedError, WaitTimeoutError
+from tokenspool.client.images import ImageSource, with_images
 from tokenspool.client.retries import Retries, RetryPolicy, unexpected_response
 
 Connection = TypeVar("Connection", httpx2.Client, httpx2.AsyncClient)
@@ -124,7 +125,18 @@ def create_call(path: str, body: Mapping[str, Any], idempotency_key: str | None 
     return Call("POST", path, {"content": json.dumps(given), "headers": headers})
 
 
-def submit_call(prompt: str | Sequence[int] | None, fields: JobFields, key: str | None) -> Call:
+def submit_call(
+    prompt: str | Sequence[int] | None,
+    fields: JobFields,
+    key: str | None,
+    images: Sequence[ImageSource] = (),
+) -> Call:
+    if images:
+        if not isinstance(prompt, str | None):
+            raise TypeError("Images need a chat, so the prompt must be text and not token ids.")
+        asked = [{"role": "user", "content": prompt}] if prompt else []
+        chat = with_images([*(fields.get("messages") or ()), *asked], images)
+        prompt, fields = None, fields | {"messages": chat}
     return create_call("/v1/jobs", {"prompt": prompt, **fields}, key)
 
 

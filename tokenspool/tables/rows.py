@@ -31,6 +31,7 @@ class Row:
     gaps: Sequence[str] = ()
     # What a spreadsheet shows where that is not the cell's value: a format, or a merged cell.
     shown: dict[str, str] = field(default_factory=dict)
+    images: Sequence[str] = ()  # as its cells name them. With one, the prompt may be empty.
 
     def values(self) -> dict[str, Any]:
         """Return the cells with their types, but as shown where they are merged or zero-padded."""

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenspool.errors import StartError
@@ -21,12 +21,15 @@ class NoSuchColumnError(StartError):
 
 
 class Template:
-    def __init__(self, column: str | None = None, template: str | None = None):
-        self._text = template
-        self.is_given = bool(column or template)
-        self.names = [column or DEFAULT_COLUMN]
-        if template:
-            self.names = [found[1] for found in FIELD.finditer(template) if found[1]]
+    def __init__(
+        self, column: str | None = None, template: str | None = None, images: Sequence[str] = ()
+    ):
+        """`images` are the columns that name images. With one, no column need have a prompt."""
+        self._text, self.images = template, images
+        self.is_given = bool(column or template or images)
+        self._column = column or ("" if images else DEFAULT_COLUMN)
+        of_prompt = [found[1] for found in FIELD.finditer(template)] if template else [self._column]
+        self.names = [*filter(None, of_prompt), *images]
         if not self.names:
             raise StartError('--template names no column; write it like "Summarise: {body}"')
 
@@ -43,8 +46,12 @@ class Template:
 
         A name that has no column stands for itself, and its cells are empty.
         """
-        columns, chosen = list(columns), {}
-        for name in self.names:
+        columns, chosen, names = list(columns), {}, self.names
+        # Beside images, the usual column holds the prompt if it is there and none of theirs.
+        others = set(map(folded, columns)) - set(map(folded, self.images))
+        if not (self._text or self._column) and DEFAULT_COLUMN in others:
+            names = [*names, DEFAULT_COLUMN]
+        for name in names:
             matches = [each for each in columns if each == name]
             matches = matches or [each for each in columns if folded(each) == folded(name)]
             if len(matches) > 1:
@@ -61,11 +68,13 @@ class Template:
         gaps = [name for name, text in cells.items() if not text or text.isspace()]
         if len(gaps) < len(cells):
             row.prompt, row.gaps = self.render(cells), gaps
+            row.images = [cells[name].strip() for name in self.images if name not in gaps]
         return row
 
     def render(self, cells: Mapping[str, str]) -> str:
         if not self._text:
-            return cells[self.names[0]]
+            usual = "" if DEFAULT_COLUMN in self.images else cells.get(DEFAULT_COLUMN, "")
+            return cells[self._column] if self._column else usual
         return FIELD.sub(lambda found: cells[found[1]] if found[1] else found[0][0], self._text)
 
     def not_found(self, columns: list[str], where: str, more: str = "") -> NoSuchColumnError:

@@ -52,6 +52,8 @@ def _prompt_start(job: Job) -> str:
     messages = job.request.get("messages")
     plain = job.request.get("prompt") or job.request.get("query")
     prompt = messages[-1].get("content") if messages else plain
+    if messages and isinstance(prompt, list):
+        prompt = " ".join(str(part.get("text", f"[{part.get('type')}]")) for part in prompt)
     text = " ".join(prompt[:1000].split()) if isinstance(prompt, str) else ""
     return escape_controls(
         text if len(text) <= MAX_PROMPT_CHARACTERS else f"{text[:MAX_PROMPT_CHARACTERS]}..."

@@ -3,11 +3,13 @@
 import argparse
 import sys
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tokenspool.client.data import Job
 from tokenspool.client.errors import TokenspoolError
+from tokenspool.client.images import with_images
 from tokenspool.commands.client import request
 from tokenspool.commands.client.connection import add_connection, connect
 from tokenspool.commands.client.console import write, write_json
@@ -28,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="default: --file, or stdin")
     parser.add_argument("--file", help="a file with the prompt, or - for stdin; it follows PROMPT")
     parser.add_argument("--encoding", metavar="NAME", help="the file's (default: detected)")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="shown before the prompt; may be repeated"
+    )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--detach", action="store_true", help="print the job's id, and return")
     output.add_argument(
@@ -40,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "print each event as a line of JSON; with --detach, the job",
         'tokenspool submit "Why is the sky blue?" --max-tokens 200',
         'tokenspool submit "Summarise this:" --file report.txt > summary.txt',
+        'tokenspool submit "What is the total?" --image receipt.jpg',
         "id=$(tokenspool submit --detach < prompt.txt)",
     )
     parser.epilog = f"{parser.epilog}\n\n{EXIT_CODES_HELP}"
@@ -62,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     fields = _input_fields(arguments) | request.given_fields(arguments)
+    if arguments.image:
+        fields["messages"] = _with_images(fields["messages"], arguments.image)
     others = (*request.CHAT_FIELDS, "priority", "retention", "webhook_url")
     fields |= {name: getattr(arguments, name) for name in others}
     fields["metadata"] = dict(arguments.metadata or ())
@@ -77,14 +85,25 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _input_fields(arguments: argparse.Namespace) -> dict[str, Any]:
-    if arguments.raw and (arguments.messages or arguments.parsed):
-        raise StartError("--messages and --parsed are for a chat, and cannot go with --raw")
+    if arguments.raw and (arguments.messages or arguments.parsed or arguments.image):
+        raise StartError(
+            "--image, --messages and --parsed are for a chat, and cannot go with --raw"
+        )
     if not arguments.messages:
         return prompt_fields(_prompt(arguments), arguments.system, arguments.raw)
     has_prompt = arguments.prompt or arguments.file
     text = _prompt(arguments) if has_prompt else ""
     *system, last = prompt_fields(text, arguments.system, False)["messages"]
     return {"messages": [*system, *arguments.messages, *([last] if has_prompt else [])]}
+
+
+def _with_images(messages: list[dict[str, Any]], images: list[str]) -> list[Mapping[str, Any]]:
+    try:
+        return with_images(messages, images)
+    except OSError as error:
+        raise StartError(f"cannot read {error.filename}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartError(f"--image: {error}") from error
 
 
 def _prompt(arguments: argparse.Namespace) -> str:

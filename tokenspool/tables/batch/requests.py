@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tokenspool.client.images import with_images
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.images import ImageFiles
 from tokenspool.tables.batch.schema import Schema, schema_format
 from tokenspool.tables.rows import Note, Places, Row
 
@@ -24,6 +26,11 @@ NO_LIMIT = 0
 WHOLE_FIELDS = (*TOKEN_LIMIT_FIELDS, "min_tokens", "top_k", "seed", "n", "logprobs", "top_logprobs")
 # A body starts with these, as a prompt does, so that bodies with one opening sort together.
 PROMPT_FIELDS = ("model", "tools", "instructions", "messages", "input", "prompt")
+# With it, a trial shows whether the model takes images.
+BLANK_IMAGE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAADElEQVR42mNg"
+    "GNwAAACgAAGO+7G0AAAAAElFTkSuQmCC"
+)
 ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -42,11 +49,12 @@ class Options:
     system: str | None = None
     raw: bool = False
     schema: Schema | None = None
+    images: ImageFiles | None = None  # if rows name some
 
 
 class RequestMaker:
     def __init__(self, options: Options, name: str):
-        self._name, self._raw = name, options.raw
+        self._name, self._raw, self._images = name, options.raw, options.images
         self._has_system, self._fields = bool(options.system), dict(options.fields)
         self._option_names = {name: f"--{name.replace('_', '-')}" for name in self._fields}
         parts = [options.system, options.schema.instruction if options.schema else None]
@@ -64,7 +72,7 @@ class RequestMaker:
         self._remarks.clear()
         for row in rows:
             self.rows += 1
-            if row.body is None and not row.prompt:
+            if row.body is None and not (row.prompt or row.images):
                 self._remarks["Skipped, for want of a prompt"].add(row.place)
                 yield row, None
                 continue
@@ -82,10 +90,23 @@ class RequestMaker:
         if self._names_models and "model" not in self._fields:
             return None
         prompt = prompt_fields("Hello", self._system, raw=not self._has_chats)
+        if self._images:
+            prompt["messages"] = with_images(prompt["messages"], [BLANK_IMAGE])
         return prompt | self._fields if self._fields or self._has_chats else None
 
     def _request(self, row: Row) -> RowRequest:
-        body = self._filled(row, self._own(row))
+        body, where, inline_bytes = (
+            self._filled(row, self._own(row)),
+            f"{self._name}, {row.place}",
+            0,
+        )
+        if self._images and row.images:
+            if not (row.prompt or self._system):
+                raise StartError(f'{where}: say what to do, as in --template "Describe the image."')
+            names, sizes = zip(
+                *(self._images.name(each, where) for each in row.images), strict=True
+            )
+            body["messages"], inline_bytes = with_images(body["messages"], names), sum(sizes)
         body = {name: body.pop(name) for name in PROMPT_FIELDS if name in body} | dict(
             sorted(body.items())
         )
@@ -96,8 +117,8 @@ class RequestMaker:
         digest = hashlib.sha256(f"{row.url} {text}".encode()).hexdigest()[:24]
         if limit:
             text = f'{text[:-1]},"{name}":{limit}}}'
-        if len(text) > MAX_BYTES_PER_BODY:
-            raise StartError(f"{self._name}, {row.place}: it is over {MAX_BYTES_PER_BODY:,} bytes")
+        if len(text) + inline_bytes > MAX_BYTES_PER_BODY:
+            raise StartError(f"{where}: it is over {MAX_BYTES_PER_BODY:,} bytes")
         form = body.get("response_format") or _object(body.get("text")).get("format")
         return RowRequest(row.url, text, digest, limit, _object(form).get("type", "text") != "text")
 

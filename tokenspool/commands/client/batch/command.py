@@ -49,7 +49,9 @@ def selection(text: str) -> Selection:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="JSON Lines, CSV, xlsx or one prompt a line; - is stdin"
+        "file",
+        metavar="FILE",
+        help="JSON Lines, CSV, xlsx, one prompt a line, or a folder of images; - is stdin",
     )
     parser.add_argument("--out", metavar="RESULTS", help="a .jsonl, .csv, .tsv or .xlsx file")
     add_connection(
@@ -58,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "tokenspool batch prompts.txt --out answers.csv --max-tokens 200",
         'tokenspool batch tickets.xlsx --template "Summarise: {body}" --dry-run',
         "tokenspool batch mail.xlsx --schema order.json --out orders.xlsx --sample 20",
+        "tokenspool batch receipts/ --schema receipt.json --out receipts.xlsx",
         "tokenspool batch requests.jsonl --out results.jsonl --retry-failed",
     )
     parser.epilog = f"{parser.epilog}\n\n{EXIT_CODES_HELP}"
@@ -67,6 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--column", metavar="NAME", help="the prompt's column (default: prompt)")
     prompt.add_argument(
         "--template", metavar="TEXT", help="the prompt, with columns in {braces}; or @FILE"
+    )
+    reading.add_argument(
+        "--image-column",
+        action="append",
+        metavar="NAME",
+        help="a column of image files; may be repeated",
     )
     reading.add_argument("--sheet", metavar="NAME", help="default: the one that has the columns")
     reading.add_argument(

@@ -13,6 +13,8 @@ from tokenspool.commands.client.decoding import read_text
 from tokenspool.commands.client.request import given_fields
 from tokenspool.errors import StartError
 from tokenspool.options import from_arguments
+from tokenspool.tables import folder
+from tokenspool.tables.batch.images import ImageFiles
 from tokenspool.tables.batch.outcomes import COLUMNS
 from tokenspool.tables.batch.requests import Options, RequestMaker, RowRequest
 from tokenspool.tables.batch.schema import Schema
@@ -25,17 +27,29 @@ from tokenspool.units import show_count
 
 
 class Input:
-    def __init__(self, file: IO[bytes], arguments: argparse.Namespace):
+    def __init__(self, file: IO[bytes] | None, arguments: argparse.Namespace):
+        """Without a file, the input is a folder of images."""
         # The file is read more than once, and each note is told once.
         self.note = cache(tell)
-        self.template = Template(arguments.column, _template_text(arguments.template))
+        path = Path(arguments.file).expanduser()
+        columns = arguments.image_column or ([] if file else [folder.COLUMN])
+        if columns and arguments.raw:
+            raise StartError("images need a chat, and cannot go with --raw")
+        self.images = ImageFiles(path.parent if file else path) if columns else None
+        self.template = Template(arguments.column, _template_text(arguments.template), columns)
         schema = Schema(arguments.schema) if arguments.schema else None
         self.fields = schema.fields if schema else []
         if schema and schema.requires_nothing:
             tell('The schema lists no field as "required", so the model may leave any out.')
-        self.options = Options(given_fields(arguments), arguments.system, arguments.raw, schema)
+        self.options = Options(
+            given_fields(arguments), arguments.system, arguments.raw, schema, self.images
+        )
         hints = from_arguments(Hints, arguments)
-        self.source = open_source(file, arguments.file, self.template, hints, self.note)
+        self.source = (
+            open_source(file, arguments.file, self.template, hints, self.note)
+            if file
+            else folder.Folder(path, self.template, self.note)
+        )
         self.maker = RequestMaker(self.options, arguments.file)
 
     def pairs(self) -> Iterator[tuple[Row, RowRequest | None]]:
@@ -61,7 +75,11 @@ def print_prompts(given: Input, out: Path | None, as_json: bool) -> None:
         if request and as_json:
             write_json({"url": request.url, "body": body})
         elif request:
-            found = (row.prompt, *map(body.get, ("prompt", "messages", "input")))
+            found = (
+                row.images and [*row.images, row.prompt],
+                row.prompt,
+                *map(body.get, ("prompt", "messages", "input")),
+            )
             # In quotes, so that each is one line and its blanks show.
             write(json.dumps(next(filter(None, found), None), ensure_ascii=False) + "\n")
     tell(f"Read {show_count(given.maker.prompts, 'prompt')}. Nothing was sent.")

@@ -35,8 +35,8 @@ def convert(journal: Journal, given: Input) -> None:
     if journal.format < 3:
         with journal.db as db:
             db.execute("BEGIN")
-            # No request of format 1 had a --schema.
-            if _has_old_keys(db) and not given.options.schema:
+            # No request of format 1 had a --schema, or images.
+            if _has_old_keys(db) and not (given.options.schema or given.images):
                 _replace_keys(db, given)
             if not _has_old_keys(db):
                 db.execute("PRAGMA user_version = 3")

@@ -30,7 +30,7 @@ class Part(NamedTuple):
     file: IO[bytes]
 
 
-def split_batches(requests: Iterator[Unsent]) -> Iterator[Part]:
+def split_batches(requests: Iterator[Unsent], most_bytes: int | None = None) -> Iterator[Part]:
     """Split the requests into parts, each of one route and within the server's limits."""
     request = next(requests, None)
     while request:
@@ -38,7 +38,7 @@ def split_batches(requests: Iterator[Unsent]) -> Iterator[Part]:
             part, size = Part(request.url, [], file), 0
             while request and request.url == part.url and len(part.keys) < MAX_REQUESTS_PER_BATCH:
                 line = batch_line(request.key[0], request.body)
-                if (size := size + len(line)) > MAX_BYTES_PER_BATCH:
+                if (size := size + len(line)) > (most_bytes or MAX_BYTES_PER_BATCH):
                     break
                 file.write(line)
                 part.keys.append(request.key)

@@ -23,18 +23,27 @@ from tokenspool.commands.client.batch.remote import (
 )
 from tokenspool.commands.client.console import tell
 from tokenspool.errors import StartError
+from tokenspool.tables.batch.images import ImageFiles
 from tokenspool.tables.batch.outcomes import outcome
 from tokenspool.units import show_count
 
 # The server allows a key 100.
 MAX_OPEN_BATCHES = 80
+# The server keeps a batch's input in memory, so images go to it a few at a time.
+MAX_OPEN_IMAGE_BATCHES, BYTES_PER_IMAGE_BATCH = 8, 64 * 2**20
 SECONDS_PER_LOG_LINE = 10
 
 
 class Runner:
     def __init__(
-        self, client: Client, journal: Journal, plan: Ledger, arguments: argparse.Namespace
+        self,
+        client: Client,
+        journal: Journal,
+        plan: Ledger,
+        arguments: argparse.Namespace,
+        images: ImageFiles | None = None,
     ):
+        self._images = images
         self._client = client
         self._journal = journal
         self._plan = plan
@@ -59,7 +68,11 @@ class Runner:
         done = self._plan.size - unsent - sum(batch.record.size for batch in self.batches)
         for batch in self.batches:
             _announce(batch)
-        self._send(parts := split_batches(requests))
+        parts = split_batches(requests)
+        if images := self._images:
+            inlined = (each._replace(body=images.inline(each.body)) for each in requests)
+            parts = split_batches(inlined, BYTES_PER_IMAGE_BATCH)
+        self._send(parts)
         if self._arguments.detach:
             for batch in self.batches:
                 batch.collect()
@@ -122,7 +135,8 @@ class Runner:
             "metadata": dict(self._arguments.metadata or ()),
             "webhook_url": self._arguments.webhook_url,
         }
-        for part in islice(parts, max(0, MAX_OPEN_BATCHES - len(self._open))):
+        most = MAX_OPEN_IMAGE_BATCHES if self._images else MAX_OPEN_BATCHES
+        for part in islice(parts, max(0, most - len(self._open))):
             self.batches.append(RemoteBatch.start(self._client, self._journal, part, fields))
             _announce(self.batches[-1])
 

@@ -2,10 +2,11 @@
 
 import argparse
 import errno
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def run_batch(arguments: argparse.Namespace) -> int:
     _check_options(arguments)
     out = _results_path(arguments) if arguments.out or not arguments.dry_run else None
-    with snapshot(arguments.file) as file:
+    is_folder = arguments.file != "-" and os.path.isdir(os.path.expanduser(arguments.file))
+    with nullcontext() if is_folder else snapshot(arguments.file) as file:
         given = Input(file, arguments)
         if not out or arguments.dry_run:
             print_prompts(given, out, arguments.json)
@@ -88,7 +90,7 @@ class Run:
 
     def _get_results(self) -> None:
         with connect(self._arguments) as client:
-            runner = Runner(client, self._journal, self._plan, self._arguments)
+            runner = Runner(client, self._journal, self._plan, self._arguments, self._input.images)
             started_at = time.monotonic()
             runner.run(self._input.maker.trial())
             self._batches = runner.batches
