@@ -88,6 +88,34 @@ def save_as_gguf(
     return files[0]
 
 
+def save_tiny_projector(file: Path, width: int) -> Path:
+    """Write an mmproj file of Gemma 3's kind, which makes four tokens of any image."""
+    writer, inner, chance = gguf.GGUFWriter(file, "clip"), 32, numpy.random.default_rng(0)
+    writer.add_string("clip.projector_type", "gemma3")
+    for flag in ("has_vision_encoder", "use_gelu"):
+        writer.add_bool(f"clip.{flag}", True)
+    sizes = {"image_size": 32, "patch_size": 4, "projection_dim": width, "block_count": 1}
+    sizes |= {"embedding_length": inner, "feed_forward_length": 48, "attention.head_count": 1}
+    for name, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for name in ("mean", "std"):
+        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
+    shapes: dict[str, tuple[int, ...]] = {}
+    shapes |= {f"v.blk.0.attn_{each}": (inner, inner) for each in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (48, inner), "v.blk.0.ffn_down": (inner, 48)}
+    shapes |= {"v.patch_embd": (inner, 3, 4, 4), "v.position_embd": (64, inner)}
+    shapes |= {"mm.input_projection": (inner, width), "mm.soft_emb_norm": (inner,)}
+    shapes |= dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"), (inner,))
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", 0.3 * chance.standard_normal(shape, numpy.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
+
+
 def _as_converted(weights: dict[str, Any], family: str) -> Iterator[tuple[str, Any]]:
     """Yield views of the weights, with the names and shapes that llama.cpp's converter gives."""
     for name, weight in weights.items():

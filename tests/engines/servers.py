@@ -41,13 +41,13 @@ class Server:
 
 
 class LlamaServer(Server):
-    def __init__(self, rig, folder, embeds=False):
+    def __init__(self, rig, folder, embeds=False, options=()):
         file = rig.folder / f"model-{len(rig.processes)}.gguf"
         self.model = save_as_gguf(folder, file, change=lambda w, _: w.add_chat_template(HERMES))
         exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
         sizes = ("--parallel", 4, "--ctx-size", 4 * CONTEXT, "--threads", 1, "--gpu-layers", 0)
         more = ("--metrics", *("--embeddings", "--pooling", "last", "--batch-size", 32) * embeds)
-        self._embeds = embeds
+        more, self._embeds = more + options, embeds
         super().__init__(rig, needed("llama-server"), "--model", self.model, *exact, *sizes, *more)
 
     def computed_tokens(self):
@@ -60,10 +60,10 @@ class LlamaServer(Server):
 
 
 class Vllm(Server):
-    def __init__(self, rig, folder, embeds=False):
+    def __init__(self, rig, folder, embeds=False, options=()):
         program = shutil.which("vllm") or pytest.skip("vLLM is not on PATH; see `make test-vllm`")
         self.model = folder
-        options = ("--dtype", "float32", "--max-num-seqs", 16, "--enforce-eager")
+        options += ("--dtype", "float32", "--max-num-seqs", 16, "--enforce-eager")
         options += ("--runner", "pooling") * embeds
         env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": ""}
         super().__init__(rig, program, "serve", folder, *options, env=env)

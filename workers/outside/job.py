@@ -6,7 +6,7 @@ runs freely, and a token that does not fit is drawn again under the mask.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
@@ -18,6 +18,7 @@ from tokenspool.workers.engine.sampling.grammar import Grammar
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.engines.interface import Continuation, OutsideEngine
 from tokenspool.workers.outside.errors import EngineError, RefusedError
+from tokenspool.workers.outside.images import EngineImage
 
 # All streams share one loop. A grammar that holds it for longer has its work moved to a thread.
 MAX_CHECK_SECONDS = 0.02
@@ -32,9 +33,10 @@ class AttachedJob:
         eos_ids: list[int],
         logged: list[int],
         crashes: int = 0,
+        images: Sequence[EngineImage] = (),
     ):
         self.key = key
-        self._spec = spec
+        self._spec, self._images = spec, images
         self._eos_ids = eos_ids
         self._size = vocabulary.size
         self._completion = Completion(spec, vocabulary, eos_ids)
@@ -78,7 +80,7 @@ class AttachedJob:
 
         while not self._is_finished:
             before = len(self.tokens)
-            request = Continuation(self._spec, list(self.tokens), self._eos_ids)
+            request = Continuation(self._spec, list(self.tokens), self._eos_ids, None, self._images)
             if (closing := self._closing_token) is not None:
                 await self._close_reasoning(closing, engine, request, before_request)
             elif (

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tokenspool.tasks.jobs.spec import JobSpec
@@ -15,6 +15,7 @@ from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.embedding import AttachedEmbedding
 from tokenspool.workers.outside.errors import EngineError, OverloadedError, is_failure
 from tokenspool.workers.outside.health import RETRY_EVERY, Health
+from tokenspool.workers.outside.images import EngineImage, ImagePrompts
 from tokenspool.workers.outside.job import AttachedJob
 from tokenspool.workers.serving.source import Sink
 
@@ -36,12 +37,14 @@ class AttachedSource:
         vocabulary: Vocabulary,
         token_bytes: TokenBytes,
         facts: dict[str, Any],
+        image_prompts: ImagePrompts | None = None,
     ):
         self.model, self.offer, self.slots = model, offer, health.slots
         self._health = health
         self._vocabulary = vocabulary
         self._token_bytes = token_bytes
         self._facts = facts
+        self._image_prompts = image_prompts
         self._loop = asyncio.new_event_loop()
         self._running: dict[Hashable, tuple[Job, asyncio.Task[None]]] = {}
         self._results: list[Report] = []
@@ -51,12 +54,21 @@ class AttachedSource:
         self._sink: Sink
 
     def prepare(
-        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
+        self,
+        key: Hashable,
+        spec: JobSpec,
+        logged: list[int],
+        priority: int,
+        crashes: int = 0,
+        read_image: Callable[[str], bytes] | None = None,
     ) -> Job:
         identity = self.model.identity
         if spec.kind == "embed":
             return AttachedEmbedding(key, spec, identity.dimensions, crashes)
-        return AttachedJob(key, spec, self._vocabulary, identity.eos_ids, logged, crashes)
+        images: list[EngineImage] = []
+        if read_image and self._image_prompts:
+            spec, images = self._image_prompts.prepare(spec, read_image)
+        return AttachedJob(key, spec, self._vocabulary, identity.eos_ids, logged, crashes, images)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._token_bytes(token_id)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import MAX_SLOTS, WorkerSettings
+from tokenspool.tasks.jobs.spec import IMAGE_ABILITIES
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.monitoring.readiness import Trouble
@@ -34,6 +35,7 @@ from tokenspool.workers.outside.health import (
     make_one_token,
 )
 from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.images import IMAGE_PATIENCE, ImagePrompts
 from tokenspool.workers.outside.proof import find_mismatch
 from tokenspool.workers.outside.source import AttachedSource
 
@@ -89,15 +91,14 @@ async def _attach(
             model = await _as_embedder(engine, model, settings)
         else:
             await make_one_token(engine)
+            model = await _with_vision(engine, model, tokenizer)
         version = await engine.version()
         slots = settings.concurrency or min(await engine.slots(longest), MAX_SLOTS)
     if (settings.context or 0) > longest:
         raise StartError(f"--context {settings.context} is beyond {engine.name}'s {longest}")
-    offer = Offer(
-        settings.context or longest,
-        engine.name,
-        () if embeds else engine.abilities,
-    )
+    vision = model.name.vision
+    abilities = engine.abilities + (IMAGE_ABILITIES if vision else ())
+    offer = Offer(settings.context or longest, engine.name, () if embeds else abilities)
     model = as_served(model, served, settings)
     vocabulary = Vocabulary(tokenizer, model.identity.vocabulary_size)
     # Built on first use, this would delay a job. If it fails, only jobs with a grammar do.
@@ -108,11 +109,26 @@ async def _attach(
         "Attached to %s %s, which serves %s with a context of %d",
         *(engine.name, version, served.adapter or served.model, longest),
     )
+    timeout = settings.step_timeout * (IMAGE_PATIENCE if vision else 1)
     health = Health(
-        engine, Status(served, offer.context_length), slots, settings.step_timeout, embeds
+        engine, Status(served, offer.context_length), slots, timeout, embeds
     )
     facts = {"device": engine.name, "engine_version": version}
-    return AttachedSource(health, model, offer, vocabulary, token_bytes, facts)
+    image_prompts = ImagePrompts(vision, tokenizer, token_bytes) if vision else None
+    return AttachedSource(health, model, offer, vocabulary, token_bytes, facts, image_prompts)
+
+
+async def _with_vision(engine: OutsideEngine, model: Model, tokenizer: Tokenizer) -> Model:
+    """Whatever the model's files say, the engine decides whether it takes images."""
+    try:
+        vision = await engine.vision(model, tokenizer)
+    except (OverloadedError, UnreachableError):
+        raise
+    except EngineError as error:
+        await engine.status()  # One that is down may yet take them.
+        log.warning("The model takes only text, since %s takes no image: %s", engine.name, error)
+        vision = None
+    return Model(replace(model.name, vision=vision), model.identity)
 
 
 async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSettings) -> Model:

@@ -2,16 +2,20 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.models.model import Model
+from tokenspool.tasks.models.vision import Vision
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.images import EngineImage
 
 Banned = NDArray[np.bool_]  # by token id
 
@@ -45,6 +49,7 @@ class Continuation(NamedTuple):
     generated: list[int]
     eos_ids: list[int]
     grammar: str | None = None  # for the engine to follow, from its root
+    images: Sequence[EngineImage] = ()  # The prompt then has only a marker for each.
 
     @property
     def prompt(self) -> list[int]:
@@ -94,6 +99,9 @@ class OutsideEngine(Protocol):
     async def slots(self, context_length: int) -> int: ...
 
     async def detokenize(self, tokens: list[int]) -> str: ...
+
+    async def vision(self, model: Model, tokenizer: Tokenizer) -> Vision | None:
+        """Find out how the model takes images on this engine, if it does."""
 
     async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
         """Return each input's vector, as little-endian float32, with no other scope's cache."""

@@ -2,11 +2,13 @@
 
 Its stream leaves out each token that ends in half a character. The next event counts those, and
 has their text. Their ids are worked out from that text, or else asked for again with no stream.
+It takes images only beside text, so such a job goes on from its text and not from its tokens.
 """
 
 import asyncio
 import json
 import os
+import re
 import shutil
 import sys
 from collections import Counter
@@ -16,10 +18,13 @@ from typing import Any
 
 import httpx2
 import numpy as np
+from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
+from tokenspool.tasks.models.model import Model
+from tokenspool.tasks.models.vision import Vision
 from tokenspool.workers import programs
 from tokenspool.workers.checkpoints.adapters import adapters_of, find_gguf_adapter
 from tokenspool.workers.checkpoints.gguf.files import find_gguf
@@ -36,9 +41,17 @@ from tokenspool.workers.outside.engines.interface import (
     Tokens,
     read_vectors,
 )
+from tokenspool.workers.outside.engines.llama_images import (
+    NAMES_PROJECTOR,
+    USUAL_MARKER,
+    PromptText,
+    find_projector,
+    grammar_of_one_character,
+)
 from tokenspool.workers.outside.engines.split_characters import SplitCharacters
 from tokenspool.workers.outside.errors import EngineError, RefusedError
 from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.images import IMAGE_PATIENCE, EngineImage, estimate_vision
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
     Command,
@@ -87,12 +100,15 @@ class LlamaServer:
         self._slots = 0
         self._has_keys = False
         self._embedding = asyncio.Lock()
+        self._bytes_of, self._marker = tokens.bytes_of, USUAL_MARKER
+        self._text: PromptText  # if it takes images
 
     async def status(self, quick: bool = False) -> Status:
         props = await self._http.json("/props")
         cards = (await self._http.json("/v1/models"))["data"]
         if props.get("role") == "router":
             raise RefusedError("it is a router; give the address of one model's server")
+        self._marker = props.get("media_marker", USUAL_MARKER)  # It has a new one at each start.
         if not quick:
             self._loaded_adapters = await self._http.json("/lora-adapters")
         meta, adapters = cards[0]["meta"], self._loaded_adapters
@@ -118,6 +134,35 @@ class LlamaServer:
     async def detokenize(self, tokens: list[int]) -> str:
         return str((await self._http.json("/detokenize", {"tokens": tokens}))["content"])
 
+    async def vision(self, model: Model, tokenizer: Tokenizer) -> Vision | None:
+        props = await self._http.json("/props")
+        if not props.get("modalities", {}).get("vision"):
+            return None
+        filler = " a" * (props["default_generation_settings"]["n_ctx"] + 8)
+
+        async def length(*images: EngineImage) -> int:
+            """Read a prompt's tokens off its refusal as too long, so that no image is encoded."""
+            prompt = _with_images(self._marker * len(images) + filler, images)
+            try:
+                await self._http.json("/completion", {"prompt": prompt, "n_predict": 0})
+            except RefusedError as error:
+                if found := re.search(r"\((\d+) tokens\)", str(error)):
+                    return int(found[1])
+                raise
+            raise RefusedError("it does not tell an image's tokens")
+
+        async def count(image: EngineImage) -> int:
+            return await length(image) - text_alone
+
+        text_alone = await length()
+        # It writes the tokens around an image itself, so the chat template must not.
+        if vision := await estimate_vision(model, tokenizer, "", count):
+            empty = await self._http.json("/tokenize", {"content": "", "add_special": True})
+            self._text = PromptText(
+                tokenizer, self._bytes_of, vision.placeholder_id, empty["tokens"]
+            )
+        return vision
+
     async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
         self._has_keys |= bool(scope)
         if not self._has_keys:
@@ -132,6 +177,8 @@ class LlamaServer:
         return read_vectors(await self._http.json("/v1/embeddings", body))
 
     async def generate(self, request: Continuation, reader: Reader) -> None:
+        if await self._goes_on_within_character(request, None, reader):
+            return
         spec, body = request.spec, self._body(request)
         taken: list[int] = []
         after_gap: Any = None
@@ -169,7 +216,9 @@ class LlamaServer:
             await self._hand_over(rest, tokens, reader)
 
     async def draw(self, request: Continuation, banned: Banned, reader: Reader) -> None:
-        spec, bias = request.spec, _bias(request.spec)
+        if await self._goes_on_within_character(request, banned, reader):
+            return
+        spec, bias = request.spec, self._bias(request)
         # A penalty could use up the lift.
         if 2 * banned.sum() > len(banned) and not _penalises(spec):
             lift = ALLOWED_BIAS * max(1.0, spec.temperature)
@@ -182,6 +231,22 @@ class LlamaServer:
             reader.take(answer["tokens"][0], logprobs)
         else:
             await self._hand_over(request, answer["tokens"][:1], reader)
+
+    async def _goes_on_within_character(
+        self, request: Continuation, banned: Banned | None, reader: Reader
+    ) -> bool:
+        """If a job with images is amid a character, have it choose one that begins so."""
+        start = self._text.unfinished(request.generated) if request.images else b""
+        if not (start and (grammar := grammar_of_one_character(start))):
+            return False
+        more = {"grammar": grammar, "n_predict": 4, "n_probs": 0, "response_fields": ["tokens"]}
+        tokens = (await self._ask(self._body(request) | more, reader))["tokens"]
+        rest = b"".join(map(self._bytes_of, tokens)).removeprefix(start)
+        token = self._split.token_of(rest[0]) if rest else None
+        if banned is not None and (token is None or banned[token]):
+            token = int(banned.argmin())
+        await self._hand_over(request, [] if token is None else [token], reader)
+        return True
 
     def _spell(self, request: Continuation, event: Any, taken: int) -> Sequence[int]:
         """Work out the tokens of the event after a gap, if its text tells them."""
@@ -223,13 +288,27 @@ class LlamaServer:
             raise EngineError("it made no token")
         return answer
 
+    def _prompt(self, request: Continuation) -> object:
+        if not request.images:
+            return request.prompt
+        text = self._text.of(request.spec.prompt, request.generated, self._marker)
+        return _with_images(text, request.images)
+
+    def _bias(self, request: Continuation) -> dict[int, float]:
+        """Give back what its frequency penalty takes for the prompt's tokens."""
+        spec, bias = request.spec, dict(request.spec.logit_bias)
+        for token, count in Counter(spec.prompt if spec.frequency_penalty else ()).items():
+            if not (request.images and token == self._text.placeholder):
+                bias[token] = bias.get(token, 0.0) + spec.frequency_penalty * count
+        return bias
+
     def _body(self, request: Continuation) -> dict[str, Any]:
         spec = request.spec
         # It has no min_tokens, so those are a request of their own.
         bans = [[token, False] for token in request.eos_ids] if request.min_tokens else []
         # Every field is sent, since the server's command line sets those that are left out.
         return {
-            "prompt": request.prompt,
+            "prompt": self._prompt(request),
             "n_predict": request.min_tokens or request.max_tokens,
             "samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"],
             "temperature": spec.temperature,
@@ -244,7 +323,7 @@ class LlamaServer:
             "frequency_penalty": spec.frequency_penalty,
             "repeat_penalty": spec.repetition_penalty,
             "repeat_last_n": len(spec.prompt) + spec.max_tokens if _penalises(spec) else 0,
-            "logit_bias": [*_bias(spec).items(), *bans],
+            "logit_bias": [*self._bias(request).items(), *bans],
             # Its ignore_eos would ban EOS. Where a job goes on beyond one, it is asked again.
             "ignore_eos": False,
             "stop": [],
@@ -263,12 +342,8 @@ def _penalises(spec: JobSpec) -> bool:
     return bool(spec.presence_penalty or spec.frequency_penalty or spec.repetition_penalty != 1)
 
 
-def _bias(spec: JobSpec) -> dict[int, float]:
-    """Give back what its frequency penalty takes for the prompt's tokens."""
-    bias = dict(spec.logit_bias)
-    for token, count in Counter(spec.prompt if spec.frequency_penalty else ()).items():
-        bias[token] = bias.get(token, 0.0) + spec.frequency_penalty * count
-    return bias
+def _with_images(text: str, images: Sequence[EngineImage]) -> dict[str, Any]:
+    return {"prompt_string": text, "multimodal_data": [i.url.partition(",")[2] for i in images]}
 
 
 def _logprobs(event: Any, count: int | None) -> Logprobs | None:
@@ -308,7 +383,10 @@ class LlamaServerLauncher:
         self.model = str(self._file)
         self._embeds = task_of(settings, self._file) == "embed"
         self._longest, self._token_bytes = _shape(self._file, settings.dtype)
-        self._fixed_bytes = WORKSPACE_BYTES + sum(p.stat().st_size for p in parts_of(self._file))
+        beside = (settings.model, settings.revision, self._file, self._extra)
+        self._projector = None if self._embeds else find_projector(*beside)
+        files = filter(None, [*parts_of(self._file), self._projector])
+        self._fixed_bytes = WORKSPACE_BYTES + sum(each.stat().st_size for each in files)
         usual_input = min(self._longest, MAX_USUAL_INPUT) if self._embeds else None
         self._slots, self._context = self._size(settings.context or usual_input)
 
@@ -335,9 +413,10 @@ class LlamaServerLauncher:
     def command(self, socket: Path, key: str) -> Command:
         settings = self._settings
         cache_type = {"float32": "f32", "bfloat16": "bf16"}.get(settings.dtype)
-        chosen = {
+        chosen: dict[str, object] = {
             "--host": socket,
             "--model": self._file,
+            "--mmproj": self._projector,
             "--parallel": self._slots,
             # Each slot has its own part. In a pool that they share, one job too many fails all.
             "--ctx-size": self._slots * self._context,
@@ -362,11 +441,14 @@ class LlamaServerLauncher:
             chosen |= {"--batch-size": step, "--ubatch-size": step}
         program = self.find(settings.device) or "llama-server"
         line = [program, *flags(chosen), "--no-webui", *["--embeddings"] * self._embeds]
+        line += ["--no-mmproj-offload"] * bool(self._projector and settings.device == "cpu")
         return Command([*line, *self._extra], {"LLAMA_API_KEY": key})
 
     def is_stepping(self, engine: httpx2.Client) -> bool:
         """Its loop answers /slots between two steps, where another thread answers /health."""
-        engine.get("/slots")
+        has_projector = self._projector or any(map(NAMES_PROJECTOR.match, self._extra))
+        patience = IMAGE_PATIENCE if has_projector else 1
+        engine.get("/slots", timeout=patience * (engine.timeout.read or 0) or None)
         return True
 
     def _size(self, asked_context: int | None) -> tuple[int, int]:

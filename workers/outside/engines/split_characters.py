@@ -16,6 +16,10 @@ class SplitCharacters:
         # Any token that is whole by itself.
         self.whole_token = next(t for t, piece in enumerate(pieces) if piece.isalpha())
 
+    def token_of(self, byte: int) -> int | None:
+        """Return the token of one byte of a longer character."""
+        return self._partial.get(bytes([byte]))
+
     def spellings(self, text: str, missing: int, last: int) -> list[list[int]]:
         """Return up to two ways for `missing` tokens and then `last` to make the text."""
         whole, ending = text.encode(), self._token_bytes(last)

@@ -1,4 +1,7 @@
-"""vLLM: speaking to it through `/v1/completions` with `return_token_ids`, and starting it."""
+"""vLLM: speaking to it through `/v1/completions` with `return_token_ids`, and starting it.
+
+That route takes no images, so a job that has some goes to `/inference/v1/generate`.
+"""
 
 import hashlib
 import json
@@ -13,10 +16,13 @@ from typing import Any
 
 import httpx2
 import numpy as np
+from tokenizers import Tokenizer
 
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import ABILITIES, JobSpec
+from tokenspool.tasks.models.model import Model
+from tokenspool.tasks.models.vision import Vision
 from tokenspool.workers import programs
 from tokenspool.workers.checkpoints.adapters import adapters_of, find_peft_adapter, own_adapter
 from tokenspool.workers.engine.memory.budget import GIB
@@ -31,9 +37,16 @@ from tokenspool.workers.outside.engines.interface import (
     Tokens,
     read_vectors,
 )
+from tokenspool.workers.outside.engines.vllm_images import (
+    GENERATE,
+    has_tower,
+    marker_of,
+    with_images,
+)
 from tokenspool.workers.outside.engines.vllm_penalties import MAX_LISTED_TOKENS, EarlierPenalties
 from tokenspool.workers.outside.errors import EngineError, RefusedError
 from tokenspool.workers.outside.http import HttpClient
+from tokenspool.workers.outside.images import SMALLEST, EngineImage, estimate_vision
 from tokenspool.workers.outside.launching import gpus
 from tokenspool.workers.outside.launching.interface import (
     Command,
@@ -114,6 +127,28 @@ class Vllm:
         body = {"model": self._model_id, "tokens": tokens}
         return str((await self._http.json("/detokenize", body))["prompt"])
 
+    async def vision(self, model: Model, tokenizer: Tokenizer) -> Vision | None:
+        known = model.name.vision
+        if not (marker := known.marker if known else marker_of(model.name, tokenizer)):
+            return None
+
+        async def length(*images: EngineImage) -> int:
+            parts = [{"type": "image_url", "image_url": {"url": each.url}} for each in images]
+            chat = [{"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}]
+            body = {"model": self._model_id, "messages": chat}
+            return int((await self._http.json("/tokenize", body))["count"])
+
+        async def count(image: EngineImage) -> int:
+            return await length(image) - text_alone
+
+        text_alone = await length()
+        await length(EngineImage.blank(SMALLEST))  # It may have been started for text alone.
+        try:
+            await self._http.json(*with_images({"model": self._model_id, "prompt": [0]}, ()))
+        except RefusedError as error:
+            raise RefusedError(f"its {GENERATE} needs --enable-scale-out") from error
+        return known or await estimate_vision(model, tokenizer, marker, count)
+
     async def embed(self, inputs: list[list[int]], scope: str) -> list[bytes]:
         body = {"model": self._model_id, "input": inputs, "encoding_format": "base64"}
         body["cache_salt"] = _salt(scope)
@@ -152,7 +187,7 @@ class Vllm:
                 "logit_bias": penalties.added_to(spec.logit_bias),
                 "seed": request.seed(-redraw),
             }
-            await self._http.stream("/v1/completions", body | more | {"stream": True}, on_event)
+            await self._http.stream(*_call(request, body | more | {"stream": True}), on_event)
             if has_drawn:
                 return
 
@@ -185,7 +220,7 @@ class Vllm:
         spec, body = request.spec, body | {"max_tokens": 1}
         if scores_prompt := _lacks_prompt_logprobs(request, reader):
             body["prompt_logprobs"] = spec.logprobs or 0
-        (choice,) = (await self._http.json("/v1/completions", body))["choices"]
+        (choice,) = (await self._http.json(*_call(request, body)))["choices"]
         reader.is_heard = True
         if not (tokens := _tokens(choice, body["logprobs"])):
             raise EngineError("it made no token")
@@ -225,6 +260,10 @@ class Vllm:
         return body
 
 
+def _call(request: Continuation, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    return with_images(body, request.images) if request.images else ("/v1/completions", body)
+
+
 def _salt(scope: str) -> str:
     return hashlib.sha256(scope.encode()).hexdigest()
 
@@ -239,8 +278,15 @@ def _tokens(choice: Any, alternatives: int | None) -> list[Scored]:
     if alternatives is None or not tokens:
         return [(token, None) for token in tokens]
     given = choice.get("logprobs") or {"token_logprobs": [], "top_logprobs": []}
-    rows = zip(given["token_logprobs"], given["top_logprobs"], strict=True)
-    scores = [Logprobs.of(own, _by_id(top), alternatives) for own, top in rows if own is not None]
+    if "content" in given:  # with images
+        tops = [
+            [(t["token_id"], t["logprob"]) for t in e["top_logprobs"]] for e in given["content"]
+        ]
+        owns = [each["logprob"] for each in given["content"]]
+    else:
+        owns, tops = given["token_logprobs"], list(map(_by_id, given["top_logprobs"]))
+    rows = zip(owns, tops, strict=True)
+    scores = [Logprobs.of(own, top, alternatives) for own, top in rows if own is not None]
     if len(scores) != len(tokens):
         raise EngineError(f"it gave {len(scores)} log probabilities for {len(tokens)} tokens")
     return list(zip(tokens, scores, strict=True))
@@ -331,6 +377,7 @@ class VllmLauncher:
         }
         line = [program, "serve", os.path.expanduser(settings.model), *flags(chosen)]
         line += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        line += ["--enable-scale-out"] * has_tower(settings)
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if sys.platform == "linux":
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
