@@ -1,4 +1,4 @@
-import importlib
+import pkgutil
 
 import pytest
 
@@ -21,6 +21,12 @@ ROWS = {
     "`/detokenize`": "dialects.openai.tokens.MAX_DETOKENIZED",
     "Embeddings": "submit.pooling.MAX_INPUTS MAX_CHARACTERS_PER_INPUT MAX_TOKENS_PER_REQUEST",
     "Reranking": "submit.pooling.MAX_INPUTS dialects.cohere.request.MAX_RANK_FIELDS",
+    "An image": "chat.media.limits.MAX_IMAGE_BYTES MAX_IMAGE_PIXELS",
+    "Decoding": "http.services.image_checks.MAX_CHECK_SECONDS",
+    "A request's images": "chat.media.limits.MAX_IMAGES MAX_REQUEST_BYTES MAX_REQUEST_PIXELS"
+    " MAX_IMAGES_TIMES_CHOICES",
+    "Images at": "chat.media.limits.MAX_FETCHED_BYTES http.services.images.MAX_FETCH_SECONDS"
+    " MAX_REDIRECTS",
     "`n`": "dialects.openai.fields.MAX_CHOICES dialects.openai.completions.request.MAX_JOBS",
     "All prompts": "dialects.openai.jobs.MAX_PROMPT_TOKENS MAX_REQUEST_CHARACTERS",
     "Tokens": "submit.answer_limits.MAX_ANSWER_TOKENS",
@@ -42,6 +48,6 @@ def test_the_table_of_limits_has_the_codes_numbers(start):
     for path in ROWS[start].split():
         where, _, name = path.rpartition(".")
         module = where or module
-        value = getattr(importlib.import_module(f"tokenspool.web.{module}"), name)
+        value = pkgutil.resolve_name(f"tokenspool.web.{module}.{name}")
         forms = (f"{value:,}", f"{value / 2**10:g} KiB", f"{value / 2**20:g} MiB")
         assert any(f" {form} " in words for form in forms), name

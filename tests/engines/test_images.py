@@ -3,11 +3,6 @@
 import asyncio
 import json
 from dataclasses import replace
-from tokenspool.tasks.models.registry import Registry
-from tokenspool.tasks.models.token_bytes import TokenBytes
-from tokenspool.workers.outside.engines.interface import Tokens
-from tokenspool.workers.outside.engines.registry import ENGINES
-from tokenspool.workers.outside.http import HttpClient
 
 import httpx
 import pytest
@@ -28,6 +23,11 @@ from tests.engines.stage import (
 from tests.pictures import inline, picture, saved
 from tests.tiny_gguf import save_tiny_projector
 from tests.tiny_models import SIZES, save_tiny_vision_model
+from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.models.token_bytes import TokenBytes
+from tokenspool.workers.outside.engines.interface import Tokens
+from tokenspool.workers.outside.engines.registry import ENGINES
+from tokenspool.workers.outside.http import HttpClient
 
 pytestmark = pytest.mark.slow
 

@@ -52,7 +52,7 @@ async def estimate_vision(
 ) -> Vision | None:
     """Describe a model of any family by the tokens that its engine counts for a few sizes.
 
-    The estimate errs on the high side, so that a job which is accepted fits its context.
+    The estimate leans to the high side, so that a job which is accepted fits its context.
     """
     if (spare := _spare_token(model, tokenizer)) is None:
         return None
@@ -63,7 +63,8 @@ async def estimate_vision(
     if least == most:
         return replace(vision, tokens=most)
     edge = max(1, math.isqrt(math.prod(MIDDLE) // middle))
-    smallest, largest = least * edge**2, most * edge**2
+    # Rounding leaves each shape somewhat below the engine's own bound.
+    smallest, largest = least * edge**2, most * edge**2 * 17 // 16
     return replace(vision, layout="grid", edge=edge, min_pixels=smallest, max_pixels=largest)
 
 

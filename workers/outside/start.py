@@ -110,9 +110,7 @@ async def _attach(
         *(engine.name, version, served.adapter or served.model, longest),
     )
     timeout = settings.step_timeout * (IMAGE_PATIENCE if vision else 1)
-    health = Health(
-        engine, Status(served, offer.context_length), slots, timeout, embeds
-    )
+    health = Health(engine, Status(served, offer.context_length), slots, timeout, embeds)
     facts = {"device": engine.name, "engine_version": version}
     image_prompts = ImagePrompts(vision, tokenizer, token_bytes) if vision else None
     return AttachedSource(health, model, offer, vocabulary, token_bytes, facts, image_prompts)

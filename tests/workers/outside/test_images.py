@@ -37,7 +37,9 @@ def encode(text):
     [
         Vision("fixed", **USUAL, tokens=3, before="\n\n<begin>", after="<end>\n\n"),
         Vision("lines", **USUAL, edge=4, longest_edge=99, between="<begin>", after="<end>"),
-        Vision("tiles", **USUAL, tokens=2, edge=8, longest_edge=16, before="<begin>", after="<end>"),
+        Vision(
+            "tiles", **USUAL, tokens=2, edge=8, longest_edge=16, before="<begin>", after="<end>"
+        ),
         Vision("grid", **USUAL, edge=4, max_pixels=999),
     ],
     ids=lambda vision: vision.layout,
