@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -171,7 +171,7 @@ def _demands(model: ServedModel) -> Demands:
 def _call_format(history: str, text: str) -> CallFormat | None:
     """Return the format that reads the call in `history` back, or else has its sign in `text`."""
     for calls in CALL_FORMATS:
-        parser = OutputParser({"calls": call_syntax(calls)})
+        parser = OutputParser({"calls": call_syntax(replace(calls, other_before=""))})
         pieces = parser.push(Token(1, 0, history, 0))
         texts = [piece.text.replace(" ", "") for piece in pieces]
         if ("probe_called", compact(ARGUMENTS)) in pairwise(texts):

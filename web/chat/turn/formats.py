@@ -27,6 +27,7 @@ class CallFormat:
     string_argument: str = ""  # the same for a string, which has no quotes or escapes
     separator: str = ""  # between arguments
     sorts_keys: bool = False
+    other_before: str = ""  # what models write in place of `before`, though their template does not
     # A pattern for all that precedes the arguments, where models write more than the one layout.
     opener: str = ""
     # For arguments that can only be read whole: a content parser of a `response_template`.
@@ -179,7 +180,15 @@ CALL_FORMATS = (
     _deepseek("deepseek-v3.1", "$name<｜tool▁sep｜>$json", ""),
     _dsml("deepseek-v3.2", "function_calls"),
     _dsml("deepseek-v4", "tool_calls"),
-    CallFormat("granite3", OBJECT, "<|tool_call|>[", ", ", "]", sign=r"<\|tool_call\|>"),
+    CallFormat(
+        "granite3",
+        OBJECT,
+        before="<|tool_call|>[",
+        other_before="<tool_call>[",
+        between=", ",
+        after="]",
+        sign=r"<\|tool_call\|>",
+    ),
     CallFormat(
         "harmony",
         "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$json",

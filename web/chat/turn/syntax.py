@@ -39,7 +39,8 @@ def call_syntax(calls: CallFormat) -> CallSyntax:
         syntax = {"body": "tags", "arguments": [_argument(calls.argument, False)]}
         if calls.string_argument:
             syntax["arguments"].append(_argument(calls.string_argument, True))
-    syntax["open"] = calls.opener or _pattern(calls.before + head)
+    starts = [calls.before, *filter(None, [calls.other_before])]
+    syntax["open"] = calls.opener or "|".join(_pattern(each + head) for each in starts)
     if calls.before:
         syntax["next"] = _pattern(tail + (calls.between or "") + head)
     ends = dict.fromkeys(_pattern(end) for end in (tail + calls.after, tail))

@@ -6,9 +6,10 @@ import pytest
 from llguidance import LLMatcher
 
 from scripts.round_trip import CALLS, FUNCTIONS, QUESTION, main, model_with, read_back, round_trip
-from tests.web.chat.turn.families import TEMPLATES
+from tests.web.chat.turn.families import OBJECT, TEMPLATES, family
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.events import Token
+from tokenspool.web.chat.turn.capabilities import capabilities_of
 from tokenspool.web.chat.turn.formats import CALL_FORMATS, GENERIC
 from tokenspool.web.chat.turn.parser import OutputParser
 from tokenspool.web.chat.turn.plan import plan_turn
@@ -66,6 +67,15 @@ def test_a_turn_that_a_template_writes_is_read_back_the_same(name, has_tags):
     thinks = TEMPLATES[name].count("reasoning_content") > 1
     result = round_trip(model_with(TEMPLATES[name], has_tags=has_tags))
     assert result == name + (", with reasoning" if thinks else "")
+
+
+def test_granite_s_call_is_read_after_the_plain_tag_that_its_3_1_models_write():
+    model = model_with(TEMPLATES["granite3"])
+    reading = plan_turn(model, [QUESTION], AUTO, None, {}).reading
+    text = written("granite3", *CALLS).replace("<|tool_call|>", "<tool_call>")
+    assert read_back(model, reading, ids_of(model, text))["calls"] == CALLS
+    listing = family(OBJECT, "<tool_call>[", ", ", "]</tool_call>")
+    assert capabilities_of(model_with(listing)).calls is None
 
 
 def test_the_command_counts_a_folder_and_names_what_fails(tmp_path, capsys):
