@@ -27,6 +27,8 @@ CLIENTS_DEFAULTS = ("rerank-english-v3.0", "jina-reranker-v1-base-en")
 # Ignoring one of these, which are vLLM's, would give other scores than those asked for.
 REFUSED = {
     "truncate_prompt_tokens": "Set max_tokens_per_doc.",
+    "max_tokens_per_query": "Shorten the query.",
+    "instruction": "Put it at the start of the query.",
     "use_activation": "The model's files decide on that.",
 }
 # The job has the documents as tokens, and shows its metadata itself.

@@ -96,6 +96,8 @@ def test_a_long_document_is_scored_by_its_start_and_the_answer_says_so(http, fie
         ({"top_n": 0}, "top_n", "greater than or equal to 1"),
         ({"max_chunks_per_doc": 2}, "max_chunks_per_doc", "Send each chunk"),
         ({"use_activation": False}, "use_activation", "not supported"),
+        ({"instruction": "Find the law."}, "instruction", "start of the query"),
+        ({"max_tokens_per_query": 8}, "max_tokens_per_query", "Shorten the query"),
         ({"model": "embedder"}, "model", "does not rerank. Set model to one of: reranker"),
     ],
 )
