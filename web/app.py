@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flask import Flask, Response, jsonify, request
+from flask import Flask, Response, g, jsonify, request
 from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
@@ -45,6 +45,7 @@ class App(Flask):
         try:
             answer = super().dispatch_request()
         finally:
+            g.pop("body", None)
             large_bodies.release()
         return answer.make() if isinstance(answer, Deferred) else answer
 

@@ -114,11 +114,7 @@ class JobSpec:
 BASIC_FIELDS = {
     *("prompt", "max_tokens", "min_tokens", "is_open_ended", "stop", "ignore_eos", "cache_scope"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *(
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-    ),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("kind", "input_lengths", "input_splits"),
 }
 UNSET = {name: value for name, value in vars(JobSpec([], 0)).items() if name not in BASIC_FIELDS}

@@ -31,7 +31,13 @@ from tokenspool.tasks.jobs.job import (
     Status,
 )
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.submits import MAX_INLINE_BYTES, Admission, Arguments, Submission
+from tokenspool.tasks.jobs.submits import (
+    MAX_INLINE_BYTES,
+    Admission,
+    Arguments,
+    CallNote,
+    Submission,
+)
 from tokenspool.tasks.jobs.timings import PromptProgress, load_prompt_progress
 from tokenspool.tasks.jobs.vectors import VectorStore
 from tokenspool.tasks.jobs.waiting import explain_wait
@@ -292,8 +298,15 @@ class Store:
     def count_open(self, owner: str) -> int:
         return sum(self._redis.call_all([("ZCARD", key("index", owner, each)) for each in OPEN]))
 
-    def knows_idempotency(self, digest: str) -> bool:
-        return bool(self._redis.call("EXISTS", key("idempotency", digest)))
+    def knows_request(self, idempotency: str, call: str) -> bool:
+        """Tell whether there are jobs under either digest, which a retry may be given."""
+        return bool(self._redis.call("EXISTS", key("idempotency", idempotency), key("calls", call)))
+
+    def leave_call(self, note: CallNote, job_ids: Sequence[str]) -> bool:
+        """Erase a call's note. Return false if a retry has taken its jobs over."""
+        return bool(
+            self._redis.run("jobs/leave_call", note.digest, note.process, " ".join(job_ids))
+        )
 
     def _field(self, job_id: str, name: str) -> Any:
         return self._redis.call("HGET", key("job", job_id), name)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokenspool.tasks.jobs.footprint import footprint_of
 from tokenspool.tasks.jobs.job import NewJob
@@ -21,6 +21,14 @@ STAGED_SECONDS = 600
 Arguments = list[str | int]
 
 
+class CallNote(NamedTuple):
+    """By this a client's retry finds the jobs of its call, if the process that held it has died."""
+
+    digest: str = ""  # of the key and the request
+    process: str = ""
+    may_be_retry: bool = False
+
+
 @dataclass(frozen=True)
 class Admission:
     """Who submits, and within which limits. None is no limit."""
@@ -30,6 +38,7 @@ class Admission:
     max_open: int | None = None
     idempotency: str = ""
     fingerprint: str = ""  # of the request, to tell a retry from a key's reuse
+    note: CallNote | None = None
 
 
 class Submission:
@@ -37,7 +46,9 @@ class Submission:
         self._jobs = jobs
         limits = (-1 if n is None else n for n in (admission.max_queued, admission.max_open))
         who = (admission.owner, admission.idempotency, admission.fingerprint)
-        self._request: Arguments = [queue, *who, *limits, len(jobs)]
+        digest, process, may_be_retry = admission.note or CallNote()
+        note = (digest, process, int(may_be_retry))
+        self._request: Arguments = [queue, *who, *limits, *note, len(jobs)]
         self._heads: list[Arguments] = []
         self._fields: list[Arguments] = []  # of each job, unless they are too large
         self.size = 0

@@ -22,6 +22,7 @@ SHARED = (
     "images/holders",
     "jobs/lanes",
     "jobs/transitions",
+    "jobs/calls",
     "batches/prelude",
     "monitoring/prelude",
     "webhooks/prelude",

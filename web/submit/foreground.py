@@ -19,7 +19,7 @@ from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.cursor import GONE, Lost, Status, Updates
 from tokenspool.web.relay.shortcut import Shortcut, ShowTokens
-from tokenspool.web.submit.intake import accept, add_notices
+from tokenspool.web.submit.intake import accept
 from tokenspool.web.submit.rejoining import note_for
 from tokenspool.web.submit.streams import SSE, Stream, admit_reader, chunked, shortcut_for
 
@@ -54,15 +54,9 @@ class Call:
         self._retention = asked if len(jobs) > 1 and asked < usual else None
         if self._retention:
             jobs = [replace(job, retention=usual) for job in jobs]
-        self._note = note_for(queue, jobs, body)
-        self.ids, self._is_new = self._note.take_over() if self._note else [], False
-        if self.ids:
-            add_notices(jobs[0])
-        else:
-            self.ids, is_repeat = accept(queue, jobs, body)
-            self._is_new = not is_repeat
-            if self._note:
-                self._note.write(self.ids)
+        self._note = note_for(jobs, body)
+        self.ids, is_repeat = accept(queue, jobs, body, self._note)
+        self._is_new = not is_repeat
         self.headers = {"X-Job-Id": self.ids[0]}
         if len(self.ids) > 1:
             self.headers["X-Job-Ids"] = ",".join(self.ids[:MAX_IDS_IN_HEADER])
@@ -128,20 +122,19 @@ class Call:
                 yield each
 
     def _leave(self) -> None:
-        if self._note:
-            erase = partial(self._note.erase, self.ids)
-            gevent.spawn(retry_through_outage, erase, MAX_CANCEL_SECONDS)
-        if self._to_cancel:
-            gevent.spawn(retry_through_outage, self._cancel, MAX_CANCEL_SECONDS)
-        if self._retention:
-            shorten = partial(self._services.store.shorten_retention, self.ids, self._retention)
-            gevent.spawn(retry_through_outage, shorten, MAX_CANCEL_SECONDS)
+        if self._note or self._to_cancel or self._retention:
+            gevent.spawn(retry_through_outage, self._let_go, MAX_CANCEL_SECONDS)
 
-    def _cancel(self) -> None:
+    def _let_go(self) -> None:
+        store = self._services.store
+        if self._note and not store.leave_call(self._note, self.ids):
+            return
         # The last in the queue first, so that no freed slot goes to a job of this call.
         for job_id in sorted(self._to_cancel, reverse=True):
-            self._services.store.cancel(job_id)
+            store.cancel(job_id)
             self._to_cancel.discard(job_id)
+        if self._retention:
+            store.shorten_retention(self.ids, self._retention)
 
 
 def without_request(job: Job) -> Job:

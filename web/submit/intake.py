@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from flask import Response, after_this_request, request
+from flask import Response, after_this_request, g, request
 
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.errors import KeyReusedError, OwnerFullError, QueueFullError, RedisAwayError
@@ -14,7 +14,7 @@ from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.store import Submitted
-from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.jobs.submits import Admission, CallNote
 from tokenspool.tasks.jobs.view import TurnView, is_turn
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.units import show_seconds
@@ -31,7 +31,9 @@ LEFT_OUT_HEADER = "X-Tools-Left-Out"
 MAX_HEADER_CHARACTERS = 1000
 
 
-def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitted:
+def accept(
+    queue: str, jobs: Sequence[NewJob], body: dict[str, Any], note: CallNote | None = None
+) -> Submitted:
     """Store all of one request's jobs, or none. For a retry, return those of the first try."""
     settings, who = services().settings, caller()
     if who.highest_priority == "low" and not body.get("priority"):
@@ -42,7 +44,7 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
     jobs = ready_to_store(
         jobs, who.owner, body.get("webhook_url") or settings.webhook_url, settings
     )
-    admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body))
+    admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body), note)
     try:
         submitted = services().store.submit(queue, jobs, admission)
     except QueueFullError:
@@ -58,7 +60,8 @@ def accept(queue: str, jobs: Sequence[NewJob], body: dict[str, Any]) -> Submitte
         if not error.may_have_run:
             raise
         raise _perhaps_stored(error, jobs[0].id, can_retry=bool(admission.idempotency)) from error
-    add_notices(jobs[0])
+    if headers := notices(jobs[0]):
+        _add_headers(headers)
     return submitted
 
 
@@ -79,7 +82,7 @@ def refuse_if_at_limit() -> None:
     store, who = services().store, caller()
     if who.max_open is not None and store.count_open(who.owner) >= who.max_open:
         digest, _ = idempotency({})
-        if not (digest and store.knows_idempotency(digest)):
+        if not store.knows_request(digest, call_digest(g.get("body", {}))):
             raise _too_many_jobs()
 
 
@@ -98,11 +101,6 @@ def notices(job: NewJob) -> dict[str, str]:
     loosened = GrammarNotes.of(job.spec.grammar).loosened + view.get("loosened", [])
     lists = {LOOSENED_HEADER: loosened, LEFT_OUT_HEADER: view.get("left_out", [])}
     return {name: _listed(items) for name, items in lists.items() if items}
-
-
-def add_notices(job: NewJob) -> None:
-    if headers := notices(job):
-        _add_headers(headers)
 
 
 def _listed(items: list[str]) -> str:
@@ -124,6 +122,11 @@ def idempotency(body: dict[str, Any]) -> tuple[str, str]:
         message = f"Idempotency-Key has {len(key)} characters; the limit is {MAX_KEY_CHARACTERS}."
         raise invalid("Idempotency-Key", message)
     return _digest([caller().owner, key]), fingerprint(body)
+
+
+def call_digest(body: dict[str, Any]) -> str:
+    """Digest the caller's key and request, by which a retry with no Idempotency-Key is known."""
+    return fingerprint(body, caller().owner)
 
 
 def fingerprint(body: dict[str, Any], *scope: str) -> str:

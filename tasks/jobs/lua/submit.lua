@@ -7,7 +7,7 @@
 local function take_request()
   local request = {mode = take(), queue = take(), owner = take(), idempotency = take(),
     fingerprint = take(), max_queued = tonumber(take()), max_open = tonumber(take()),
-    bytes = 0, reserved = 0}
+    call = take(), process = take(), may_rejoin = take() == '1', bytes = 0, reserved = 0}
   local ids = {}
   for i = 1, tonumber(take()) do
     local job = {id = take(), kind = take(), priority = take(), timeout = tonumber(take()),
@@ -45,6 +45,8 @@ local function refusal_of(request)
     end
   end
   if call('EXISTS', JOB .. request[1].id) == 1 then return {'repeat', request.ids} end
+  local orphans = request.may_rejoin and rejoin(request)
+  if orphans then return {'repeat', orphans} end
   local known = within(memo, 'queues')
   known[queue] = known[queue] or {model = is_served(queue), size = call('ZCARD', key('waiting', queue))}
   if not known[queue].model then return {'model_gone'} end
@@ -120,6 +122,7 @@ local function submit(request)
     call('HSET', key('idempotency', request.idempotency), 'fingerprint', request.fingerprint,
       'ids', request.ids)
   end
+  if request.call ~= '' then note_call(request, request.ids) end
   queue.size = queue.size + #request
   count('jobs_submitted', queue.model, #request)
   return {'stored', request.ids}

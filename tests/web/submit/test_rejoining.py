@@ -1,5 +1,6 @@
 """A client's own retry, after the API process that held its call was killed."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,8 @@ from benchmarks.rig import wait_for
 from tests.deployment import Deployment
 from tests.scripted_worker import undisturbed
 from tests.web.dialects.openai.clients import CHAT_TOOLS, client_of, job_id, user
+from tokenspool.tasks.keys.store import Keys
+from tokenspool.tasks.start import connect
 
 pytestmark = pytest.mark.slow
 
@@ -72,3 +75,41 @@ def test_each_orphan_goes_to_one_retry_and_a_waiting_call_s_job_to_none(own, is_
     for stream in streams:
         stream.close()
     wait_for(lambda: not (running(own.http) or notes(own)))
+
+
+def opened(http, body, count, **headers):
+    headers |= {"x-stainless-retry-count": str(count)}
+    request = http.build_request("POST", PATH, json=body | {"stream": True}, headers=headers)
+    return http.send(request, stream=True)
+
+
+def test_a_process_that_seemed_dead_does_not_cancel_the_job_that_a_retry_has_rejoined(own):
+    api, apis = own.api(), own.server.client
+    doomed, body = own.client(api).until_ready(), {"messages": user("[hold:2]")}
+    first, witness = opened(doomed, body, 0), opened(doomed, body | {"seed": 1}, 0)
+    [process] = {each for name in apis.keys("tokenspool:calls:*") for each in apis.hvals(name)}
+    api.signal_all(signal.SIGSTOP)
+    apis.zrem("tokenspool:apis", process)  # as five seconds of silence would
+    first.close()
+    retry = opened(own.http, body, 1)
+    witness.close()
+    api.signal_all(signal.SIGCONT)
+    wait_for(lambda: own.http.job(witness.headers["X-Job-Id"])["status"] == "cancelled")
+    api.terminate()
+    assert running(own.http) == {first.headers["X-Job-Id"]} == {retry.headers["X-Job-Id"]}
+    retry.close()
+    wait_for(lambda: not (running(own.http) or notes(own)))
+
+
+def test_a_key_at_its_limit_rejoins_its_own_job_and_another_key_does_not(redis_program):
+    body = {"messages": user("[hold:1]"), "response_format": {"type": "json_object"}}
+    with Deployment() as made:
+        http, keys = made.simple(), Keys(connect(made.redis_url))
+        ann, bob = (f"Bearer {keys.create(name, max_jobs=1)[0]}" for name in ("ann", "bob"))
+        doomed = made.client(api := made.api()).until_ready()
+        first = opened(doomed, body, 0, Authorization=ann)
+        api.kill()
+        streams = [opened(http, body, 1, Authorization=each) for each in (ann, bob)]
+        own, other = (each.headers.get("X-Job-Id") for each in streams)
+        assert own == first.headers["X-Job-Id"]
+        assert other not in (own, None)

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from flask import request
+from flask import g, request
 from pydantic import BaseModel, ValidationError
 
 from tokenspool.tasks.pacing import pace
@@ -33,7 +33,8 @@ def read_body() -> dict[str, Any]:
     if not is_held:
         raise large_bodies.refusal()
     large_bodies.wait_for_turn(whole := bytes(raw))
-    return parse_object(whole)
+    g.body = body = parse_object(whole)  # until the view returns
+    return body
 
 
 def parse_object(raw: bytes | str) -> dict[str, Any]:

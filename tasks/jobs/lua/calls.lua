@@ -1,0 +1,41 @@
+-- Notes of the calls whose clients wait: under a request's digest, each call's jobs and API process.
+-- Only a dead process's note is taken over, and by one retry. So two calls never get the same
+-- sample, though their bodies are the same.
+
+local function note_call(request, ids)
+  local NOTE_SECONDS = 24 * 3600
+  call('HSET', key('calls', request.call), ids, request.process)
+  call('EXPIRE', key('calls', request.call), NOTE_SECONDS)
+end
+
+-- Give a retry the jobs of a call that was waiting in an API process when that died.
+local function rejoin(request)
+  local function subscribers(process)
+    return redis.pcall('PUBSUB', 'NUMSUB', key('present', process))[2] or 0
+  end
+
+  -- A closed subscription tells at once, but only where the caller's own is open.
+  local function is_dead(process)
+    return not call('ZSCORE', key('apis'), process)
+      or (subscribers(process) == 0 and subscribers(request.process) > 0)
+  end
+
+  local function can_answer(ids)
+    for id in ids:gmatch('%S+') do
+      local job = hash(key('job', id), {'status', 'queue'})
+      if job.queue ~= request.queue or job.status == 'cancelled' or job.status == 'failed' then
+        return false
+      end
+    end
+    return true
+  end
+
+  local notes = call('HGETALL', key('calls', request.call))
+  for i = 1, #notes, 2 do
+    local ids, process = notes[i], notes[i + 1]
+    if process ~= request.process and is_dead(process) and can_answer(ids) then
+      note_call(request, ids)
+      return ids
+    end
+  end
+end
