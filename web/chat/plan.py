@@ -15,6 +15,7 @@ from tokenspool.web.http.request.fields import Strict, TokenCount
 from tokenspool.web.http.services.models import ServedModel
 
 MAX_USUAL_ROOM = 4096
+CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 # Arguments of the renderer, here or in transformers, which a client may expect to have an effect.
 RESERVED = {
     *("self", "param", "kwargs", "messages", "conversation", "conversations", "tools"),
@@ -95,6 +96,18 @@ def plan_chat(
 
     count = _fewest(len(turns), fits)
     return without(count)._replace(dropped_turns=count, images=media.images)
+
+
+def with_begun_answer(
+    chat: list[dict[str, Any]], variables: dict[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Take a last message of the assistant's for the start of its answer, or drop an empty one."""
+    last = chat[-1]
+    if last["role"] != "assistant" or "tool_calls" in last:
+        return chat, variables
+    if last["content"] or "reasoning_content" in last:
+        return chat, variables | CONTINUING
+    return chat[:-1] or chat, variables
 
 
 def usual_room(model: ServedModel) -> int:

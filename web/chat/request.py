@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.parts import SentContent, read_content
-from tokenspool.web.chat.plan import ConversationRequest, plan_chat
+from tokenspool.web.chat.plan import CONTINUING, ConversationRequest, plan_chat
 from tokenspool.web.chat.turn.custom_tools import INPUT
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, CustomTool, Function, Mode, ToolSet, past_call
@@ -120,7 +120,7 @@ class ChatFields(ConversationRequest):
     ) -> Turn:
         variables = self.template_variables(self.reasoning_effort)
         if self.continue_final_message:
-            variables |= {"continue_final_message": True, "add_generation_prompt": False}
+            variables |= CONTINUING
         elif self.add_generation_prompt is False:
             variables["add_generation_prompt"] = False
         chat = [message.for_template() for message in paced(messages)]

@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.view import MessageView
 from tokenspool.tasks.pacing import paced
-from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room
+from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room, with_begun_answer
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, HostedTool, Mode, ToolSet
 from tokenspool.web.dialects.anthropic.blocks import (
@@ -150,13 +150,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         effort = next((each.effort for each in self.messages[::-1] if each.effort), config.effort)
         variables = self.template_variables(effort) | {"enable_thinking": self.thinks}
         variables |= self.chat_template_kwargs or {}
-        chat = self._chat()
-        # A last message of the assistant's is the start of its answer.
-        if chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:
-            if chat[-1]["content"] or "reasoning_content" in chat[-1]:
-                variables |= {"continue_final_message": True, "add_generation_prompt": False}
-            elif len(chat) > 1:
-                chat.pop()
+        chat, variables = with_begun_answer(self._chat(), variables)
         form = config.format or self.output_format
         params = "messages", "output_format" if self.output_format else "output_config.format"
         room = min(self.asked_tokens or model.context_length, usual_room(model))

@@ -16,6 +16,7 @@ from tokenspool.web.http.request.errors import ApiError
 from tokenspool.web.http.request.hangup import Hangup
 from tokenspool.web.http.services import Services, services
 from tokenspool.web.submit.foreground import Deferred
+from tokenspool.web.submit.intake import refuse_if_at_limit
 from tokenspool.web.submit.streams import admit_reader
 
 T = TypeVar("T")
@@ -47,6 +48,10 @@ def load_or_unload(
         keep_alive(catalog, name, seconds)
         return jsonify(show("load"))
 
+    if seconds != 0 and not caller().sees_all:
+        # Such a key loads only what its job would, so it cannot restart a failed download.
+        catalog.find(name)
+        refuse_if_at_limit()
     return Deferred(answer)
 
 

@@ -15,6 +15,10 @@ NO_PENALTIES, WHOLE_CONTEXT, USUAL_WINDOW = 0, -1, 64
 RANDOM_SEED = -1
 
 
+class OllamaSampling(Sampling):
+    ends_at_context = True
+
+
 class Options(Strict):
     """What is left out takes the model's default, and not Ollama's."""
 
@@ -48,8 +52,7 @@ class Options(Strict):
         penalties = self.presence_penalty, self.frequency_penalty, (self.repeat_penalty or 1) != 1
         return any(penalties) and self.repeat_last_n not in (NO_PENALTIES, WHOLE_CONTEXT)
 
-    def sampling(self, room: int) -> Sampling:
-        """Return the sampling of an answer that the context has `room` tokens for."""
+    def sampling(self) -> Sampling:
         for name, off in ABSENT_SAMPLERS.items():
             if getattr(self, name) not in (None, off):
                 what = f"options.{name} other than {off}"
@@ -61,8 +64,7 @@ class Options(Strict):
         values = self.model_dump(include=set(Sampling.model_fields))
         values["repetition_penalty"] = self.repeat_penalty
         values["seed"] = None if self.seed == RANDOM_SEED else self.seed
-        # As in Ollama, a length that the context has no room for is no error.
-        values["max_tokens"] = self.answer_tokens if (self.answer_tokens or 0) <= room else None
+        values["max_tokens"] = self.answer_tokens
         if self.repeat_last_n == NO_PENALTIES:
             values |= {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0}
-        return Sampling.model_construct(**values)
+        return OllamaSampling.model_construct(**values)

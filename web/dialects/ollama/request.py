@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.chat.message import Image, joined
-from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room
+from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room, with_begun_answer
 from tokenspool.web.chat.request import ToolCall
 from tokenspool.web.chat.turn.capabilities import capabilities_of
 from tokenspool.web.chat.turn.plan import Turn
@@ -28,6 +28,8 @@ Images = Annotated[list[str], Field(max_length=MAX_MESSAGES, description="In bas
 LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 # The one template of Go's that is taken, without its spaces. Clients send it to have none.
 PROMPT_ALONE = "{{.Prompt}}"
+# The fields of /api/generate that have an effect only through the chat template.
+FOR_TEMPLATES = ("system", "images", "think", "chat_template_kwargs")
 
 
 class OllamaMessage(Strict):
@@ -112,13 +114,7 @@ class AnswerRequest(OllamaRequest, ConversationRequest):
             raise invalid("think", message, "unsupported_parameter")
         variables = {"enable_thinking": self.think is not False} if can_think else {}
         variables |= self.template_variables(self.think if isinstance(self.think, str) else None)
-        # A last message of the assistant's is the start of its answer.
-        last = chat[-1]
-        has_begun = last["content"] or "reasoning_content" in last
-        if last["role"] == "assistant" and has_begun and "tool_calls" not in last:
-            variables |= {"continue_final_message": True, "add_generation_prompt": False}
-        elif last == {"role": "assistant", "content": ""} and len(chat) > 1:
-            chat = chat[:-1]
+        chat, variables = with_begun_answer(chat, variables)
         truncation = "auto" if self.may_truncate(model) else "disabled"
         asked, params = self.model_copy(update={"truncation": truncation}), (param, "format")
         room = self.room(model)
@@ -175,12 +171,14 @@ class OllamaGenerateRequest(AnswerRequest):
             advice = "The model's own is used. Write the whole prompt, and send raw."
             raise unsupported("template", advice)
         mode = next((name for name in ("raw", "suffix", "template") if getattr(self, name)), "")
-        clashes = ("system", "images", "think", *(("suffix", "context") * self.raw))
-        if mode and (other := next((name for name in clashes if getattr(self, name)), None)):
-            raise invalid(other, f"{mode} does not go with {other}. Send only one of them.")
+        clashes = (*FOR_TEMPLATES, *(("suffix", "context") * self.raw))
+        given = [name for name in clashes if getattr(self, name)]
+        given += ["thinking_token_budget"] * (self.thinking_token_budget is not None)
+        if mode and given:
+            raise invalid(given[0], f"{mode} does not go with {given[0]}. Send only one of them.")
         if self.suffix:
             turn = self.plan_tokens(infill_prompt(model, self.prompt, self.suffix), owner)
-        elif mode or not (model.name.chat_template or self.system or self.images or self.think):
+        elif mode or not (model.name.chat_template or given):
             turn = self.plan_tokens(model.encode(self.prompt), owner)
         else:
             chat = [{"role": "system", "content": self.system}] if self.system else []
@@ -217,7 +215,7 @@ def make_job(
     if (window := asked.options.window) and window < len(turn.prompt) and asked.truncate is False:
         cause = f"That is options.num_ctx, and the prompt has {len(turn.prompt)}."
         raise beyond_context(param, window, cause)
-    sampling = asked.options.sampling(model.context_length - len(turn.prompt))
+    sampling = asked.options.sampling()
     logprobs = asked.top_logprobs if asked.logprobs or asked.top_logprobs else None
     spec = make_spec(model, turn.prompt, sampling, param, logprobs=logprobs, **turn.spec_fields)
     known = type(asked).model_fields.keys() - {*NOT_ECHOED, "context"}

@@ -90,3 +90,11 @@ def test_a_suffix_goes_between_the_models_own_markers_and_text_cannot_spell_one(
 def test_a_model_with_no_template_takes_the_prompt_as_it_is():
     model = ServedModel("", scripted_model(template=None), 100)
     assert spelled(OllamaGenerateRequest(prompt="a").plan(model, "").prompt) == f"{BOS}a"
+
+
+@pytest.mark.parametrize(
+    "field", [{"thinking_token_budget": 0}, {"chat_template_kwargs": {"a": 1}}]
+)
+def test_raw_refuses_the_fields_that_only_a_chat_template_would_honour(http, field):
+    answer = http.post("/api/generate", json={"prompt": "a", "raw": True, **field})
+    assert f"raw does not go with {next(iter(field))}" in refusal(answer)

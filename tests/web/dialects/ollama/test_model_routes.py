@@ -7,6 +7,8 @@ from tests.web.dialects.openai.clients import saying
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.supervision import Supervision
 from tokenspool.tasks.start import connect
 
 
@@ -74,6 +76,7 @@ def test_a_key_has_its_limits_and_only_an_admin_pulls_deletes_or_unloads(deploym
     assert user.post("/api/chat", json=asked).status_code == 200
     waiting = user.submit("a", model="idle")
     assert "1 unfinished jobs" in refusal(user.post("/api/chat", json=asked), 429)
+    assert "1 unfinished jobs" in refusal(user.post("/api/chat", json={"model": "idle"}), 429)
 
     with client_of(anonymous, headers={"Authorization": "Bearer the-admin-key"}) as admin:
         assert [each.model for each in admin.list().models] == ["scripted:latest", "idle:latest"]
@@ -81,3 +84,15 @@ def test_a_key_has_its_limits_and_only_an_admin_pulls_deletes_or_unloads(deploym
         assert admin.delete("idle:latest").status == "success"
         assert len(admin.list().models) == 1
     assert user.job(waiting)["error"]["code"] == "model_removed"
+
+
+def test_a_key_that_is_no_admin_cannot_restart_a_failed_download(deployment):
+    deployment.simple("--api-key", "the-admin-key")
+    redis = connect(deployment.redis_url)
+    secret, _ = Keys(redis).create("user")
+    user = deployment.client(deployment.first_api, headers={"X-Api-Key": secret})
+    supervisor = Supervision(redis)
+    supervisor.report({"broken": Status("failed", "the download broke")})
+    answer = user.post("/api/generate", json={"model": "broken"})
+    assert "the download broke" in refusal(answer, 503)
+    assert not supervisor.look(["broken"]).demands["broken"].order
