@@ -14,6 +14,8 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.web.dialects.anthropic.request import MessagesRequest
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.specs import make_spec
+from tokenspool.workers.engine.drafts.costs import StepCosts
+from tokenspool.workers.engine.drafts.speculator import Speculation
 from tokenspool.workers.engine.results import Logprobs
 from tokenspool.workers.outside.job import AttachedJob
 
@@ -64,6 +66,17 @@ def test_the_engine_closes_reasoning_at_its_budget_also_after_a_takeover(rig, bu
     assert tokens == closed + tokens_of(rig.alone(rest))
     for cut in (2, budget, budget + 1, len(closed)):
         assert tokens[:cut] + tokens_of(rig.alone(spec, logged=tokens[:cut])) == tokens
+
+
+@pytest.mark.parametrize("config", [None, TRUTH])
+def test_a_draft_does_not_carry_reasoning_past_its_budget(rig, config, monkeypatch):
+    monkeypatch.setattr(StepCosts, "worthwhile", lambda _, drafts, *__: list(map(len, drafts)))
+    spec, _ = planned(9, output_config=config, max_tokens=40, logit_bias={str(WORD_IDS[0]): 100})
+    engine = rig.engine(speculation=Speculation())
+    tokens = tokens_of(rig.alone(spec, engine))
+    assert tokens[: 9 + len(CLOSING)] == WORD_IDS[:1] * 9 + CLOSING
+    assert tokens == tokens_of(rig.alone(spec))
+    assert engine.speculator.accepted
 
 
 def test_a_schema_binds_the_answer_that_follows_the_budget(rig):
