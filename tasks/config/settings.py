@@ -168,7 +168,7 @@ class WorkerSettings(ServingSettings):
     truncation: str | None = option(
         None,
         "for requests that do not say: auto cuts a text or a chat that is too long, and disabled"
-        " refuses it (default: auto for reranking, else disabled)",
+        " refuses it (default: auto for reranking and on Ollama's routes, else disabled)",
         choices=("auto", "disabled"),
     )
     matryoshka: bool = option(
