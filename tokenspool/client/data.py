@@ -33,6 +33,7 @@ class JobFields(TypedDict, total=False):
     tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
