@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.models.model import Identity, Model, Name
@@ -18,7 +18,7 @@ SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penal
 def describe_model(folder: Path, name: str, vocabulary_size: int, weights: str = "") -> Model:
     """`weights` is their digest, for a folder that may not have them."""
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
             tokenizer_folder(folder), trust_remote_code=False
         )
         backend = tokenizer.backend_tokenizer

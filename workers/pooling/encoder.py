@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_TEXT_ENCODING_MAPPING,
-    AutoModel,
-    AutoModelForSequenceClassification,
-    AutoModelForTextEncoding,
-)
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.jobs.spec import Pair
@@ -114,8 +108,8 @@ def read_config(folder: Path) -> Any:
         raise NeedsOtherEngineError("its weights are quantized")
     # On a general type, such as qwen2 or bert, such code changes the attention or the positions.
     # A type that only encodes, such as nomic_bert, is transformers' port of that very code.
-    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModel")
-    if own_code and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+    own_code = (getattr(config, "auto_map", None) or {}).get("transformers.AutoModel")
+    if own_code and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise NeedsOtherEngineError(
             f"it has its own code in place of transformers' '{config.model_type}' ({own_code},"
             " under auto_map in config.json)"
@@ -138,12 +132,14 @@ def count_weights_bytes(config: Any, dtype: torch.dtype) -> int:
 
 def _architecture(config: Any) -> Any:
     # Of T5 and its like, this is the encoder alone.
-    has_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
-    return AutoModelForTextEncoding if has_encoder else AutoModel
+    has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
 
 
 def _read_weights(folder: Path, config: Any, dtype: torch.dtype, with_head: bool) -> Any:
-    architecture = AutoModelForSequenceClassification if with_head else _architecture(config)
+    architecture = (
+        transformers.AutoModelForSequenceClassification if with_head else _architecture(config)
+    )
     with quiet_transformers():
         model, report = architecture.from_pretrained(
             folder, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True

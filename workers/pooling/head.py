@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear, normalize
-from transformers.modeling_utils import load_state_dict
 
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.pooling.recipe import MODULE_WEIGHTS, Module, Recipe
@@ -53,7 +53,7 @@ def _layer(module: Module, device: torch.device) -> Layer:
         return _activation(module.config["activation_function"])
     if not module.weights:
         raise UnsupportedModelError(f"{module.folder.name} has no {' or '.join(MODULE_WEIGHTS)}")
-    stored = load_state_dict(str(module.weights))
+    stored = transformers.modeling_utils.load_state_dict(str(module.weights))
     weights = {name: each.to(device, torch.float32) for name, each in stored.items()}
     if module.kind == "LayerNorm":
         return lambda x: layer_norm(x, x.shape[1:], weights["norm.weight"], weights["norm.bias"])

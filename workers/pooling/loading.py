@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoTokenizer
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.tasks.config.settings import WorkerSettings
@@ -128,7 +128,7 @@ def _fetch(folder: Path, model: str, reranks: bool) -> tuple[Recipe, Pairs | Non
 def _read_pairs(folder: Path) -> Pairs:
     """Learn how the tokenizer joins two texts, and refuse what a job's spec could not hold."""
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         types = tokenizer("a", "a").get("token_type_ids", [])
     except Exception as error:
         raise UnsupportedModelError(f"its tokenizer does not load: {first_line(error)}") from error

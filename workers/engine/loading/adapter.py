@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from tokenspool.workers.engine.loading.adapter_config import AdapterConfig, weights_file
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
@@ -111,7 +111,7 @@ class Adapter:
         names = ("lora_embedding_A", "lora_embedding_B")
         names = names if is_table else ("lora_A.weight", "lora_B.weight")
         known = EMBEDDING_PARTS if is_table else LORA_PARTS
-        is_matrix = is_table or isinstance(module, nn.Linear | Conv1D)
+        is_matrix = is_table or isinstance(module, nn.Linear | transformers.Conv1D)
         if not is_matrix or not set(names) <= parts.keys() <= known:
             listed = ", ".join(sorted(parts))
             raise UnsupportedModelError(f"its adapter for {name} ({listed}) cannot be merged here")
@@ -119,7 +119,7 @@ class Adapter:
         parts = {part: each.to(old.device, precision) for part, each in parts.items()}
         a, b = (parts[each] for each in names)
         # These two keep their inputs along the first axis.
-        is_transposed = is_table or isinstance(module, Conv1D)
+        is_transposed = is_table or isinstance(module, transformers.Conv1D)
         weight = old.T if is_transposed else old
         (outputs, inputs), rank = weight.shape, a.numel() // weight.shape[1]
         shapes = {names[0]: (rank, inputs), names[1]: (outputs, rank)}

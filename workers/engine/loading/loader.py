@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
-from transformers import AutoConfig
 
 from tokenspool.errors import StartError, first_line
 from tokenspool.workers.engine.kernels.cpu.build import BuildError, InstructionSet, runnable_sets
@@ -98,7 +97,7 @@ class LoadedModel:
 def read_stored_config(folder: Path, choose: Callable[[Any], Any] = lambda config: config) -> Any:
     """Read a checkpoint's configuration, or the part of it that `choose` picks."""
     try:
-        return choose(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        return choose(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:
         if "custom code" in str(error) or "does not recognize this architecture" in str(error):
             version = transformers.__version__

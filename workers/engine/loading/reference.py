@@ -12,11 +12,10 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
 
 from tokenspool.workers.engine.models.experts import Expert, find
 from tokenspool.workers.engine.models.families import mixture_of
@@ -48,8 +47,10 @@ class Reference:
         code = sys.modules[type(source).__module__]
         self._eager: Any = getattr(code, "eager_attention_forward", None)
         if self._eager:
-            AttentionInterface.register(ATTENTION_NAME, _attention)
-            AttentionMaskInterface.register(ATTENTION_NAME, eager_mask)
+            transformers.AttentionInterface.register(ATTENTION_NAME, _attention)
+            transformers.AttentionMaskInterface.register(
+                ATTENTION_NAME, transformers.masking_utils.eager_mask
+            )
             source.set_attn_implementation(ATTENTION_NAME)
             options["attend"] = self._attend
         # Each pass unpacks every quantized weight, so there is one. No token sees the padding.

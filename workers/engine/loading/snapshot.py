@@ -38,6 +38,7 @@ from tokenspool.workers.engine.kernels.cpu.build import runnable_sets
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.kernels.cpu.memory import own_memory
 from tokenspool.workers.engine.loading.loader import LoadedModel
+from tokenspool.workers.engine.loading.snapshot_files import snapshot_path
 from tokenspool.workers.engine.memory.host import HostMeter, trim_heap
 from tokenspool.workers.engine.memory.sizing import StepPeaks
 
@@ -73,7 +74,7 @@ class Snapshot:
         """Note the model's files as they are now. It holds while they and our code stay so."""
         self._cache, self._limit = Path(settings.kernel_dir).expanduser(), settings.snapshot_space
         options = (settings.dtype, settings.kernels, settings.quantize, settings.context)
-        self._path = self._cache / "snapshots" / _digest(files.resolve(), options)
+        self._path = snapshot_path(settings, _digest(files.resolve(), options))
         folders = [files, base.folder] if files.is_dir() and (base := base_of(files)) else [files]
         within = (file for d in folders for pattern in MODEL_FILES for file in d.glob(pattern))
         own = parts_of(files) if files.is_file() else within

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
 
 from tokenspool.errors import first_line
 from tokenspool.workers.checkpoints.files import shards_in
@@ -69,7 +69,7 @@ def fill(
 
 def map_tensors(file: Path) -> dict[str, Tensor]:
     try:
-        return load_state_dict(str(file))
+        return transformers.modeling_utils.load_state_dict(str(file))
     except Exception as error:
         reason = first_line(error)
         raise UnsupportedModelError(f"its {file.name} does not load: {reason}") from error

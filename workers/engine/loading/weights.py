@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_utils import load_state_dict
+import transformers
 from transformers.utils import logging as transformers_logging
 
 from tokenspool.errors import first_line
@@ -55,7 +54,7 @@ class DenseCheckpoint:
 def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
     """Read the text model in `dtype`, or in its stored type."""
     try:
-        stored = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config = served_config(stored)
         if mixture_of(config):
             outline = DenseCheckpoint(folder, config).outline(
@@ -65,7 +64,7 @@ def read_weights(folder: Path, dtype: torch.dtype | None) -> Any:
         inner = {} if config is stored else {"config": config, "key_mapping": TEXT_MODEL_NAMES}
         # Eager attention is the one that has every variant: softcaps and sinks too.
         with quiet_transformers():
-            outcome: Any = AutoModelForCausalLM.from_pretrained(
+            outcome: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=dtype or "auto",
                 attn_implementation="eager",
@@ -119,7 +118,7 @@ def _stored_tensors(folder: Path) -> Tensors:
     tensors: Tensors = {}
     for file in weights_in(folder):
         with contextlib.suppress(Exception):  # Reading it says what is wrong.
-            tensors |= load_state_dict(str(file), map_location="meta")
+            tensors |= transformers.modeling_utils.load_state_dict(str(file), map_location="meta")
     return tensors
 
 

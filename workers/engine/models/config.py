@@ -3,12 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-)
+import transformers
 
 from tokenspool.workers.engine.models.heads import other_head_reason
 
@@ -54,7 +49,7 @@ def _as_qwen2(text: Any, is_tied: bool) -> Any:
     fields["mrope_section"] = fields["rope_parameters"].pop("mrope_section", [16, 24, 24])
     fields["rope_parameters"].pop("type", None)
     del fields["model_type"]
-    return AutoConfig.for_model("qwen2", **fields)
+    return transformers.AutoConfig.for_model("qwen2", **fields)
 
 
 def not_a_decoder_reason(config: Any) -> str | None:
@@ -63,11 +58,13 @@ def not_a_decoder_reason(config: Any) -> str | None:
         return reason
     if config.is_encoder_decoder:
         return "it is an encoder-decoder, and only decoders are supported"
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return None
         return f"'{config.model_type}' is not a causal language model"
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", True
+    ):
         return f"'{config.model_type}' is an encoder, which serves only with --task embed"
     return None
 
@@ -75,11 +72,11 @@ def not_a_decoder_reason(config: Any) -> str | None:
 def unsupported_reason(config: Any) -> str | None:
     """Say why paged attention cannot serve this decoder, if that shows before it is loaded."""
     text = config.get_text_config()
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return f"the text model of '{config.model_type}' does not run apart from the rest"
     if getattr(text, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "it uses ALiBi positions, which the paged attention does not have"
-    architecture: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     other_layers = set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS
     if other_layers:
         kinds = ", ".join(sorted(other_layers))

@@ -7,8 +7,8 @@ from itertools import count, cycle
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from tokenspool.workers.engine.batch import Chunk, StepBatch
 from tokenspool.workers.engine.kernels.interface import (
@@ -42,7 +42,7 @@ class GeneralModel:
         self._config = source.config.get_text_config()
         self._pool: list[KvLayer] = []
         self._widest_window = sys.maxsize
-        AttentionInterface.register(ATTENTION_NAME, _attention)
+        transformers.AttentionInterface.register(ATTENTION_NAME, _attention)
         source.set_attn_implementation(ATTENTION_NAME)
         self.kv_shapes: list[KvShape] = []
         self._probe()

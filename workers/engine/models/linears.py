@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+import transformers
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from tokenspool.workers.engine.kernels.interface import Kernels, Linear
 
@@ -17,14 +17,14 @@ def watching_linears(model: nn.Module) -> Iterator[dict[nn.Module, None]]:
     called: dict[nn.Module, None] = {}
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            if type(module) in (nn.Linear, Conv1D):
+            if type(module) in (nn.Linear, transformers.Conv1D):
                 hook = module.register_forward_pre_hook(lambda each, _: called.setdefault(each))
                 hooks.callback(hook.remove)
         yield called
 
 
 def pack_linear(layer: Any, kernels: Kernels) -> Linear:
-    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    weight = layer.weight.T if isinstance(layer, transformers.Conv1D) else layer.weight
     layer.forward = packed = kernels.linear(weight, layer.bias)
     # Models read their weights' type and device, so an empty one stays.
     layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)

@@ -4,8 +4,8 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from tokenspool.workers.engine.kernels.interface import KvShape
 from tokenspool.workers.engine.kernels.plain import PlainKernels
@@ -21,7 +21,7 @@ def meta_model(config: Any, dtype: torch.dtype) -> Any:
     """Build the model on torch's meta device, where it takes no memory."""
     # transformers writes the type and the attention's name into the config that it is given.
     with META:
-        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype)
     return model.eval()
 
 

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText
+import transformers
 
 from tokenspool.tasks.models.vision import Vision
 from tokenspool.workers.engine.memory.budget import MIB
@@ -36,7 +36,7 @@ def mutual_rows(whole: Any) -> int:
 
 def tower_bytes(whole: Any, dtype: torch.dtype) -> int:
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(tower_config(whole))
+        model = transformers.AutoModelForImageTextToText.from_config(tower_config(whole))
     return int(model.num_parameters() * dtype.itemsize)
 
 

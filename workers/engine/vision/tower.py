@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from PIL.Image import Image
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForImageTextToText
 
 from tokenspool.tasks.models.vision import Vision
 from tokenspool.workers.checkpoints.files import find_file
@@ -96,8 +96,9 @@ class Tower:
 
 
 def _read(folder: Path, whole: Any, dtype: torch.dtype) -> Any:
+    transformers.AttentionInterface.register(ATTENTION, _attend)
     with quiet_transformers():
-        outcome: Any = AutoModelForImageTextToText.from_pretrained(
+        outcome: Any = transformers.AutoModelForImageTextToText.from_pretrained(
             folder,
             config=tower_config(whole),
             dtype=dtype,
@@ -125,6 +126,3 @@ def _attend(
 def _attend_in_torch(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     mixed = nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
     return mixed.transpose(1, 2).contiguous()
-
-
-AttentionInterface.register(ATTENTION, _attend)

@@ -1,7 +1,10 @@
 """A worker that starts from a snapshot is the same worker, and uses none that is stale."""
 
 import io
+import pickle
 import shutil
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -15,6 +18,7 @@ from tests.workers.engine.test_source_start import _no_collection, generate  # n
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.engine import source as source_module
 from tokenspool.workers.engine.loading import snapshot
+from tokenspool.workers.engine.loading.snapshot_files import may_have_snapshot
 from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.source import BuiltinSource
 
@@ -42,9 +46,7 @@ class Cache:
 
     @property
     def files(self):
-        return sorted(
-            self.folder.glob(f"snapshots/{'?' * 32}"), key=lambda each: each.stat().st_mtime
-        )
+        return sorted(self.folder.glob("snapshots/*-*"), key=lambda each: each.stat().st_mtime)
 
 
 @pytest.fixture
@@ -153,3 +155,18 @@ def test_a_worker_serves_where_it_can_keep_none(cache, tiny_model, monkeypatch, 
         (cache.folder / "snapshots").touch()
     assert generate(cache.start(tiny_model, **options))
     assert not cache.files
+
+
+def test_a_start_from_a_snapshot_imports_none_of_transformers_models(cache, tiny_model):
+    settings = WorkerSettings(model=str(tiny_model), kernel_dir=str(cache.folder), device="cpu")
+    assert not may_have_snapshot(settings)
+    cache.start(tiny_model)
+    assert may_have_snapshot(settings)
+    program = f"""
+import pathlib, pickle, sys
+from tokenspool.workers.engine.source import BuiltinSource
+import tokenspool.workers.pooling.loading
+BuiltinSource(pathlib.Path({settings.model!r}), pickle.loads({pickle.dumps(settings)!r}))
+sys.exit("transformers.modeling_utils" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
     models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
-    with fork_servers(each.settings for each in models.plans) as servers:
+    with fork_servers([each.settings for each in models.plans]) as servers:
         _serve(api, models, servers, own.redis_memory)
     return 0
 

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from tokenspool.commands.server.processes import die_with_parent, own_environment, start_process
 from tokenspool.errors import CANNOT_START, StartError
 from tokenspool.tasks.config.settings import WorkerSettings
+from tokenspool.workers.engine.loading.snapshot_files import may_have_snapshot
+from tokenspool.workers.hardware import has_gpu_driver
 
 Tell = Callable[[object], None]
 
@@ -33,6 +35,9 @@ FOR_ANY_WORKER = (
     "kombu.transport.redis",
 )
 WITH_TORCH = ("tokenspool.workers.engine.source", "tokenspool.workers.pooling.loading")
+# These take a third of a start, and a worker that has a snapshot needs none. So they can wait.
+FOR_A_FIRST_LOAD = ("transformers.modeling_utils", "transformers.models.auto.tokenization_auto")
+QUIET_SECONDS = 5
 WITHOUT_TORCH = ("tokenspool.workers.outside.start",)
 CUDA_NOT_INITIALIZED = 3
 
@@ -96,7 +101,7 @@ class ForkServer:
         self._with_torch, self._output = with_torch, output
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def start(self) -> socket.socket:
+    def start(self, has_snapshots: bool = False) -> socket.socket:
         """Have it import, unless it runs already. Nothing here waits for that."""
         if not self._running or self._running[0].poll() is not None:
             self.close()
@@ -104,7 +109,7 @@ class ForkServer:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             with theirs:
                 process = start_process(
-                    command + ["torch"] * self._with_torch,
+                    command + ["torch"] * self._with_torch + ["snapshots"] * has_snapshots,
                     env=own_environment(),
                     pass_fds=[theirs.fileno()],
                     stdout=self._output,
@@ -132,7 +137,7 @@ class ForkServer:
 
 @contextlib.contextmanager
 def fork_servers(
-    workers: Iterable[WorkerSettings], output: int | None = None
+    workers: Collection[WorkerSettings], output: int | None = None
 ) -> Iterator[dict[bool, ForkServer]]:
     """Give the servers by whether they have torch, and start those that the workers need.
 
@@ -142,19 +147,28 @@ def fork_servers(
         servers = {each: ForkServer(each, output) for each in (True, False)}
         for server in servers.values():
             stack.callback(server.close)
+        has_snapshots = not has_gpu_driver() and all(map(may_have_snapshot, workers))
         for each in workers:
-            servers[not each.is_outside].start()
+            servers[not each.is_outside].start(has_snapshots)
         yield servers
 
 
-def _serve(control: socket.socket, with_torch: bool) -> None:
-    _import_libraries(with_torch)
+def _serve(control: socket.socket, with_torch: bool, has_snapshots: bool) -> None:
+    from tokenspool.workers.main import prepare_imports
+
+    prepare_imports(with_torch)
+    later = FOR_A_FIRST_LOAD if with_torch and has_snapshots else ()
+    own = (*WITH_TORCH, *FOR_A_FIRST_LOAD) if with_torch else WITHOUT_TORCH
+    _import_libraries(name for name in (*own, *FOR_ANY_WORKER) if name not in later)
     # Neither macOS's libraries nor a started CUDA survive a fork. There, each imports for itself.
     may_fork = sys.platform == "linux" and not _has_touched_gpu()
     context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
     forks: dict[int, tuple[BaseProcess, Connection]] = {}
     while True:
-        for ready in wait([control, *forks]):
+        if not (news := wait([control, *forks], QUIET_SECONDS if later else None)):
+            _import_libraries(later)
+            later = ()
+        for ready in news:
             if isinstance(ready, int):
                 process, connection = forks.pop(ready)
                 process.join()
@@ -171,13 +185,10 @@ def _serve(control: socket.socket, with_torch: bool) -> None:
                 os._exit(0)
 
 
-def _import_libraries(with_torch: bool) -> None:
+def _import_libraries(names: Iterable[str]) -> None:
     # Collections would slow the imports, and later copy the pages that forks share.
     gc.disable()
-    from tokenspool.workers.main import prepare_imports
-
-    prepare_imports(with_torch)
-    for name in (*(WITH_TORCH if with_torch else WITHOUT_TORCH), *FOR_ANY_WORKER):
+    for name in names:
         with contextlib.suppress(Exception):  # The fork that needs it says what is wrong.
             importlib.import_module(name)
     gc.freeze()
@@ -220,4 +231,6 @@ if __name__ == "__main__":
     # Under its own name, so that the supervisor can unpickle its messages.
     from tokenspool.commands.server.up import fork_server
 
-    fork_server._serve(socket.socket(fileno=int(sys.argv[1])), "torch" in sys.argv[2:])
+    fork_server._serve(
+        socket.socket(fileno=int(sys.argv[1])), "torch" in sys.argv, "snapshots" in sys.argv
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoConfig
+import transformers
 
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.gguf.tensors import StoredTensor
@@ -96,8 +96,8 @@ def build_config(name: str, fields: Fields, tensors: Tensors, vocabulary_size: i
     if name == "smollm3" and (has_rope := fields.get("attention.rope_pattern")):
         options["no_rope_layers"] = list(map(int, has_rope))
     if not fields.get("expert_count"):
-        return AutoConfig.for_model(MODEL_TYPES[name], **options)
-    return AutoConfig.for_model(
+        return transformers.AutoConfig.for_model(MODEL_TYPES[name], **options)
+    return transformers.AutoConfig.for_model(
         MIXTURE_TYPES[name], **options | _mixture(name, fields, tensors, options)
     )
 
