@@ -35,6 +35,8 @@ class Tower:
         self._options: dict[str, Any] = {}
         if vision.layout == "lines":
             self._options["patch_size"] = {"height": vision.edge, "width": vision.edge}
+        elif vision.layout == "tiles":
+            self._options["do_pad"] = False  # They have one size, and it would only copy them.
         elif whole.model_type == "gemma3":
             self._options["do_pan_and_scan"] = False  # as its processor has it
         self._model = _read(find_file(folder, "config.json").parent, whole, kernels.dtype)

@@ -34,6 +34,10 @@ def use_native_layers(tower: nn.Module, kernels: NativeKernels) -> None:
         if type(module) is nn.Linear:
             layer.forward = partial(_multiply, kernels.linear(layer.weight, layer.bias))
             layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        elif _cuts_patches(layer):
+            packed = kernels.linear(layer.weight.flatten(1), layer.bias)
+            layer.forward = partial(_embed_patches, packed, layer.stride[0])
+            layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
         elif type(module) is nn.LayerNorm and layer.bias is not None:
             layer.forward = partial(_norm, kernels.library, layer)
         elif type(module).__name__ in TANH_GELUS:
@@ -67,6 +71,17 @@ def _multiply(layer: NativeLinear, x: Tensor) -> Tensor:
     for own, to in zip(rows.split(most), out.split(most), strict=True):
         check(layer.library.linear(byref(layer.struct), own.data_ptr(), len(own), to.data_ptr()))
     return out.view(*x.shape[:-1], -1)
+
+
+def _cuts_patches(layer: Any) -> bool:
+    if type(layer) is not nn.Conv2d or layer.padding not in ("valid", (0, 0)):
+        return False
+    return len({*layer.kernel_size, *layer.stride}) == 1
+
+
+def _embed_patches(layer: NativeLinear, edge: int, pixels: Tensor) -> Tensor:
+    patches = pixels.unfold(2, edge, edge).unfold(3, edge, edge).permute(0, 2, 3, 1, 4, 5)
+    return _multiply(layer, patches.flatten(3)).permute(0, 3, 1, 2)
 
 
 def _norm(library: ctypes.CDLL, layer: nn.LayerNorm, x: Tensor) -> Tensor:
