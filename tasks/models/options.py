@@ -72,6 +72,8 @@ def check_for_callers(options: Mapping[str, Any]) -> None:
         text = ",".join(value) if isinstance(value, tuple) else str(value)
         if len(text) > MAX_TEXT or not text.isprintable():
             raise ModelOptionError(f"{name} must be at most {MAX_TEXT:,} printable characters")
+        if text.startswith("-"):  # An outside engine would take it for a flag.
+            raise ModelOptionError(f"{name} must not begin with -")
     revision = options.get("revision", "main")
     if ".." in revision or not re.fullmatch(r"\w[\w./-]*", revision):
         raise ModelOptionError(f"revision is {revision!r}, not a branch, tag or commit")

@@ -49,6 +49,7 @@ def test_an_added_model_is_loading_until_its_supervisor_says_otherwise(bench):
         ({"engine": "vllm", "engine-url": "unix:///nowhere"}, "for the server's operator"),
         ({"revision": "../x"}, "not a branch"),
         ({"name": "a\nb"}, "printable"),
+        ({"name": "--trust-remote-code"}, "must not begin with -"),
         ({"contex": 5}, "did you mean context"),
         ({"name": "model"}, "on the server's command line"),
     ],

@@ -1,6 +1,7 @@
 """What the operator allows an added model to read, whoever has put it on the list."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from tokenspool.tasks.models.options import HUB_NAME
 
 def check_source(source: str, folders: Sequence[Path]) -> None:
     """Refuse what is neither on the hub nor in one of the folders, without saying if it exists."""
-    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    path = Path(os.path.expanduser(source))
     if HUB_NAME.fullmatch(source) and not path.exists():
         return
     if not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):

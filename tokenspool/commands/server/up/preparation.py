@@ -53,6 +53,8 @@ def prepare(
             settings, is_optional = _choose(plan, kept)
             own = place_workers(plan._replace(settings=settings), _count_gpus)
             revision, fetched = _fetch(settings)
+            if folders is not None:
+                _check_indexes(replace(settings, revision=revision))
             for each in own:
                 install_engine(each.settings)
                 replicas.append(each._replace(settings=replace(each.settings, revision=revision)))
@@ -118,8 +120,7 @@ def _check_sources(settings: WorkerSettings, folders: Sequence[Path]) -> None:
     from tokenspool.workers.checkpoints.files import find_config, is_adapter
     from tokenspool.workers.checkpoints.gguf.files import is_gguf
 
-    models = {settings.model: settings.revision} | {settings.draft_model or settings.model: None}
-    models[settings.model] = settings.revision
+    models = _revisions(settings)
     for source in (*models, *adapters_of(settings).values()):
         check_source(source, folders)
     for model, revision in models.items():
@@ -128,6 +129,27 @@ def _check_sources(settings: WorkerSettings, folders: Sequence[Path]) -> None:
             base = AdapterConfig.read(folder).base
             is_beside = not Path(base).is_dir() and (folder / base).is_dir()
             check_source(str(folder / base) if is_beside else base, folders)
+
+
+def _check_indexes(settings: WorkerSettings) -> None:
+    """Refuse an index of weights that names a file outside its folder, as a loader would read it."""
+    from tokenspool.workers.checkpoints.files import base_of, find_config, shards_in
+    from tokenspool.workers.checkpoints.gguf.files import is_gguf
+
+    for model, revision in _revisions(settings).items():
+        if is_gguf(model):
+            continue
+        base = base_of(folder := find_config(model, revision))
+        for index in (base.folder if base else folder).rglob("*.index.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                for shard in shards_in(index):
+                    if not shard.is_relative_to(index.parent) or ".." in shard.parts[len(index.parts) - 1 :]:
+                        raise StartError(f"its {index.name} names a file outside its folder")
+
+
+def _revisions(settings: WorkerSettings) -> dict[str, str | None]:
+    draft: dict[str, str | None] = {settings.draft_model: None} if settings.draft_model else {}
+    return draft | {settings.model: settings.revision}
 
 
 def _count_gpus() -> int:

@@ -1,3 +1,4 @@
+import getpass
 import json
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from tokenspool.commands.server.up.allowed import check_source, vouch_for
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.devices import ModelPlan
-from tokenspool.commands.server.up.preparation import _check_sources
+from tokenspool.commands.server.up.preparation import _check_indexes, _check_sources
 from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.models.options import ModelOptionError
@@ -55,3 +56,23 @@ def test_an_added_model_gets_an_engine_s_arguments_only_from_the_operator(allowe
     vouch_for(stored, tmp_path)
     plan, folders = models.plan_for(stored)
     assert (plan.settings.engine_args, folders) == ("--trust-remote-code", None)
+
+
+def test_a_home_folder_is_not_taken_for_a_folder_in_the_current_one(allowed, tmp_path):
+    for source in ("~", f"~{getpass.getuser()}/model"):
+        with pytest.raises(StartError, match="--model-dir"):
+            check_source(source, [tmp_path])
+
+
+def test_an_index_of_weights_leads_nowhere_else(allowed, tmp_path):
+    (allowed[0] / "good/config.json").write_text("{}")
+
+    def check(shard):
+        index = json.dumps({"weight_map": {"w": shard}})
+        (allowed[0] / "good/model.safetensors.index.json").write_text(index)
+        _check_indexes(WorkerSettings(model="models/../models/good"))
+
+    check("model-1.safetensors")
+    for folder in ("../../private/model", tmp_path / "private/model"):
+        with pytest.raises(StartError, match="outside its folder"):
+            check(f"{folder}/model.safetensors")
