@@ -213,7 +213,8 @@ class Catalog:
             return [self.chosen]
         if live := self._live():
             # Adding a model must not break the requests that name none.
-            return [name for name in live if name not in self.added] or live
+            own = [n for n in live if n not in self.added or self.status(n).is_configured]
+            return own or live
         # While one model loads in place of another, a job for the other would wait for ever.
         coming = self.loading or self.supervised.keys()
         likely = [m for m in self.models.values() if not coming or m.name in coming]

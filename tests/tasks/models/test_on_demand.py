@@ -107,3 +107,11 @@ def test_a_model_on_the_list_stays_however_long_it_is_unused(bench):
     bench.redis.advance(8 * 86400)
     bench.wait(4)
     assert list(bench.registry.catalog().models) == ["model"]
+
+
+def test_the_model_of_the_command_line_is_the_default_even_if_it_was_once_added(bench):
+    Bench(bench.redis, model_of("other"))
+    for name in ("model", "other"):
+        OnDemand(bench.redis).add({"model": name}, by_operator=True)
+    supervisor(bench, model=Status("unloaded", is_configured=True), other=Status("unloaded"))
+    assert bench.registry.catalog().find(None).name == "model"
