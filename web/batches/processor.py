@@ -20,6 +20,7 @@ from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
 from tokenspool.tasks.redis.records import load_record
+from tokenspool.tasks.models.catalog import ModelFailedError
 from tokenspool.web.batches import wire
 from tokenspool.web.batches.default_model import DefaultModel
 from tokenspool.web.batches.endpoints import ENDPOINTS
@@ -163,6 +164,6 @@ class LineProcessor:
 
     def refused(self, entry: Entry, error: Exception) -> Result:
         failure = as_api_error(error)
-        if failure.status in (429, 503):
+        if failure.status in (429, 503) and not isinstance(error, ModelFailedError):
             raise RetryLaterError from error
         return wire.refused(self._batch.id, entry, failure)
