@@ -24,6 +24,7 @@ class Demand(NamedTuple):
     keep_alive: float | None = None  # as a request has set it
     stamp: str = ""  # of the options and files that it is published with
     is_elsewhere: bool = False  # Another supervisor has it loaded, or is loading it.
+    is_outgrown: bool = False  # Its first waiting job needs more than its workers have offered.
 
     @property
     def is_busy(self) -> bool:
@@ -48,6 +49,7 @@ class Sight(NamedTuple):
             max((each.keep_alive for each in every if each.keep_alive is not None), default=None),
             min(each.stamp for each in every),
             every[0].is_elsewhere,
+            any(each.is_outgrown for each in every),
         )
 
 
@@ -63,7 +65,7 @@ class Supervision:
         given = {name: order.split() for name, order in _pairs(orders).items()}
         demands = {}
         for name, row in zip(names, rows, strict=True):
-            waiting, running, used, keep_alive, stamp, is_elsewhere = row
+            waiting, running, used, keep_alive, stamp, *flags = row
             order, verb = given.get(name, ("0", ""))
             seconds = None
             if keep_alive:
@@ -71,7 +73,7 @@ class Supervision:
                 seconds = milliseconds / 1000 if milliseconds >= 0 else math.inf
                 used += set_at
             demands[name] = Demand(
-                waiting, running, used, int(order), verb, seconds, stamp, bool(is_elsewhere)
+                waiting, running, used, int(order), verb, seconds, stamp, *map(bool, flags)
             )
         numbers = {name: int(order) for name, (order, _) in given.items()}
         return Sight(_pairs(added), numbers, demands)

@@ -19,8 +19,8 @@ from tokenspool.tasks.errors import (
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
-from tokenspool.tasks.redis.records import load_record
 from tokenspool.tasks.models.catalog import ModelFailedError
+from tokenspool.tasks.redis.records import load_record
 from tokenspool.web.batches import wire
 from tokenspool.web.batches.default_model import DefaultModel
 from tokenspool.web.batches.endpoints import ENDPOINTS

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -49,6 +50,7 @@ class WorkerReplica(Replica):
     serving_since: float = math.inf
     is_asked_for: bool = False  # It is to be loaded if memory is free.
     is_retired: bool = False  # It is of an earlier revision, and goes once it has stopped.
+    is_cramped: bool = False  # At its last start, it left room for other models.
     failed_starts: int = 0
     not_before: float = 0.0
     failure: str | None = None
@@ -66,6 +68,7 @@ class ManagedModel:
     is_measured: bool = False
     is_leaving: bool = False
     must_load: bool = False  # for an order, or to be published
+    needs_whole: bool = False  # It leaves no room for other models.
     _task: Forked | None = None
     _failure: str | None = None  # of its preparation
     _failures: int = 0
@@ -150,6 +153,7 @@ class ManagedModel:
             self.must_load = True  # The store has lost it.
         for replica in list(self.replicas):
             self._watch(replica, records, now)
+        self._widen()
         if self.failure and demand.waiting:
             self.host.store.fail_jobs(self.names, self.failure)
         if now >= self._unloads_at():
@@ -159,6 +163,8 @@ class ManagedModel:
         active = [each for each in self.replicas if each.state in ("starting", "serving")]
         for replica in self.replicas:
             want = self._want(replica, bool(active), now)
+            if want and not replica.want and not self._has_its_files(replica, now):
+                want = None
             replica.wanted_since = replica.wanted_since if want == replica.want else now
             replica.want, replica.has_twin = want, len(active) > 1 or demand.is_elsewhere
             replica.idle_since = None if demand.is_busy else self._used_at
@@ -169,6 +175,7 @@ class ManagedModel:
         given = replica.plan.settings
         settings = replace(given, memory_fraction=replica.share, threads=given.threads or threads)
         server = self.host.servers[not settings.is_outside]
+        replica.is_cramped = not replica.plan.fraction and replica.share < replica.limit - 1e-9
         try:
             replica.workers = Workers(settings, server, self.host.registry)
             replica.state, replica.serving_since = "starting", math.inf
@@ -321,6 +328,25 @@ class ManagedModel:
         ):
             replica.end_swap(now)
 
+    def _has_its_files(self, replica: WorkerReplica, now: float) -> bool:
+        """Else its worker would take another model's memory, and download them for any key."""
+        files = self.prepared.downloads if self.prepared else []
+        if gone := next((each for each in files if not os.path.exists(each)), None):
+            cure = "`tokenspool models add` or a restart downloads it again"
+            self._note_failed_start(replica, StartError(f"{gone} has gone; {cure}"), now)
+        return not gone
+
+    def _widen(self) -> None:
+        """Load it again with all the memory, if its share cannot hold a job that was accepted."""
+        cramped = [each for each in self.replicas if each.is_cramped]
+        if self._demand.is_outgrown and cramped and not self.needs_whole:
+            log.info("Loading %s again with more memory, for a job that needs it", self.name)
+            self.needs_whole = self.must_load = True
+            for replica in cramped:
+                self.stop(replica)
+        elif not (self._demand.is_outgrown or self._demand.is_busy or self.must_load):
+            self.needs_whole = False
+
     def _note_failed_start(self, replica: WorkerReplica, error: StartError, now: float) -> None:
         if isinstance(error, OtherEngineError):
             log.info("%s", error)
@@ -347,6 +373,9 @@ class ManagedModel:
     def _change(self, settings: dict[str, object]) -> None:
         self.plans = [p._replace(settings=replace(p.settings, **settings)) for p in self.plans]  # type: ignore[arg-type]
         self.prepared, self.must_load = None, True
+        if self._task:  # It measures the plans as they were.
+            self._task.send_signal(signal.SIGKILL)
+            self._task = None
 
     def _give_up(self, now: float) -> None:
         self._retry_at = now + min(MAX_RETRY_PAUSE, FIRST_RETRY_PAUSE * 2 ** min(self._failures, 9))

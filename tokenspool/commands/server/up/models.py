@@ -78,7 +78,11 @@ class ModelSupervisor:
             self._look()
 
     def _look(self) -> None:
-        seen = self._host.store.look([n for model in self._models.values() for n in model.names])
+        names = [name for model in self._models.values() for name in model.names]
+        seen = self._host.store.look([*names, *self._refused])
+        for name, status in self._refused.items():
+            if seen.demands[name].waiting:
+                self._host.store.fail_jobs([name], str(status.reason))
         records, now = self._host.registry.workers(), time.monotonic()
         for name, model in list(self._models.items()):
             demand = seen.demand_for(model.names)
@@ -134,7 +138,9 @@ class ModelSupervisor:
             whole = self._list.memory_fraction
             for each, share in zip(ready, divide_memory(claims, whole), strict=True):
                 if each.state == "stopped":
-                    each.share, each.limit = share, 1.0 if each.plan.fraction else whole
+                    each.limit = 1.0 if each.plan.fraction else whole
+                    takes_all = owners[each].needs_whole and not each.plan.fraction
+                    each.share = whole if takes_all else share
             starting = []
             present = [each for each in owners if each in ready or each.state != "stopped"]
             for replica, victims in next_moves(present, now):

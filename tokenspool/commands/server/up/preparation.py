@@ -31,6 +31,7 @@ class Prepared(NamedTuple):
     size_bytes: int
     stamp: str  # of its options and files
     has_fallback: bool  # The built-in engine would do in place of the outside one.
+    downloads: list[Path]  # its files in the hub's cache, which a worker would fetch if they went
 
 
 def prepare(
@@ -41,9 +42,11 @@ def prepare(
     `kept` is the engine of its open jobs. Of this machine's folders it reads only `folders`, unless
     that is None.
     """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     from tokenspool.workers.checkpoints.download import progress_to
 
-    first = plans[0].settings
+    first, cache = plans[0].settings, Path(HF_HUB_CACHE).resolve()
     configure_logging("worker", first.log_level, first.log_format)
     replicas, files, has_fallback = [], set[Path](), False
     with progress_to(tell):
@@ -63,7 +66,8 @@ def prepare(
     facts = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     options = [replace(each.settings, redis_url="", log_level="") for each in replicas]
     stamp = hashlib.sha256(repr((__version__, options, facts)).encode()).hexdigest()[:24]
-    return Prepared(replicas, sum(size for _, size, _ in facts), stamp, has_fallback)
+    downloads = sorted(file for file in files if file.resolve().is_relative_to(cache))
+    return Prepared(replicas, sum(size for _, size, _ in facts), stamp, has_fallback, downloads)
 
 
 def measure(_: Tell, plans: Sequence[ModelPlan]) -> list[Need | None]:
@@ -132,7 +136,7 @@ def _check_sources(settings: WorkerSettings, folders: Sequence[Path]) -> None:
 
 
 def _check_indexes(settings: WorkerSettings) -> None:
-    """Refuse an index of weights that names a file outside its folder, as a loader would read it."""
+    """Refuse an index of weights that names a file outside its folder, which a loader reads."""
     from tokenspool.workers.checkpoints.files import base_of, find_config, shards_in
     from tokenspool.workers.checkpoints.gguf.files import is_gguf
 
@@ -143,7 +147,10 @@ def _check_indexes(settings: WorkerSettings) -> None:
         for index in (base.folder if base else folder).rglob("*.index.json"):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
                 for shard in shards_in(index):
-                    if not shard.is_relative_to(index.parent) or ".." in shard.parts[len(index.parts) - 1 :]:
+                    if (
+                        not shard.is_relative_to(index.parent)
+                        or ".." in shard.parts[len(index.parts) - 1 :]
+                    ):
                         raise StartError(f"its {index.name} names a file outside its folder")
 
 

@@ -59,7 +59,10 @@ class Workers:
     def keep_running(self, records: Iterable[WorkerRecord]) -> None:
         """Restart what has died while it served. Raise StartError if one ended before that."""
         host = socket.gethostname()
-        by_pid = {r.report.get("pid"): r for r in records if r.report.get("host") == host}
+        # A container that restarts has the same name and pids as the workers that died with it.
+        by_pid = {
+            r.report.get("pid"): r for r in records if r.is_live and r.report.get("host") == host
+        }
         self.live = []
         if self._engine:
             self._engine.keep_running()
@@ -67,7 +70,7 @@ class Workers:
             process, has_ended = child.process, child.has_ended
             if record := by_pid.get(process.pid):
                 self._have_served.add(process)
-                self.live += [record] * (record.is_live and not has_ended)
+                self.live += [record] * (not has_ended)
             if has_ended and process not in self._have_served:
                 if isinstance(process.news, Choice):
                     raise OtherEngineError(process.news)
