@@ -230,8 +230,10 @@ class ManagedModel:
         status = replace(status, downloaded_bytes=status.size_bytes)
         if live and not self.must_load:
             return replace(status, state="loaded")
-        if status.is_placed or self.must_load or self._demand.waiting or not self._demand.stamp:
-            is_held_up = not status.is_placed and any(each.want for each in self.replicas)
+        is_due = self._demand.waiting or not self._demand.stamp or self.must_load
+        if status.is_placed or is_due or (self.options is None and not self.is_settled):
+            is_wanted = any(each.want for each in self.replicas)
+            is_held_up = is_wanted and not status.is_placed and not self._task
             reason = "another model has its turn on the device"
             return replace(status, state="loading", reason=reason if is_held_up else None)
         return status

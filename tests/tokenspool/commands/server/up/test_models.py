@@ -18,6 +18,7 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.on_demand import OnDemand
 from tokenspool.tasks.models.registry import WorkerRecord
+from tokenspool.tasks.models.supervision import Supervision
 from tokenspool.tasks.start import connect
 from tokenspool.workers.choice import Choice
 
@@ -154,3 +155,13 @@ def test_a_dead_worker_s_record_does_not_hide_a_new_worker_of_the_same_pid(bench
     workers = Workers(WorkerSettings(), machine, bench.registry)
     workers.keep_running([machine.workers[0].record(), machine.workers[0].record(is_live=False)])
     assert workers.are_serving
+
+
+def test_a_restarted_supervisor_is_not_healthy_before_it_has_loaded_its_model(bench, machine):
+    store = Supervision(bench.redis)
+    store.note_published(["model"], "stamp")
+    machine.run(1)
+    assert (OnDemand(bench.redis).status("model").state, store.idle_models_here()) == (
+        "loading",
+        [],
+    )
