@@ -111,14 +111,14 @@ class OnDemand:
         self._wait_while(name, lambda report: report.is_behind)
         return name
 
-    def keep_alive(self, name: str, seconds: float, is_admin: bool) -> None:
+    def keep_alive(self, name: str, seconds: float) -> None:
         """Unload a model once it has had no job for `seconds`, or with less than 0, when needed.
 
         That holds in place of `--keep-alive` until it is next unloaded. Call it after submitting
-        the request's job, or 0 may unload the model first. For a key that is no admin it does
-        nothing: a short time would cost other keys a load, and a long one the operator's memory.
+        the request's job, or 0 may unload the model first. It is for admins
+        only: a short time would cost other keys a load, and a long one the operator's memory.
         """
-        if is_admin and not math.isnan(seconds):
+        if not math.isnan(seconds):
             milliseconds = round(min(seconds, YEAR) * 1000) if seconds >= 0 else -1
             name = self._registry.catalog().whole_name(name)
             self._redis.run("models/keep_alive", name, milliseconds)

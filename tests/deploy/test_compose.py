@@ -1,7 +1,9 @@
+import argparse
 from pathlib import Path
 
 import pytest
 
+from tokenspool.commands.server import worker as worker_command
 from tokenspool.commands.server.up.settings import UpSettings
 from tokenspool.options import variable
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
@@ -35,9 +37,11 @@ def test_every_service_is_checked_restarted_private_and_has_its_files(compose, f
 @pytest.mark.parametrize("files", [GPU, VLLM])
 def test_every_variable_is_a_setting_of_its_command(compose, files):
     for name, service in compose(*files, *PROFILES)["services"].items():
-        kind = {"api": ApiSettings, "redis": UpSettings}.get(name, WorkerSettings)
+        kind = {"api": ApiSettings, "redis": UpSettings}.get(name)
+        worker_command.add_arguments(parser := argparse.ArgumentParser())
+        options = kind.__dataclass_fields__ if kind else [each.dest for each in parser._actions]
         given = {k for k, v in service.get("environment", {}).items() if "TOKENSPOOL" in k and v}
-        assert given <= set(map(variable, kind.__dataclass_fields__))
+        assert given <= set(map(variable, options))
 
 
 def test_each_gpu_has_one_worker_with_its_own_concurrency_and_all_share_a_cache(compose):

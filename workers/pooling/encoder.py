@@ -108,7 +108,7 @@ def read_config(folder: Path) -> Any:
         raise NeedsOtherEngineError("its weights are quantized")
     # On a general type, such as qwen2 or bert, such code changes the attention or the positions.
     # A type that only encodes, such as nomic_bert, is transformers' port of that very code.
-    own_code = (getattr(config, "auto_map", None) or {}).get("transformers.AutoModel")
+    own_code = (getattr(config, "auto_map", None) or {}).get("AutoModel")
     if own_code and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise NeedsOtherEngineError(
             f"it has its own code in place of transformers' '{config.model_type}' ({own_code},"

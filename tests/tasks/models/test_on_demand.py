@@ -81,10 +81,10 @@ def test_a_failed_load_fails_its_own_jobs_once_no_supervisor_is_left_to_try(benc
     assert bench.store.get(others).status == "queued"
 
 
-def test_only_an_admin_s_request_sets_the_keep_alive(bench):
+def test_a_request_sets_the_keep_alive(bench):
     own, models = supervisor(bench, model=Status("loaded")), OnDemand(bench.redis)
-    for seconds, is_admin, kept in [(0, False, None), (1.5, True, 1.5), (-1, True, math.inf)]:
-        models.keep_alive("model", seconds, is_admin)
+    for seconds, kept in [(math.nan, None), (1.5, 1.5), (-1, math.inf)]:
+        models.keep_alive("model", seconds)
         assert demand(own).keep_alive == kept
 
 

@@ -28,7 +28,7 @@ def keep_alive(catalog: Catalog, name: str, seconds: float | None) -> None:
         return
     if caller().sees_all and name in catalog.supervised:
         with suppress(RedisAwayError, ModelChoiceError):  # The jobs are accepted all the same.
-            services().on_demand.keep_alive(name, seconds, is_admin=True)
+            services().on_demand.keep_alive(name, seconds)
             return
     name_ignored(["keep_alive"])
 
@@ -72,6 +72,6 @@ def _unload(catalog: Catalog, name: str) -> None:
     if catalog.status(name).state not in ("loaded", "loading"):
         return
     if name in catalog.supervised:
-        services().on_demand.keep_alive(name, 0, is_admin=True)
+        services().on_demand.keep_alive(name, 0)
     else:
         services().on_demand.unload(name)  # It says why it cannot.
