@@ -97,6 +97,6 @@ def until_serving(*processes):
         pids = [process.popen.pid]
         if isinstance(process, Up):
             children = process.family()[0].children()
-            pids += [each.pid for each in children if "tokenspool" in each.cmdline()]
-            assert len(pids) >= 3, "`up` has an API and a worker"
+            pids += [each.pid for each in children if "-m tokenspool" in " ".join(each.cmdline())]
+            assert len(pids) >= 3, "`up` has an API, and a worker or its fork server"
         process.version.check_runs_in(*pids)

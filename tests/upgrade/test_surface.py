@@ -1,6 +1,7 @@
 """Every route, field, command and option of a release still exists."""
 
 import re
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,11 +11,16 @@ from tests.upgrade.releases import until_serving
 pytestmark = pytest.mark.slow
 
 
+def _values(schema):
+    return [*schema.get("enum", []), *([schema["const"]] if "const" in schema else [])]
+
+
 class Description:
     """An OpenAPI document as sets of paths, which are the same with or without a $ref."""
 
     def __init__(self, document):
         self._document, self.offered, self.required = document, set(), set()
+        self.needed_by = defaultdict(set)  # for each required field, the objects that need it
         for name, schema in document["components"]["schemas"].items():
             self._add_schema(f"schema {name}", schema)
         for path, methods in document["paths"].items():
@@ -34,6 +40,7 @@ class Description:
             self._add_schema(place, parameter["schema"])
             if parameter.get("required"):
                 self.required.add(place)
+                self.needed_by[place].add(route)
         bodies = {"request": operation.get("requestBody", {})} | operation["responses"]
         for name, body in zip(bodies, map(self._resolve, bodies.values()), strict=True):
             self.offered.add(f"{route} {name}")
@@ -48,12 +55,16 @@ class Description:
         if "$ref" in schema:
             within, schema = (*within, schema["$ref"]), self._resolve(schema)
         types = schema.get("type", [])
-        values = [*schema.get("enum", []), *([schema["const"]] if "const" in schema else [])]
         self.offered |= {
             f"{place}: {each}" for each in ([types] if isinstance(types, str) else types)
         }
-        self.offered |= {f"{place} = {each!r}" for each in values}
-        self.required |= {f"{place}.{name}" for name in schema.get("required", [])}
+        self.offered |= {f"{place} = {each!r}" for each in _values(schema)}
+        # Where a place takes several kinds of object, each is known by its `type`.
+        tag = schema.get("properties", {}).get("type", {})
+        kinds = {f"{place}.type = {each!r}" for each in _values(tag)} or {place}
+        for name in schema.get("required", []):
+            self.required.add(f"{place}.{name}")
+            self.needed_by[f"{place}.{name}"] |= kinds
         parts = [(f".{name}", part) for name, part in schema.get("properties", {}).items()]
         parts += [
             ("[]", schema[key]) for key in ("items", "additionalProperties") if schema.get(key)
@@ -75,7 +86,7 @@ def test_all_that_its_openapi_describes_still_exists(mixed, old, http):
 
     # A request may need nothing more, and an answer may promise nothing less.
     asked = {each for each in now.required - before.required if " request " in each}
-    assert sorted(each for each in asked if each.rpartition(".")[0] in before.offered) == []
+    assert sorted(each for each in asked if now.needed_by[each] & before.offered) == []
     assert (
         sorted(each for each in before.required - now.required if re.search(r" \d{3} ", each)) == []
     )

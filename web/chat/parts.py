@@ -36,7 +36,7 @@ class ImagePart(Strict):
         return Image.at(url) if url else Image("file", self.file_id or "")
 
 
-class File(Strict):
+class SentFile(Strict):
     file_id: str | None = None
     file_data: str | None = None
 
@@ -45,7 +45,7 @@ class FilePart(Strict):
     """Chat completions have no other part that could name an uploaded image."""
 
     type: Literal["file"]
-    file: File
+    file: SentFile
 
     def as_part(self) -> Part:
         if (self.file.file_data or "").startswith("data:image/"):

@@ -10,7 +10,14 @@ from tokenspool.web.chat.parts import SentContent, read_content
 from tokenspool.web.chat.plan import CONTINUING, ConversationRequest, plan_chat
 from tokenspool.web.chat.turn.custom_tools import INPUT
 from tokenspool.web.chat.turn.plan import Turn
-from tokenspool.web.chat.turn.tools import MAX_TOOLS, CustomTool, Function, Mode, ToolSet, past_call
+from tokenspool.web.chat.turn.tools import (
+    MAX_TOOLS,
+    FreeTextTool,
+    Function,
+    Mode,
+    ToolSet,
+    past_call,
+)
 from tokenspool.web.http.request.fields import Strict
 from tokenspool.web.http.services.models import ServedModel
 
@@ -35,6 +42,7 @@ class CalledCustomTool(Strict):
 
 class CustomCall(Strict):
     id: str | None = None
+    type: Literal["custom"] = "custom"
     custom: CalledCustomTool
 
     def for_template(self) -> dict[str, Any]:
@@ -62,7 +70,7 @@ class ChatMessage(Strict):
         return extra | {"role": role, "content": content} | ({"tool_calls": calls} if calls else {})
 
 
-class ChatFunctionTool(Strict):
+class ChatTool(Strict):
     type: Literal["function"]
     function: Function
 
@@ -72,18 +80,18 @@ class ChatFunctionTool(Strict):
 
 class ChatCustomTool(Strict):
     type: Literal["custom"]
-    custom: CustomTool
+    custom: FreeTextTool
 
     def as_function(self) -> Function:
         return self.custom.as_function()
 
 
-ChatTool = Annotated[ChatFunctionTool | ChatCustomTool, Field(discriminator="type")]
+AnyChatTool = Annotated[ChatTool | ChatCustomTool, Field(discriminator="type")]
 
 
 class AllowedChatTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[list[AnyChatTool], Field(max_length=MAX_TOOLS)]
 
 
 class ChatToolSubset(Strict):
@@ -94,8 +102,8 @@ class ChatToolSubset(Strict):
 class ChatFields(ConversationRequest):
     """What goes with a request's messages."""
 
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Mode | ChatTool | ChatToolSubset | None = None
+    tools: Annotated[list[AnyChatTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Mode | AnyChatTool | ChatToolSubset | None = None
     reasoning_effort: str | None = Field(None, description="For the template. none: no thinking.")
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -103,7 +111,7 @@ class ChatFields(ConversationRequest):
     def tool_set(self) -> ToolSet:
         offered = [tool.as_function() for tool in self.tools or ()]
         choice, several = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, ChatFunctionTool | ChatCustomTool):
+        if isinstance(choice, ChatTool | ChatCustomTool):
             return ToolSet.of(offered, "required", [choice.as_function().name], several=False)
         if isinstance(choice, ChatToolSubset):
             names = [tool.as_function().name for tool in choice.allowed_tools.tools]

@@ -51,7 +51,7 @@ class InputFormat(Strict):
     grammar: InputGrammar | None = None
 
 
-class CustomTool(Strict):
+class FreeTextTool(Strict):
     name: Name
     description: str | None = None
     format: InputFormat | None = None

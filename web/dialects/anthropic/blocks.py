@@ -15,7 +15,7 @@ BY_TYPE = Field(discriminator="type")
 SEVERAL = Field(max_length=MAX_MESSAGES)
 
 
-class OwnTool(Strict):
+class CustomTool(Strict):
     # It is checked first, so a built-in tool is refused for its type, not for lacking a schema.
     type: Literal["custom"] | None = None
     name: Name
@@ -36,8 +36,13 @@ class TextBlock(Strict):
         return [self.text]
 
 
-class InlineSource(Strict):
-    type: Literal["base64", "text"]
+class TextSource(Strict):
+    type: Literal["text"]
+    data: str
+
+
+class Base64Source(Strict):
+    type: Literal["base64"]
     data: str
     media_type: str = ""
 
@@ -54,10 +59,10 @@ class FileSource(Strict):
 
 class ImageBlock(Strict):
     type: Literal["image"]
-    source: Annotated[InlineSource | UrlSource | FileSource, BY_TYPE]
+    source: Annotated[Base64Source | UrlSource | FileSource, BY_TYPE]
 
     def parts(self) -> list[Part]:
-        if isinstance(source := self.source, InlineSource):
+        if isinstance(source := self.source, Base64Source):
             return [Image("data", source.data, source.media_type)]
         return [Image.at(source.url) if source.type == "url" else Image("file", source.file_id)]
 
@@ -69,7 +74,7 @@ class ContentSource(Strict):
 
 class DocumentBlock(Strict):
     type: Literal["document"]
-    source: Annotated[InlineSource | UrlSource | FileSource | ContentSource, BY_TYPE]
+    source: Annotated[TextSource | Base64Source | UrlSource | FileSource | ContentSource, BY_TYPE]
     title: str | None = None
     context: str | None = None
 
@@ -141,7 +146,7 @@ class ToolName(Strict):
 
 class ToolDefinition(Strict):
     type: Literal["tool_definition"]
-    definition: OwnTool
+    definition: CustomTool
 
     @property
     def name(self) -> str:

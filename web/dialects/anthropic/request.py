@@ -12,8 +12,8 @@ from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.chat.turn.tools import MAX_TOOLS, HostedTool, Mode, ToolSet
 from tokenspool.web.dialects.anthropic.blocks import (
     SEVERAL,
+    CustomTool,
     InputMessage,
-    OwnTool,
     TextBlock,
     ToolChangeBlock,
     ToolDefinition,
@@ -93,7 +93,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
     )
     system: str | Annotated[list[TextBlock], SEVERAL] | None = None
     stop_sequences: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    tools: Annotated[list[OwnTool | ServerTool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[CustomTool | ServerTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -132,10 +132,10 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         is_single = only or choice.disable_parallel_tool_use or self.parallel_tool_calls is False
         return ToolSet.of(offered, MODES[choice.type], only, not is_single, hosted)
 
-    def _own_tools(self) -> list[OwnTool]:
+    def _own_tools(self) -> list[CustomTool]:
         """List the request's tools, with those that its messages add and without those removed."""
-        tools = [tool for tool in self.tools or () if isinstance(tool, OwnTool)]
-        defined: dict[str, OwnTool] = {}
+        tools = [tool for tool in self.tools or () if isinstance(tool, CustomTool)]
+        defined: dict[str, CustomTool] = {}
         is_removed: dict[str, bool] = {}
         for block in paced(block for message in self.messages for block in message.blocks):
             if isinstance(block, ToolChangeBlock):

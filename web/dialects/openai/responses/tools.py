@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, Tag
 
 from tokenspool.web.chat.turn.tools import (
     MAX_TOOLS,
-    CustomTool,
+    FreeTextTool,
     Function,
     HostedTool,
     Mode,
@@ -27,7 +27,7 @@ class FunctionTool(Function):
         return self
 
 
-class TypedCustomTool(CustomTool):
+class TypedCustomTool(FreeTextTool):
     type: Literal["custom"]
 
 

@@ -20,7 +20,7 @@ def test_a_sweep_measures_what_fits_survives_what_does_not_and_touches_no_deploy
     running = deployment.redis()
     (prompts := tmp_path / "prompts.csv").write_text("id;Prompt\n1;once upon\n2;a small cat\n")
     # Room for one worker's process, and not for two.
-    fraction = 750e6 / psutil.virtual_memory().total
+    fraction = 520e6 / psutil.virtual_memory().total
     options = f"--model {tiny_model} --device cpu --grid 2x1,1x2 --memory-fraction {fraction:.4f}"
     done = subprocess.run(
         [*TOKENSPOOL, "sweep", *options.split(), "--prompts", prompts, "--out", tmp_path / "found"],
