@@ -61,7 +61,8 @@ class Description:
         self.offered |= {f"{place} = {each!r}" for each in _values(schema)}
         # Where a place takes several kinds of object, each is known by its `type`.
         tag = schema.get("properties", {}).get("type", {})
-        kinds = {f"{place}.type = {each!r}" for each in _values(tag)} or {place}
+        tags = [tag["pattern"]] if "pattern" in tag else _values(tag)
+        kinds = {f"{place}.type = {each!r}" for each in tags} or {place}
         for name in schema.get("required", []):
             self.required.add(f"{place}.{name}")
             self.needed_by[f"{place}.{name}"] |= kinds

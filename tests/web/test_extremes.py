@@ -41,6 +41,7 @@ def status_of(server, extreme, share):
     return response.status_code
 
 
+@pytest.mark.slow
 def test_every_route_answers_drawn_requests_or_refuses_them_briefly(server):
     paths = server.document["paths"]
     assert set(server.routes) == {

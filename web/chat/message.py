@@ -65,12 +65,15 @@ class CustomCallJson(TypedDict):
 
 
 class ChatCallJson(TypedDict):
-    """It has the field that its type names."""
-
     id: str
-    type: Literal["function", "custom"]
-    function: NotRequired[FunctionCallJson]
-    custom: NotRequired[CustomCallJson]
+    type: Literal["function"]
+    function: FunctionCallJson
+
+
+class ChatCustomCallJson(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: CustomCallJson
 
 
 class AssistantMessageJson(TypedDict):
@@ -78,7 +81,7 @@ class AssistantMessageJson(TypedDict):
     content: str | None
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
-    tool_calls: NotRequired[list[ChatCallJson] | None]
+    tool_calls: NotRequired[list[ChatCallJson | ChatCustomCallJson] | None]
     refusal: NotRequired[None]
 
 

@@ -105,6 +105,7 @@ def test_a_killed_worker_shows_as_missing_and_its_job_as_taken_over(pair):
     wait_for(lambda: len(pair.one.workers()) == 2)
 
 
+@pytest.mark.slow
 def test_a_real_worker_shows_how_many_of_its_drafts_were_right(tiny_http):
     before = Scrape(tiny_http)("worker_draft_tokens_accepted_total")
     job = tiny_http.run([70] * 20, max_tokens=60, temperature=0, logit_bias={"70": 100})

@@ -161,6 +161,7 @@ def mixture(tmp_path_factory):
 
 @pytest.mark.parametrize("weights", ["bfloat16", "int4"])
 @pytest.mark.parametrize("fault", MIXTURE_FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_in_a_mixture_fails(mixture, monkeypatch, weights, fault):
     MIXTURE_FAULTS[fault](monkeypatch)
     assert_every_set_fails(mixture, weights)

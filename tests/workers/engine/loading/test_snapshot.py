@@ -157,6 +157,7 @@ def test_a_worker_serves_where_it_can_keep_none(cache, tiny_model, monkeypatch, 
     assert not cache.files
 
 
+@pytest.mark.slow
 def test_a_start_from_a_snapshot_imports_none_of_transformers_models(cache, tiny_model):
     settings = WorkerSettings(model=str(tiny_model), kernel_dir=str(cache.folder), device="cpu")
     assert not may_have_snapshot(settings)

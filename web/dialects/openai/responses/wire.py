@@ -44,13 +44,15 @@ ResponseStatus = Literal["queued", "in_progress", "completed", "incomplete", "fa
 
 
 class ContentPartJson(TypedDict):
-    type: Literal[
-        "input_text", "output_text", "reasoning_text", "input_image", "input_file", "input_audio"
-    ]
-    text: NotRequired[str | None]
+    type: Literal["input_text", "output_text", "reasoning_text"]
+    text: str
+    logprobs: NotRequired[list[LogprobJson] | None]
+
+
+class MediaPartJson(TypedDict):
+    type: Literal["input_image", "input_file", "input_audio"]
     image_url: NotRequired[str | None]
     file_id: NotRequired[str | None]
-    logprobs: NotRequired[list[LogprobJson] | None]
 
 
 class ResponseItemJson(TypedDict):
@@ -66,13 +68,13 @@ class ResponseItemJson(TypedDict):
     ]
     status: Literal["in_progress", "completed", "incomplete"]
     role: NotRequired[str | None]
-    content: NotRequired[list[ContentPartJson] | None]
+    content: NotRequired[list[ContentPartJson | MediaPartJson] | None]
     call_id: NotRequired[str | None]
     name: NotRequired[str | None]
     namespace: NotRequired[str | None]
     arguments: NotRequired[str | None]
     input: NotRequired[str | None]
-    output: NotRequired[str | list[ContentPartJson] | None]
+    output: NotRequired[str | list[ContentPartJson | MediaPartJson] | None]
 
 
 class ResponseUsageJson(TypedDict):

@@ -12,6 +12,7 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.config.settings import WorkerSettings
 
 
+@pytest.mark.slow
 def test_a_failed_start_gives_the_workers_reason_and_leaves_no_process(tmp_path, capfd):
     before = psutil.Process().children()
     plan = ModelPlan(WorkerSettings(model=str(tmp_path / "absent")), "cpu")

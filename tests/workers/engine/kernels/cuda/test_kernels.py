@@ -103,6 +103,7 @@ def test_attention_matches_for_prompts_drafts_and_decode_tokens_together(
 
 
 @pytest.mark.parametrize("variant", ["a group of three, of an odd size", "everything"])
+@pytest.mark.slow
 def test_a_row_gets_the_same_bits_in_a_prompt_alone_in_a_draft_and_behind_a_shared_prefix(
     device, dtype, variant, monkeypatch
 ):
