@@ -51,6 +51,7 @@ def real(redis_program, tmp_path_factory):
             yield own
 
 
+@pytest.mark.slow
 def test_the_clients_parse_calls_give_instances_of_the_schema(real):
     chat = real.openai.chat.completions.parse(
         model="m", messages=user("hi"), response_format=Pet, n=4, **ANSWER_NOW

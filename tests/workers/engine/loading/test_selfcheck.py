@@ -198,6 +198,7 @@ def test_sound_kernels_pass_without_a_word(usual, sensitive, mixture, caplog, we
 
 @pytest.mark.parametrize("weights", ["bfloat16", "int4"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_fails(usual, monkeypatch, weights, fault):
     FAULTS[fault](monkeypatch)
     assert_every_set_fails(usual, weights)

@@ -20,6 +20,7 @@ IMAGES = [noise(70, 41), noise(23, 90, 1)]
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.slow
 def test_greedy_text_after_images_is_transformers(seeing, original_of, family, kernels):
     rig = seeing(family, kernels)
     prompt, tokens, logprobs = original_of(family).greedy(TEXT, IMAGES)

@@ -95,6 +95,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_attention_matches_for_prompts_drafts_and_decode_tokens_together(
     device, dtype, variant, monkeypatch
 ):
