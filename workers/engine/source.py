@@ -28,7 +28,6 @@ from tokenspool.workers.engine.drafts.model import DraftModel
 from tokenspool.workers.engine.drafts.speculator import Speculation
 from tokenspool.workers.engine.engine import Engine
 from tokenspool.workers.engine.generation import Generation
-from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.adapter import Adapter
 from tokenspool.workers.engine.loading.checkpoint import Checkpoint
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
@@ -87,7 +86,7 @@ class BuiltinSource:
         speculation = Speculation() if drafting.may_draft(is_exact, settings) else None
         if speculation and settings.draft_model:
             loaded, speculation = _add_draft_model(loaded, tokenizer, settings, threads)
-        if model.name == "fused" and isinstance(model.kernels, NativeKernels):
+        if loaded.is_native:
             # The native kernels have their own threads. torch's would only spin beside them.
             self._torch_threads = 1
             self.enter_thread()

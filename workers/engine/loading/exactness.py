@@ -13,7 +13,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 
 from tokenspool.workers.engine.batch import Chunk, StepBatch
-from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.loader import LoadedModel
 from tokenspool.workers.engine.memory.devices import (
     is_out_of_memory,
@@ -51,8 +50,7 @@ def load_exactly(load: Callable[[], LoadedModel]) -> LoadedModel:
     loaded = load()
     kernels = loaded.model.kernels
     if loaded.model.name != "fused" or not isinstance(kernels, UsesCublas):
-        is_native = isinstance(kernels, NativeKernels)
-        return replace(loaded, is_exact=is_native and loaded.model.name == "fused")
+        return replace(loaded, is_exact=loaded.is_native)
     if fault := _prove(loaded):
         log.warning("With cuBLASLt, %s; loading it again with Triton's product", fault)
         kernels.allow_cublas(False)

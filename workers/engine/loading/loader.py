@@ -86,6 +86,11 @@ class LoadedModel:
     mutual_rows: int = 0
 
     @property
+    def is_native(self) -> bool:
+        """Tell whether its whole forward pass is one call of the C kernels."""
+        return self.model.name == "fused" and isinstance(self.model.kernels, NativeKernels)
+
+    @property
     def weights_bytes(self) -> int:
         return sum(share.weights_bytes for share in self.shards)
 

@@ -115,9 +115,7 @@ class Snapshot:
 
     def accept(self, loaded: LoadedModel) -> None:
         """Note what a freshly loaded model computes, if it is one to save. It replaces the pool."""
-        model = loaded.model
-        is_native = model.name == "fused" and isinstance(model.kernels, NativeKernels)
-        if is_native and MIN_WEIGHTS_BYTES <= loaded.weights_bytes <= self._limit:
+        if loaded.is_native and MIN_WEIGHTS_BYTES <= loaded.weights_bytes <= self._limit:
             self._probe = _probe(loaded)
 
     def save(self, prepared: Prepared) -> threading.Thread | None:
