@@ -94,7 +94,7 @@ $(VENV)/installed: pyproject.toml requirements.lock
 
 $(VENV)/dev-installed: $(VENV)/installed
 	@echo "Installing the development tools"
-	@$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --editable '.[dev,otel]'
 	@touch $@
 
 # torch chooses its own CUDA libraries and Triton, so they stay out of the lock.
