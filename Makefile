@@ -7,7 +7,7 @@
 # make test-gpu   the tests that need a GPU, then the race; its options go in RACE="--only 8B"
 # make test-torch TORCH=2.11.0   the workers' tests on that torch, in an environment that it then deletes
 # make test-triton TRITON=3.6.0   the GPU kernels' tests on that Triton, in a folder that it then deletes
-# make docs   rewrite docs/configuration.md from the settings
+# make docs   rewrite docs/reference/configuration.md from the settings
 # TORCH_INDEX=URL, with any of them, takes torch from that index: for the CPU, or an older CUDA
 
 VENV ?= .venv

@@ -1,6 +1,6 @@
 # Redis, the API and a CPU worker: `docker compose up`, then open http://localhost:8000.
 # The first start shows the API key.
-# Any TOKENSPOOL_ setting may go in a file named .env beside this one. See docs/deploy.md.
+# Any TOKENSPOOL_ setting may go in a file named .env beside this one. See docs/operate/deploy.md.
 name: tokenspool
 
 x-service: &service

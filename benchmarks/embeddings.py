@@ -94,7 +94,7 @@ def main() -> None:
     try:
         library = importlib.import_module("sentence_transformers")
     except ImportError as error:
-        parser.error(f"{error}; docs/embeddings.md says how to install it")
+        parser.error(f"{error}; docs/use/embeddings.md says how to install it")
     with Rig() as rig:
         rig.redis()
         api = rig.api()

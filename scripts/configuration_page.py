@@ -1,4 +1,4 @@
-"""Write docs/configuration.md from the options that the commands declare."""
+"""Write docs/reference/configuration.md from the options that the commands declare."""
 
 from dataclasses import Field, fields
 from pathlib import Path
@@ -8,7 +8,7 @@ from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
 from tokenspool.options import variable
 from tokenspool.tasks.config.settings import ApiSettings, ServingSettings, WorkerSettings
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "configuration.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/configuration.md"
 INTRODUCTION = """\
 <!-- `make docs` writes this page from the settings. Edit those, not this. -->
 

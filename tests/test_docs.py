@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.rig import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def anchors(page):
@@ -24,7 +24,7 @@ def test_every_link_and_source_file_that_a_page_names_exists(page):
 
 
 def test_every_test_that_the_guarantees_cite_exists():
-    cited = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    cited = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/reference/guarantees.md").read_text()))
     sources = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     assert cited
     assert cited <= set(re.findall(r"def (test_\w+)", sources))

@@ -20,7 +20,7 @@ VARYING = {
     *("total_duration", "load_duration", "prompt_eval_duration", "eval_duration"),
     *("error", "modelfile", "parameters", "template", "parent_model"),
 }
-# Fields that docs/ollama.md describes as different, or that only one side has.
+# Fields that docs/use/ollama.md describes as different, or that only one side has.
 DIFFERENT = {"prompt_eval_cached_count", "tokenspool", "tensors", "capabilities"}
 # The two round their activations differently.
 PROBABILITY_TOLERANCE = 0.05

@@ -18,7 +18,9 @@ def test_a_backup_restored_as_the_manual_says_finishes_the_job_that_was_running(
     for process in (deployment.first_worker, server):
         process.terminate()
 
-    restore = re.search(r"sh -c '(.*?)' <", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    restore = re.search(
+        r"sh -c '(.*?)' <", (ROOT / "docs/operate/deploy.md").read_text(), re.DOTALL
+    )[1]
     assert "cd /data &&" in restore
     here = restore.replace("cd /data &&", "")
     subprocess.run(here, shell=True, input=backup, cwd=server.folder, check=True)

@@ -50,7 +50,7 @@ def test_the_schema_example_fills_its_columns_for_the_sample(tiny_http, tmp_path
 
 
 def example_in(page, language):
-    text = (ROOT / "docs" / f"{page}.md").read_text()
+    text = (ROOT / "docs/use" / f"{page}.md").read_text()
     [example] = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
     assert SHOWN_URL in example
     return example

@@ -1,4 +1,4 @@
-"""The three files of docs/celery.md, as they are printed, on servers of the test."""
+"""The three files of docs/use/celery.md, as they are printed, on servers of the test."""
 
 import json
 import re
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def project(shared_deployment):
     with Deployment() as rig:
-        page = (ROOT / "docs/celery.md").read_text()
+        page = (ROOT / "docs/use/celery.md").read_text()
         page = page.replace("redis://localhost", broker_url(rig.redis()))
         page = page.replace("http://127.0.0.1:8000", shared_deployment.http.url)
         for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):

@@ -42,7 +42,7 @@ ROWS = {
 
 @pytest.mark.parametrize("start", ROWS)
 def test_the_table_of_limits_has_the_codes_numbers(start):
-    lines = (ROOT / "docs/limits.md").read_text().splitlines()
+    lines = (ROOT / "docs/reference/limits.md").read_text().splitlines()
     [row] = [line for line in lines if line.startswith(f"| {start}")]
     words, module = row.replace(";", "").replace(", ", " ").replace(". ", " "), ""
     for path in ROWS[start].split():

@@ -14,7 +14,7 @@ from tokenspool.cli import main
 from tokenspool.tasks.redis.client import ACL
 
 SLOW = "[pace:0.02]"
-MANUAL = (ROOT / "docs/deploy.md").read_text()
+MANUAL = (ROOT / "docs/operate/deploy.md").read_text()
 
 
 def refusal(response):
@@ -74,7 +74,7 @@ def test_a_worker_that_gets_no_messages_still_finds_its_jobs(deployment):
 @pytest.mark.slow
 def test_celerys_tools_see_a_worker_under_the_documented_acl(deployment):
     server = deployment.redis()
-    more = re.search(r"an ACL also needs\s`(.*?)`", (ROOT / "docs/celery.md").read_text())[1]
+    more = re.search(r"an ACL also needs\s`(.*?)`", (ROOT / "docs/use/celery.md").read_text())[1]
     add_documented_user(deployment, server.client, *more.replace("DB", "0").split())
     name = deployment.scripted_worker("--celery-events").says(r"see this worker as (\S+),")[1]
     with Celery(broker=server.url.replace("unix", "redis+socket"), set_as_current=False) as app:

@@ -3,7 +3,7 @@ from tokenspool.cli import parser_for
 
 
 def test_the_page_is_what_the_settings_give():
-    assert PAGE.read_text() == render(), "docs/configuration.md is stale; run `make docs`"
+    assert PAGE.read_text() == render(), "docs/reference/configuration.md is stale; run `make docs`"
 
 
 def test_the_page_has_every_option_of_up():

@@ -60,7 +60,7 @@ def test_a_figure_is_printed_beside_its_target(found, shown):
 
 
 def test_the_docs_give_each_row_its_target():
-    lines = (ROOT / "docs/gpu-performance.md").read_text().splitlines()
+    lines = (ROOT / "docs/reference/gpu-performance.md").read_text().splitlines()
     for row in [each for each in ROWS if isinstance(each, Rate)]:
         (line,) = [each for each in lines if f"| `{name_of(row)}`" in each]
         assert line.endswith(f"| {row.target:,} |")

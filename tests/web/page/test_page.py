@@ -164,7 +164,7 @@ def test_every_view_fits_a_phone_in_light_and_dark(site, page):
 
 
 def test_the_manuals_example_writes_an_answer_into_a_page(site, page):
-    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/page.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/use/page.md").read_text(), re.DOTALL)[1]
     page.goto(f"{site.http.url}/health")
     example = example.replace("http://localhost:8000", site.http.url)
     page.add_script_tag(type="module", content=f"{example}; window.done = job.id")

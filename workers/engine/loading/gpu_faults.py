@@ -18,7 +18,7 @@ from tokenspool.workers.engine.memory.devices import is_out_of_memory
 # The oldest Linux driver for each major version of CUDA.
 MIN_DRIVERS = {12: 525, 13: 580}
 OLD_DRIVER = re.compile(r"driver.* (too old|insufficient)|Error (35|804)\b|forward compatibility")
-OTHER_TORCH = "install a torch built for CUDA 12.6 (see docs/gpu.md)"
+OTHER_TORCH = "install a torch built for CUDA 12.6 (see docs/internals/gpu.md)"
 
 
 def check_devices(devices: Sequence[torch.device]) -> None:

@@ -84,7 +84,12 @@ def test_refusals_and_open_streams_are_those_of_all_api_processes(pair):
 
 def test_the_manual_lists_every_metric_and_no_other(pair):
     served = set(re.findall(r"# TYPE tokenspool_(\w+)", pair.one.get("/metrics").text))
-    manual = (ROOT / "docs/monitoring.md").read_text().partition("## Metrics")[2].partition("\n## ")
+    manual = (
+        (ROOT / "docs/operate/monitoring.md")
+        .read_text()
+        .partition("## Metrics")[2]
+        .partition("\n## ")
+    )
     assert set(re.findall(r"^\| `(\w+)`", manual[0], re.MULTILINE)) == served
 
 
