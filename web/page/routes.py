@@ -42,7 +42,7 @@ def client() -> Annotated[Response, "text/javascript"]:
     return part("client.js")
 
 
-@routes.get("/page/<name>")
+@routes.get("/page/<path:name>")
 @public
 def part(name: str) -> Annotated[Response, *TYPES.values()]:
     """One of the page's files."""

@@ -1,11 +1,11 @@
 // The page's start, and which view the address names.
 
-import { showChat } from "./chat.js";
-import { find } from "./elements.js";
-import { showJob } from "./job.js";
-import { showJobs } from "./jobs.js";
-import { watchOverview } from "./overview.js";
-import { showBatches } from "./table.js";
+import { showBatches } from "./batches/table.js";
+import { showChat } from "./chat/chat.js";
+import { find } from "./drawing/elements.js";
+import { showJob } from "./jobs/job.js";
+import { showJobs } from "./jobs/jobs.js";
+import { watchOverview } from "./overview/overview.js";
 
 // Each is shown with a signal that aborts when it is left, the rest of the path, and the query.
 const VIEWS = {

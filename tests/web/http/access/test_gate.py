@@ -16,7 +16,7 @@ from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.start import connect
 
-PUBLIC = {"/health", "/ready", "/", "/client.js", "/page/<name>"}
+PUBLIC = {"/health", "/ready", "/", "/client.js", "/page/<path:name>"}
 PUBLIC |= {"/v2/health/live", "/v2/health/ready", "/openapi.json"}
 # In a process of its own, since the application is made for gevent.
 LIST_ROUTES = """

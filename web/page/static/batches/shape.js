@@ -1,6 +1,6 @@
 // How a table is read: the sheet, separator and header row that were used, which the user may change.
 
-import { find } from "./elements.js";
+import { find } from "../drawing/elements.js";
 
 const SEPARATORS = { ",": "Comma", ";": "Semicolon", "\t": "Tab", "|": "Bar", none: "None: one column" };
 

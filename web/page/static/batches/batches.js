@@ -1,10 +1,10 @@
 // The batches, each with its progress and what can be done with it.
 
-import { badge, find, keepRows, make, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { client } from "./key.js";
-import { poll } from "./poll.js";
-import { duration, number, time } from "./wording.js";
+import { badge, find, keepRows, make, write } from "../drawing/elements.js";
+import { duration, number, time } from "../drawing/wording.js";
+import { explain } from "../server/errors.js";
+import { client } from "../server/key.js";
+import { poll } from "../server/poll.js";
 
 const EVERY_MS = 1500;
 const RATE_OVER_SECONDS = 60;

@@ -1,7 +1,7 @@
 // A model's Markdown as elements. Its text only ever becomes text nodes, and nothing is loaded.
 
-import { copyButton } from "./copy.js";
-import { make } from "./elements.js";
+import { copyButton } from "../drawing/copy.js";
+import { make } from "../drawing/elements.js";
 
 // Deeper quotes, lists and emphasis stay as they were written.
 const MAX_DEPTH = 8;

@@ -1,12 +1,12 @@
 // The list of jobs, newest first. Its filters and its page are in the address.
 
-import { watchBatches } from "./batches.js";
-import { badge, find, keepRows, make, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { client } from "./key.js";
-import { poll } from "./poll.js";
+import { watchBatches } from "../batches/batches.js";
+import { badge, find, keepRows, make, write } from "../drawing/elements.js";
+import { counted, time } from "../drawing/wording.js";
+import { explain } from "../server/errors.js";
+import { client } from "../server/key.js";
+import { poll } from "../server/poll.js";
 import { turnsOf } from "./transcript.js";
-import { counted, time } from "./wording.js";
 
 const EVERY_MS = 1500;
 // A search reads many jobs, so it is repeated less often.

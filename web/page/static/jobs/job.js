@@ -1,12 +1,12 @@
 // One job, live: what it was asked, where it has run, and its text.
 
-import { Answer } from "./answer.js";
-import { find, make, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { client } from "./key.js";
-import { poll } from "./poll.js";
+import { Answer } from "../answer/answer.js";
+import { find, make, write } from "../drawing/elements.js";
+import { counted, duration, number, time } from "../drawing/wording.js";
+import { explain } from "../server/errors.js";
+import { client } from "../server/key.js";
+import { poll } from "../server/poll.js";
 import { turnsOf } from "./transcript.js";
-import { counted, duration, number, time } from "./wording.js";
 
 // How often a job that has ended is looked for, since it may be deleted or expire.
 const STILL_THERE_MS = 3000;

@@ -1,11 +1,11 @@
 // A new batch from a table: its file, its prompt, a preview, and the start.
 
+import { find, make, write } from "../drawing/elements.js";
+import { bytes, counted } from "../drawing/wording.js";
+import { explain } from "../server/errors.js";
+import { client } from "../server/key.js";
 import { watchBatches } from "./batches.js";
-import { find, make, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { client } from "./key.js";
 import { choose, chosen, forgetShape, isHeaderInDoubt, showShape } from "./shape.js";
-import { bytes, counted } from "./wording.js";
 
 const MAX_BYTES = 50 * 2 ** 20;
 // An upload that is never started goes by itself.

@@ -1,7 +1,7 @@
 // The page's client, and the dialog that gives it a key. All tabs use the same key.
 
-import { Client, newIdempotencyKey } from "../client.js";
-import { find, write } from "./elements.js";
+import { Client, newIdempotencyKey } from "../../client.js";
+import { find, write } from "../drawing/elements.js";
 import { explain } from "./errors.js";
 import { savedChat, savedKey, savedKeyMark, savedRefusal } from "./saved.js";
 

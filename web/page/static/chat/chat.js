@@ -1,13 +1,13 @@
 // The chat. Each turn is saved before it is sent, so a reload finds its job again.
 
-import { newIdempotencyKey } from "../client.js";
-import { Answer } from "./answer.js";
-import { find, make, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { client, keyMark } from "./key.js";
-import { persist } from "./poll.js";
-import { savedChat } from "./saved.js";
-import { keepAtEnd } from "./scrolling.js";
+import { newIdempotencyKey } from "../../client.js";
+import { Answer } from "../answer/answer.js";
+import { find, make, write } from "../drawing/elements.js";
+import { keepAtEnd } from "../drawing/scrolling.js";
+import { explain } from "../server/errors.js";
+import { client, keyMark } from "../server/key.js";
+import { persist } from "../server/poll.js";
+import { savedChat } from "../server/saved.js";
 
 const OPTIONS = ["model", "max_tokens", "temperature", "system"];
 

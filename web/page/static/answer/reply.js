@@ -1,6 +1,6 @@
 // What a model wrote: its reasoning folded away, its text, and its tool calls.
 
-import { make, write } from "./elements.js";
+import { make, write } from "../drawing/elements.js";
 import { drawMarkdown } from "./markdown.js";
 
 export class Reply {

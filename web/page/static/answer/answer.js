@@ -1,11 +1,11 @@
 // One job's answer as it is written, with a line under it that says how it is going.
 
-import { make, write } from "./elements.js";
-import { client } from "./key.js";
-import { persist, sleep } from "./poll.js";
+import { make, write } from "../drawing/elements.js";
+import { counted, number } from "../drawing/wording.js";
+import { client } from "../server/key.js";
+import { persist, sleep } from "../server/poll.js";
+import { streamingTurn } from "../server/tabs.js";
 import { Reply } from "./reply.js";
-import { streamingTurn } from "./tabs.js";
-import { counted, number } from "./wording.js";
 
 const RATE_OVER_MS = 3000;
 const REDRAW_MS = 500;

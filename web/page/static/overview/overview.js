@@ -1,12 +1,12 @@
 // The figures beside every view. When the server does not answer, they are marked as old.
 
+import { offerModels } from "../chat/chat.js";
+import { badge, find, write } from "../drawing/elements.js";
+import { number, time } from "../drawing/wording.js";
+import { explain } from "../server/errors.js";
+import { askForKey, client } from "../server/key.js";
+import { poll } from "../server/poll.js";
 import { Chart } from "./chart.js";
-import { offerModels } from "./chat.js";
-import { badge, find, write } from "./elements.js";
-import { explain } from "./errors.js";
-import { askForKey, client } from "./key.js";
-import { poll } from "./poll.js";
-import { number, time } from "./wording.js";
 import { drawModels, drawWorkers } from "./workers.js";
 
 const HEALTH = { ok: "Ready", degraded: "A model has no worker", no_worker: "No worker" };

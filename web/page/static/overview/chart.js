@@ -1,7 +1,7 @@
 // A figure and its last two minutes, as a line with a gap wherever nothing is known.
 
-import { find, write } from "./elements.js";
-import { number } from "./wording.js";
+import { find, write } from "../drawing/elements.js";
+import { number } from "../drawing/wording.js";
 
 // The picture is one unit wide for each second.
 const SECONDS = 120;

@@ -1,7 +1,7 @@
 // The models, and the workers, each with its engine, slots and memory.
 
-import { find, make } from "./elements.js";
-import { bytes, counted, number, time } from "./wording.js";
+import { find, make } from "../drawing/elements.js";
+import { bytes, counted, number, time } from "../drawing/wording.js";
 
 const engineOf = ({ engine }) => ({ builtin: "built-in engine", vllm: "vLLM" })[engine] ?? engine;
 
