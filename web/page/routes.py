@@ -20,7 +20,8 @@ TYPES = {
 POLICY = "; ".join(
     [
         "default-src 'none'",
-        *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+        *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+        "img-src 'self' blob:",  # The user's own images are shown from the browser's memory.
         *(f"{what} 'none'" for what in ("base-uri", "form-action", "frame-ancestors")),
         # The browser then refuses to turn any string into markup.
         "require-trusted-types-for 'script'",

@@ -123,3 +123,29 @@ def test_a_page_of_an_unlisted_origin_cannot_call_the_api(site, page):
     for origin, outcome in ((site.listed, 200), (site.unlisted, "TypeError")):
         page.goto(origin)
         assert page.evaluate(call, [f"{site.proxy}/v1/jobs", KEY]) == outcome
+
+
+def test_what_no_retry_can_mend_is_thrown_at_once(site, page):
+    attempt = """async ([options, call, ...given]) => {
+      const { Client } = await import("/client.js");
+      const onRetry = ({ message }) => { throw new Error(`retried: ${message}`) };
+      try {
+        const made = new Client(options)[call](given[0], { ...given[1], onRetry });
+        return await (made.next?.() ?? made);
+      } catch (error) {
+        return error.code ?? error.message;
+      }
+    }"""
+    never = {"status": 503, "headers": {"x-should-retry": "false"}, "json": {"error": "no"}}
+    page.goto(f"{site.proxy}/health")
+    page.route("**/sign-in/**", lambda route: route.fulfill(body="<p>", content_type="text/html"))
+    page.route("**/never/**", lambda route: route.fulfill(**never))
+    for given, thrown in (
+        ([{"url": "/sign-in"}, "get", "job"], "not_json"),
+        ([{"url": "/sign-in"}, "stream", "job"], "not_json"),
+        ([{"key": "ключ"}, "get", "job"], "invalid_api_key"),
+        ([{}, "submit", {}, {"idempotencyKey": "ключ"}], "invalid_request"),
+        ([{"url": "http://[bad"}, "get", "job"], "invalid_request"),
+        ([{"url": "/never"}, "get", "job"], "The server answered 503."),
+    ):
+        assert page.evaluate(attempt, given) == thrown

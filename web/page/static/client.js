@@ -11,11 +11,14 @@ const DOWNLOAD_MS = 3_600_000;
 const FIRST_PAUSE_MS = 200;
 const LONGEST_PAUSE_MS = 3000;
 
-/** A refusal that trying again will not mend. `status` is 0 when no answer came. */
+/** A failed call. `status` is 0 when no answer came, and `mayPass` says that a retry may work. */
 export class TokenspoolError extends Error {
-  constructor({ message, code = null, param = null }, status = 0, retryAfterMs = 0) {
+  constructor({ message, code = null, param = null }, status = 0, headers = new Headers()) {
     super(message);
-    Object.assign(this, { name: "TokenspoolError", code, param, status, retryAfterMs });
+    Object.assign(this, { name: "TokenspoolError", code, param, status });
+    this.retryAfterMs = 1000 * Number(headers.get("Retry-After")) || 0;
+    const isOutage = [0, 408, 429].includes(status) || status > 501;
+    this.mayPass = isOutage && headers.get("x-should-retry") !== "false";
   }
 }
 
@@ -52,7 +55,7 @@ export class Client {
       let failure;
       try {
         const response = await this.#open(line, path, init);
-        return response.status === 204 ? null : await line.within(response.json());
+        return response.status === 204 ? null : parse(await line.within(response.text()), response);
       } catch (error) {
         failure = passing(error, signal);
       } finally {
@@ -93,7 +96,9 @@ export class Client {
         const query = `${path.includes("?") ? "&" : "?"}format=ndjson&after=${after}`;
         const response = await this.#open(line, path + query + (deltas ? "&deltas=true" : ""));
         if (response.status === 204) return;
-        for await (const event of line.events(response)) {
+        if (!response.headers.get("Content-Type")?.includes("ndjson")) throw notJson(response);
+        for await (const text of line.texts(response)) {
+          const event = parse(text, response);
           signal?.throwIfAborted();
           if (event.event === "error") throw new TokenspoolError(event.error, response.status);
           failures = 0;
@@ -118,13 +123,13 @@ export class Client {
     }
     const headers = { ...init.headers, ...(this.key && { Authorization: `Bearer ${this.key}` }) };
     const how = { ...init, headers, cache: "no-store", signal: line.signal };
-    const response = await line.within(fetch(this.url + path, how));
+    const response = await line.within(fetch(requestFor(this.url + path, how)));
     if (response.ok) return response;
     // A proxy's error is not JSON.
     const body = await line.within(response.json()).catch(() => null);
-    const error = body?.error ?? { message: `The server answered ${response.status}.` };
-    const retryAfterMs = 1000 * Number(response.headers.get("Retry-After")) || 0;
-    throw new TokenspoolError(error, response.status, retryAfterMs);
+    const bare = { message: `The server answered ${response.status}.` };
+    const error = body?.error?.message ? body.error : bare;
+    throw new TokenspoolError(error, response.status, response.headers);
   }
 }
 
@@ -151,7 +156,7 @@ class Line {
     }
   }
 
-  async *events(response) {
+  async *texts(response) {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unfinished = "";
     for (;;) {
@@ -159,7 +164,7 @@ class Line {
       if (done) return;
       const lines = (unfinished + value).split("\n");
       unfinished = lines.pop();
-      for (const text of lines) if (text) yield JSON.parse(text);
+      yield* lines.filter(Boolean);
     }
   }
 
@@ -172,13 +177,35 @@ function pathOf(job) {
   return `/v1/jobs/${encodeURIComponent(job.id ?? job)}`;
 }
 
+/** `fetch` would throw the same TypeError for a request that cannot be made as for a lost one. */
+function requestFor(url, init) {
+  try {
+    return new Request(url, init);
+  } catch ({ message }) {
+    throw new TokenspoolError({ message, code: "invalid_request" }, 400);
+  }
+}
+
+function parse(text, response) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw notJson(response);
+  }
+}
+
+function notJson({ url, status }) {
+  const message = `The answer from ${url.split("?")[0]} is not JSON. Is that tokenspool's address?`;
+  return new TokenspoolError({ message, code: "not_json" }, status);
+}
+
 /** The failure, if it may pass. Any other is thrown. */
 function passing(error, signal) {
   signal?.throwIfAborted();
   if (!(error instanceof TokenspoolError)) {
     return new TokenspoolError({ message: `The server cannot be reached (${error.message}).` });
   }
-  if ([0, 408, 429].includes(error.status) || error.status > 501) return error;
+  if (error.mayPass) return error;
   throw error;
 }
 

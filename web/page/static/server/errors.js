@@ -1,13 +1,14 @@
 // The API's errors, for a person at the page rather than for a program.
 
 const BY_CODE = {
-  context_length_exceeded: "This chat has grown too long for the model.",
   file_not_found: "The file is no longer on the server. It may have expired.",
   internal_error: "Something went wrong on the server. Its log has the cause.",
   invalid_api_key: "This key is not known here. It may have been revoked.",
   job_not_found: "There is no such job. It may have expired or been deleted.",
+  missing_api_key: "This server needs a key. Ask whoever runs it, and enter yours under API key.",
   model_not_found: "That model is not served any more. Choose another.",
   no_model: "No model is ready yet. One may be loading.",
+  not_json: "Something other than the server answered, such as a sign-in page. Reload this page.",
   queue_full: "Too many jobs are waiting on this server.",
   redis_full: "The server's storage is full for now.",
   redis_unavailable: "The server's storage is not answering.",

@@ -3,11 +3,16 @@
 import { Client, newIdempotencyKey } from "../../client.js";
 import { find, write } from "../drawing/elements.js";
 import { explain } from "./errors.js";
+import { persist } from "./poll.js";
 import { savedChat, savedKey, savedKeyMark, savedRefusal } from "./saved.js";
 
 export const client = new Client({ key: savedKey.read() });
 // It changes with the key. A tab's chat is kept under it, so that no chat outlasts its key.
 export const keyMark = savedKeyMark.read();
+
+// Resolves to {name, admin} of the key in use, once the server has said. With no key on a server
+// that needs none, the name is null and the user is an admin.
+export const user = persist(() => client.request("/v1/keys/current")).catch(() => ({}));
 
 const dialog = find("#key-dialog");
 const form = find("form", dialog);

@@ -16,7 +16,7 @@ export async function persist(call, onRetry) {
     try {
       return await call();
     } catch (error) {
-      if (!(error.status >= 500)) throw error;
+      if (error.status !== 500) throw error;
       onRetry?.(error);
       await sleep(1000);
     }
