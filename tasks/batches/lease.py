@@ -39,6 +39,7 @@ class Result(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reason: str = ""  # why it failed. A line that the batch's end stopped has none.
 
 
 class BatchLease:
@@ -83,7 +84,7 @@ class BatchLease:
         """Write lines' results, each once, and erase their jobs."""
         arguments: list[str | int | bytes] = []
         jobs = [job_id for result in results for job_id in result.entry.jobs]
-        for entry, file, pieces, size, *usage in results:
+        for entry, file, pieces, size, *usage, reason in results:
             is_long = size > CHUNK_BYTES
             if is_long and arguments:
                 self._run("settle", "", *arguments)
@@ -95,7 +96,7 @@ class BatchLease:
                 else 0
             )
             text = b"" if is_long else b"".join(pieces)
-            arguments += (entry.line, entry.end, file, text, ahead, size, *usage)
+            arguments += (entry.line, entry.end, file, text, reason, ahead, size, *usage)
         self._run("settle", " ".join(jobs[:JOBS_PER_CALL]), *arguments)
         # If this process dies now, the others expire.
         for job_id in jobs[JOBS_PER_CALL:]:

@@ -29,6 +29,8 @@ class NewBatch:
     caller: dict[str, Any]
     webhook: Webhook | None = None
     table: str = ""  # the file from which `input_file` was made. Both then belong to the batch.
+    earlier: str = ""  # a file with the answers that the table has already. It belongs to it too.
+    name: str = ""  # of the input file
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,16 @@ class Batch:
     model: str | None
     default_model: str | None  # of the lines that name none, once one has been submitted
     window: str
+    name: str | None
     input_file: str
+    earlier_file: str | None
     output_file: str | None
     error_file: str | None
     total: int
     completed: int
     failed: int
+    stopped: int  # those of `failed` that a cancel or the deadline left without an answer
+    first_failure: str | None
     usage: dict[str, int]
     faults: list[dict[str, Any]]
     metadata: dict[str, Any]
@@ -64,6 +70,7 @@ class Batch:
         def whole(name: str) -> int:
             return int(stored.get(name, 0))
 
+        is_stopped = {"cancelling_at", "overdue"} & stored.keys()
         return cls(
             id=batch_id,
             status=stored["status"],
@@ -73,12 +80,16 @@ class Batch:
             model=stored.get("model") or None,
             default_model=stored.get("default_model"),
             window=stored["window"],
+            name=stored.get("name"),
             input_file=stored["input"],
+            earlier_file=stored.get("earlier"),
             output_file=stored["output"] if whole("output_lines") else None,
             error_file=stored["error"] if whole("error_lines") else None,
             total=whole("total"),
             completed=whole("output_lines"),
             failed=whole("error_lines"),
+            stopped=whole("error_lines") - whole("failures") if is_stopped else 0,
+            first_failure=stored.get("first_failure"),
             usage={name: whole(name) for name in USAGE},
             faults=json.loads(stored.get("faults", "[]")),
             metadata=json.loads(stored["metadata"]),
@@ -98,6 +109,7 @@ class Batches:
 
     def create(self, batch: NewBatch, admission: Admission, sees_all: bool = False) -> str:
         """Store a batch and return its id, or a retry's first. `max_open` counts batches."""
+        optional = {"table": batch.table, "earlier": batch.earlier, "name": batch.name}
         fields = {
             "endpoint": batch.endpoint,
             "window": batch.window,
@@ -106,7 +118,7 @@ class Batches:
             "caller": compact(batch.caller),
             "output": new_id("file-"),
             "error": new_id("file-"),
-            **({"table": batch.table} if batch.table else {}),
+            **{name: value for name, value in optional.items() if value},
             **(batch.webhook.stored_fields() if batch.webhook else {}),
         }
         answer = self._redis.run_durably(
@@ -118,6 +130,11 @@ class Batches:
         )
         raise_refusal(answer)
         return str(answer[1])
+
+    def made_under(self, idempotency: str) -> str | None:
+        """Return the id of the batch that an earlier try made, if it is still there."""
+        found: str | None = self._redis.call("HGET", key("idempotency", idempotency), "ids")
+        return found
 
     def get(self, batch_id: str) -> Batch | None:
         with self._redis.commands() as client:

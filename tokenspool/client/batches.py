@@ -25,9 +25,9 @@ def write_requests(requests: Requests, file: IO[bytes]) -> None:
     file.flush()
 
 
-def upload_call(file: IO[bytes]) -> Call:
+def upload_call(file: IO[bytes], name: str = "requests.jsonl") -> Call:
     form = {"purpose": "batch", "expires_after[seconds]": str(UPLOAD_TTL)}
-    return Call("POST", "/v1/files", {"data": form, "files": {"file": ("requests.jsonl", file)}})
+    return Call("POST", "/v1/files", {"data": form, "files": {"file": (name, file)}})
 
 
 def submit_call(file_id: str, fields: BatchFields) -> Call:

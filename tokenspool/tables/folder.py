@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenspool.errors import StartError
@@ -19,12 +19,12 @@ UNREMARKED = (*SUFFIXES, ".progress", ".db", ".ini")
 class Folder(Source):
     """It has the images of its subfolders too, and none that are hidden."""
 
-    def __init__(self, folder: Path, template: Template, note: Note):
+    def __init__(self, folder: str, files: Iterable[str], template: Template, note: Note):
         self.columns = {COLUMN: None}
-        self._template, self._name = template, str(folder)
+        self._template, self._name = template, folder
         self._files: list[str] = []
         others = Places()
-        for name in sorted(_files_in(folder), key=_natural):
+        for name in sorted(filter(_is_shown, files), key=_natural):
             if name.lower().endswith(IMAGE_SUFFIXES):
                 self._files.append(name)
             elif not name.lower().endswith(UNREMARKED):
@@ -41,14 +41,18 @@ class Folder(Source):
             yield self._template.fill(Row(number, f"row {number} ({name})", {COLUMN: name}), chosen)
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise StartError(f"cannot read {error.filename}: {error.strerror}")
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [each for each in folders if not each.startswith(".")]
         within = Path(parent).relative_to(folder)
-        yield from ((within / name).as_posix() for name in names if not name.startswith("."))
+        yield from ((within / name).as_posix() for name in names)
+
+
+def _is_shown(path: str) -> bool:
+    return not any(part.startswith(".") for part in path.split("/"))
 
 
 def _natural(name: str) -> tuple[str, str]:

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from flask import Blueprint
 from pydantic import Field
 
+from tokenspool.tasks.batches.files import Files
 from tokenspool.tasks.batches.store import Batch, Batches, NewBatch
 from tokenspool.tasks.config.settings import YEAR
 from tokenspool.tasks.errors import (
@@ -58,18 +59,20 @@ class BatchRequest(Strict):
 @takes(BatchRequest, IDEMPOTENT)
 def create() -> BatchJson:
     """Create a batch."""
-    return create_batch(read_body())
+    body = read_body()
+    return create_batch(validate(BatchRequest, body), idempotency(body))
 
 
 def create_batch(
-    body: dict[str, Any], sent: dict[str, Any] | None = None, table: str = ""
+    asked: BatchRequest, once: tuple[str, str], table: str = "", earlier: str = ""
 ) -> BatchJson:
-    """Make a batch. One that is made from a `table` names the request that its client `sent`."""
+    """Make a batch. `once` is as `idempotency` gives it, and the rest as in `NewBatch`."""
     settings, who = services().settings, caller()
-    asked = validate(BatchRequest, body)
     kept = asked.output_expires_after
+    input_id = asked.input_file_id if ID.fullmatch(asked.input_file_id) else ""
+    file = Files(services().redis).get(input_id)
     batch = NewBatch(
-        input_file=asked.input_file_id if ID.fullmatch(asked.input_file_id) else "",
+        input_file=input_id,
         endpoint=query.parse("endpoint", with_version(asked.endpoint), Literal[*ENDPOINTS]),
         window=asked.completion_window,
         window_seconds=_seconds(asked.completion_window),
@@ -78,8 +81,10 @@ def create_batch(
         caller=asdict(who),
         webhook=webhook_for(asked.webhook_url or settings.webhook_url, "batch", settings),
         table=table,
+        earlier=earlier,
+        name=file.name if file else "",
     )
-    admission = Admission(who.owner, None, MAX_OPEN_BATCHES, *idempotency(sent or body))
+    admission = Admission(who.owner, None, MAX_OPEN_BATCHES, *once)
     batch_id = None
     try:
         batch_id = Batches(services().redis).create(batch, admission, who.sees_all)

@@ -17,6 +17,8 @@ from tokenspool.web.http.openapi.declarations import PageJson
 from tokenspool.web.http.request.answers import Spool, json_line
 from tokenspool.web.http.request.errors import ApiError
 
+MAX_REASON_CHARACTERS = 500
+
 
 class FileJson(TypedDict):
     id: str
@@ -48,6 +50,9 @@ class BatchJson(TypedDict):
     error_file_id: str | None
     errors: dict[str, Any] | None
     request_counts: RequestCountsJson
+    stopped: int
+    first_failure: str | None
+    filename: str | None
     usage: ResponseUsageJson
     metadata: dict[str, Any]
     webhook: dict[str, Any] | None
@@ -98,6 +103,9 @@ def show_batch(batch: Batch) -> BatchJson:
             "completed": batch.completed,
             "failed": batch.failed,
         },
+        "stopped": batch.stopped,
+        "first_failure": batch.first_failure,
+        "filename": batch.name,
         "usage": {
             "input_tokens": used["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": used["cached_tokens"]},
@@ -138,7 +146,8 @@ def answered(batch_id: str, entry: Entry, body: Mapping[str, Any], jobs: Sequenc
 def refused(batch_id: str, entry: Entry, error: ApiError, was_run: bool = True) -> Result:
     body = {"error": error.describe()} if was_run else None
     line = _line(batch_id, entry, error.status, body, fault(error, entry.line))
-    return Result(entry, "error", line.pieces(), line.size)
+    reason = error.message[:MAX_REASON_CHARACTERS].encode(errors="replace").decode()
+    return Result(entry, "error", line.pieces(), line.size, reason=reason if was_run else "")
 
 
 def _line(

@@ -28,8 +28,8 @@ end
 charge_storage(owner, name, bytes)
 use_file(input, id)
 -- The files that were made from a table last as long as their batch.
-local source = call('HGET', name, 'table')
-for _, made in ipairs(source and {source, input} or {}) do
+local batch = fetch_batch(id)
+for _, made in ipairs(batch.table and {batch.table, input, batch.earlier} or {}) do
   use_file(made, id)
   call('HDEL', key('file', made), 'expires')
 end

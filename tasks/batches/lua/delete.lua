@@ -16,7 +16,8 @@ if call('SISMEMBER', key('open_batches', batch.owner), batch.id) == 1 then
   end
   close_batch(batch, 'cancelled')
 end
-for _, id in ipairs({batch.output, batch.error, batch.table, batch.table and batch.input}) do
+local own = {batch.output, batch.error, batch.table, batch.table and batch.input, batch.earlier}
+for _, id in ipairs(own) do
   if call('EXISTS', key('users', id)) == 0 then erase_listed('file', id, batch.owner) end
 end
 if batch.idempotency then call('DEL', key('idempotency', batch.idempotency)) end

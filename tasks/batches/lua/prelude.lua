@@ -62,7 +62,7 @@ end
 local function fetch_batch(id)
   local batch = hash(key('batch', id), {
     'status', 'owner', 'lease', 'input', 'output', 'error', 'retention', 'deadline', 'paused',
-    'overdue', 'line', 'total', 'idempotency', 'table',
+    'overdue', 'line', 'total', 'idempotency', 'table', 'earlier',
   })
   batch.id, batch.key = id, key('batch', id)
   return batch.status and batch or nil
@@ -93,7 +93,7 @@ local function close_batch(batch, status)
   drop_unsettled(batch.error)
   call('ZREM', FEEDING, batch.id)
   call('SREM', key('open_batches', batch.owner), batch.id)
-  for _, id in ipairs({batch.input, batch.output, batch.error, batch.table}) do
+  for _, id in ipairs({batch.input, batch.output, batch.error, batch.table, batch.earlier}) do
     call('SREM', key('users', id), batch.id)
     if call('EXISTS', key('users', id)) == 0
         and call('EXISTS', key('file', id)) == 1 then

@@ -7,7 +7,7 @@ local jobs, flight, added = take(), key('flight', batch.id), {}
 
 -- A result is either `text`, or the `pieces` chunks that were added ahead of this call.
 while has_more() do
-  local line, offset, which, text = take(), take(), take(), take()
+  local line, offset, which, text, reason = take(), take(), take(), take(), take()
   local pieces, bytes, used = tonumber(take()), take(), {take(), take(), take()}
   -- Only a call's first result has pieces. A failover may have lost some.
   if pieces > 0 and count_unsettled(batch[which]) ~= pieces then return nil end
@@ -17,6 +17,10 @@ while has_more() do
     file.lines, file.bytes = file.lines + 1, file.bytes + bytes
     if pieces == 0 then file[#file + 1] = text end
     for i, name in ipairs(USAGE) do add_to(batch.key, name, used[i]) end
+    if reason ~= '' then
+      add_to(batch.key, 'failures', 1)
+      call('HSETNX', batch.key, 'first_failure', reason)
+    end
   end
 end
 

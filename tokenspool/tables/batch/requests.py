@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenspool.client.images import with_images
 from tokenspool.errors import StartError
-from tokenspool.tables.batch.images import ImageFiles
+from tokenspool.tables.batch.images import RowImages
 from tokenspool.tables.batch.schema import Schema, schema_format
 from tokenspool.tables.rows import Note, Places, Row
 
@@ -49,7 +49,7 @@ class Options:
     system: str | None = None
     raw: bool = False
     schema: Schema | None = None
-    images: ImageFiles | None = None  # if rows name some
+    images: RowImages | None = None  # if rows name some
 
 
 class RequestMaker:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any, Literal
+from typing import Any
 from weakref import WeakValueDictionary
 
 from gevent.lock import Semaphore
@@ -28,21 +28,18 @@ _turns: WeakValueDictionary[str, Semaphore] = WeakValueDictionary()
 
 @contextmanager
 def converted(
-    task: Literal["requests", "results"],
-    table: File,
-    options: dict[str, Any],
-    requests: Iterable[File] = (),
-    answers: Iterable[File] = (),
-) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
-    """Give the report and the file that was written. A report with a `problem` is a refusal."""
-    turn = _turns.setdefault(caller().owner, Semaphore())
+    task: child.Task, table: File, options: dict[str, Any], **so_far: Iterable[File]
+) -> Iterator[tuple[dict[str, Any], Path]]:
+    """Give the report, and the folder of what was written. A report with a `problem` is a refusal.
+
+    `so_far` has the files of a batch of this table, by their names in the child's folder.
+    """
+    turn, files = _turns.setdefault(caller().owner, Semaphore()), {"table": [table], **so_far}
     with turn, _processes, TemporaryDirectory(prefix="tokenspool-") as folder:
-        _fetch([table], Path(folder, "table"))
-        _fetch(requests, Path(folder, "requests"))
-        _fetch(answers, Path(folder, "answers"))
-        report = _run({"folder": folder, "task": task, "name": table.name, "options": options})
-        with Path(folder, "out").open("rb") as out:
-            yield report, out
+        for name in child.INPUTS:
+            _fetch(files.get(name, ()), Path(folder, name))
+        asked = {"folder": folder, "task": task, "name": table.name, "options": options}
+        yield _run(asked), Path(folder)
 
 
 def _fetch(files: Iterable[File], path: Path) -> None:

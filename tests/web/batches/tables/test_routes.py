@@ -1,9 +1,12 @@
 import csv
+import io
 import json
+import zipfile
 
 import pytest
 
 from tests.batching import ended
+from tests.pictures import picture
 from tests.scripted_worker import undisturbed
 
 
@@ -70,3 +73,70 @@ def test_a_file_that_is_nested_deeply_fits_the_readers_small_stack(http):
 
     assert preview("deep.jsonl", b'{"prompt": ' + b"[" * 10**5).json()["problem"]
     assert preview("fine.csv", b"prompt\nhi\n").json()["first_prompts"] == ["hi"]
+
+
+def rows_of(http, batch, *names):
+    text = http.get(f"/v1/tables/batches/{batch['id']}/results").content.decode("utf-8-sig")
+    return [tuple(row[name] for name in names) for row in csv.DictReader(text.splitlines())]
+
+
+def rest(http, batch, **asked):
+    return http.post(f"/v1/tables/batches/{batch['id']}/rest", json=asked)
+
+
+@pytest.mark.slow
+def test_a_sample_and_its_rest_run_each_row_once_and_leave_one_batch_to_delete(http):
+    prompts = ["same", "[fail:0]", "same", "same", "last"]
+    file_id = uploaded(http, "rest.csv", "\n".join(["prompt", *prompts]).encode())
+    asked = {"file_id": file_id, "max_tokens": 2, "raw": True, "sample": 3}
+    first = ended(http, http.post("/v1/tables/batches", json=asked).json()["id"])
+    http.delete(f"/v1/files/{file_id}")
+    assert "as scripted" in first["first_failure"]
+    statuses = [status for [status] in rows_of(http, first, "status")]
+    assert statuses == ["completed", "failed", "completed", "pending", "pending"]
+
+    second, again = (rest(http, first).json() for _ in range(2))
+    assert (again["id"], second["metadata"]["answered_before"]) == (second["id"], 2)
+    assert http.get(f"/v1/batches/{first['id']}").status_code == 404
+    assert ended(http, second["id"])["request_counts"] == {"total": 3, "completed": 2, "failed": 1}
+    assert rows_of(http, second, "output") == [
+        ("" if "fail" in each else undisturbed(each, 2),) for each in prompts
+    ]
+    http.delete(f"/v1/batches/{second['id']}")
+    assert "rest.csv" not in [each["filename"] for each in http.get("/v1/files").json()["data"]]
+
+
+def zipped(files):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+@pytest.mark.slow
+def test_a_zip_of_images_is_read_from_itself_alone_and_within_its_limit(seeing_deployment):
+    http = seeing_deployment.http
+
+    def preview(content):
+        asked = {"file_id": uploaded(http, "scans.zip", content), "template": "What?"}
+        return http.post("/v1/tables/preview", json=asked).json()
+
+    names = ["/nowhere/a.png", "../b.png", "__MACOSX/._c.png", "~/d.png", "notes.pdf"]
+    found = preview(zipped(dict.fromkeys(names, picture())))
+    assert [each["images"] for each in found["first_requests"]] == [[names[0]], [names[3]]]
+    assert "left out: notes.pdf" in found["notes"][0]
+    assert "over 104,857,600 bytes" in preview(zipped({"a.png": bytes(101 * 2**20)}))["problem"]
+    assert "not a whole zip file" in preview(zipped({"a.png": picture()})[:-9])["problem"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ([{"name": "City"}, {"name": "city"}], "Two fields are named 'City'"),
+        ([{"name": "size", "kind": "choice"}], "List the choices of 'size'"),
+        ([{"name": str(n), "description": "x" * 1000} for n in range(17)], "limit is 16,384"),
+    ],
+)
+def test_fields_that_cannot_be_columns_are_refused_with_the_cure(http, fields, words):
+    refusal = http.post("/v1/tables/preview", json={"file_id": "", "fields": fields})
+    assert (refusal.status_code, words in refusal.json()["error"]["message"]) == (400, True)

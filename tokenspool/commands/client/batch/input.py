@@ -48,7 +48,7 @@ class Input:
         self.source = (
             open_source(file, arguments.file, self.template, hints, self.note)
             if file
-            else folder.Folder(path, self.template, self.note)
+            else folder.Folder(str(path), folder.files_in(path), self.template, self.note)
         )
         self.maker = RequestMaker(self.options, arguments.file)
 

@@ -85,9 +85,9 @@ class RemoteBatch:
 
     @classmethod
     def start(
-        cls, client: Client, journal: Journal, part: Part, fields: dict[str, Any]
+        cls, client: Client, journal: Journal, part: Part, name: str, fields: dict[str, Any]
     ) -> "RemoteBatch":
-        file = client.send(upload_call(part.file))
+        file = client.send(upload_call(part.file, name))
         body = {"input_file_id": file["id"], "endpoint": part.url, **fields}
         return cls(client, journal, journal.add_batch(uuid.uuid4().hex, body, part.keys))
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -135,9 +136,11 @@ class Runner:
             "metadata": dict(self._arguments.metadata or ()),
             "webhook_url": self._arguments.webhook_url,
         }
+        # A file's name on Linux need not be UTF-8.
+        name = Path(self._arguments.file).absolute().name.encode(errors="replace").decode()
         most = MAX_OPEN_IMAGE_BATCHES if self._images else MAX_OPEN_BATCHES
         for part in islice(parts, max(0, most - len(self._open))):
-            self.batches.append(RemoteBatch.start(self._client, self._journal, part, fields))
+            self.batches.append(RemoteBatch.start(self._client, self._journal, part, name, fields))
             _announce(self.batches[-1])
 
     def _watch(self, parts: Iterator[Part], done: int) -> None:
