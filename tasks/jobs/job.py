@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from pydantic_core import from_json
@@ -148,7 +147,7 @@ class Job:
     def from_stored(cls, job_id: str, position: int, text: str, stored: dict[str, Any]) -> Self:
         attempts, tokens = int(stored["attempts"]), int(stored["tokens"])
         history = _history(stored["history"].splitlines(), attempts, tokens)
-        paused = sum(b.started_at - (a.finished_at or b.started_at) for a, b in pairwise(history))
+        paused = _paused(history, _seconds(stored["finished"]))
         is_running = stored["status"] == "running"
         return cls(
             id=job_id,
@@ -203,6 +202,13 @@ def _history(lines: list[str], attempts: int, tokens: int) -> list[PastAttempt]:
             PastAttempt(number, worker, int(start) / 1000, _seconds(end), made, outcome or None)
         )
     return history
+
+
+def _paused(history: list[PastAttempt], finished_at: float | None) -> float:
+    """Add up the time from each attempt's end to the next one's start, or to the job's end."""
+    resumed = [*(each.started_at for each in history[1:]), finished_at]
+    pairs = zip(history, resumed, strict=False)
+    return sum(until - each.finished_at for each, until in pairs if until and each.finished_at)
 
 
 def _optional(stored: str | None) -> Any:

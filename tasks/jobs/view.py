@@ -112,6 +112,7 @@ class EmbeddingView(TypedDict):
     dimensions: int
     encoding_format: Literal["float", "base64"]
     truncated: int  # inputs
+    excerpts: NotRequired[list[str]]  # of the first inputs, by which a person can tell the job
 
 
 class RerankView(TypedDict):
@@ -119,12 +120,14 @@ class RerankView(TypedDict):
     places: list[int]  # of each document's score, as in an EmbeddingView
     top_n: int
     truncated: int  # documents
+    excerpts: NotRequired[list[str]]  # of the first documents
     documents: list[dict[str, Any]]  # if the answer repeats them
 
 
 class LineView(TypedDict, total=False):
     """What a batch adds to the view of a line's jobs."""
 
+    batch_id: str
     headers: dict[str, str]  # those that the route would have answered with
 
 

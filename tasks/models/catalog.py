@@ -71,6 +71,7 @@ class ModelJson(TypedDict):
     queued: int
     default: bool
     task: Kind
+    takes_images: bool
     dimensions: int | None
     served_at: float
     on_demand: bool
@@ -184,6 +185,7 @@ class Catalog:
             "queued": listing.queued,
             "default": listing.name == self.default_for(listing.task),
             "task": listing.task,
+            "takes_images": any("images" in offer.abilities for offer in listing.offers),
             "dimensions": listing.dimensions or None,
             "served_at": listing.served_at,
             "on_demand": is_on_demand,

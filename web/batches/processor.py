@@ -158,6 +158,7 @@ class LineProcessor:
             jobs[0].view = cast(View, {**jobs[0].view, **LineView(headers=headers)})
         # A result must wait for a feeder, however long the API is down.
         for job in jobs:
+            job.view = cast(View, {**job.view, **LineView(batch_id=batch.id)})
             job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)

@@ -28,6 +28,7 @@ MAX_CHARACTERS_PER_INPUT = 1_000_000
 CHARACTERS_PER_GROUP = 2**17
 # A corpus goes through in many calls, and a day's worth of its results would fill Redis.
 ANSWERED_SECONDS = 300
+EXCERPTS, EXCERPT_CHARACTERS = 5, 200
 
 
 def check_count(param: str, given: list[Any]) -> None:
@@ -75,6 +76,11 @@ def longest_first(inputs: Sequence[list[int]]) -> tuple[JobSpec, list[int]]:
     order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
     places = sorted(range(len(order)), key=order.__getitem__)
     return JobSpec.of_inputs([inputs[index] for index in order]), places
+
+
+def excerpts(inputs: Sequence[object]) -> list[str]:
+    """Return the starts of the first inputs that are texts. The job keeps the rest as tokens."""
+    return [each[:EXCERPT_CHARACTERS] for each in inputs[:EXCERPTS] if isinstance(each, str)]
 
 
 def count_done(job: Job, total: int, store: Store) -> int:

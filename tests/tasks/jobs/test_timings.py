@@ -25,6 +25,14 @@ def test_timings_tell_the_wait_the_prompt_the_pauses_and_the_rate(bench):
     assert describe_timings(shown) == "queued 3.00 s, prompt 2.00 s, paused 4.00 s, 2.5 tokens/s"
 
 
+def test_a_job_that_ends_while_it_is_paused_counts_that_pause(bench):
+    job_id = bench.submit()
+    bench.worker().release([bench.claim().lease], "released")
+    bench.redis.advance(4)
+    bench.store.cancel(job_id)
+    assert bench.store.get(job_id).timings.paused_seconds == 4
+
+
 def test_a_prompt_s_progress_reaches_the_job_and_its_reader_until_a_token_comes(bench):
     def statuses():
         reporter.report()

@@ -17,7 +17,7 @@ from tokenspool.web.http.request.fields import WHOLE, JobOptions
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import Models, ServedModel
 from tokenspool.web.submit.intake import retention_of
-from tokenspool.web.submit.pooling import MAX_INPUTS, check_count, collect, longest_first
+from tokenspool.web.submit.pooling import MAX_INPUTS, check_count, collect, excerpts, longest_first
 
 MAX_RANK_FIELDS = 64
 # A score is a field of its job's hash, whose name and bookkeeping outweigh its four bytes.
@@ -72,10 +72,11 @@ def prepare_rerank(
     _refuse_unsupported(asked, body)
     model = _choose(services.models, asked.model)
     truncation = model.name.truncation if asked.truncation is None else asked.truncation
+    texts = [_text_of(*each, asked.rank_fields) for each in enumerate(asked.documents)]
     pairs = tokenize_pairs(
         model,
         model.name.prompts.get("", "") + asked.query,
-        [_text_of(*each, asked.rank_fields) for each in enumerate(asked.documents)],
+        texts,
         may_cut=truncation not in ("disabled", False),
         most=asked.max_tokens_per_doc,
     )
@@ -87,6 +88,7 @@ def prepare_rerank(
         "places": places,
         "top_n": min(asked.top_n or MAX_INPUTS, len(places)),
         "truncated": truncated,
+        "excerpts": excerpts(texts),
         "documents": [{"text": each} if isinstance(each, str) else each for each in repeated],
     }
     numbered: Priority = "low" if asked.priority else "normal"

@@ -8,10 +8,10 @@ from typing_extensions import TypedDict
 from tokenspool.tasks.jobs import job as stored
 from tokenspool.tasks.jobs.events import End, Token
 from tokenspool.tasks.jobs.job import Job, PastAttempt
-from tokenspool.tasks.jobs.spec import Priority
+from tokenspool.tasks.jobs.spec import Kind, Priority
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.jobs.timings import PromptProgress, Timings
-from tokenspool.tasks.jobs.view import is_turn
+from tokenspool.tasks.jobs.view import is_embedding, is_rerank, is_turn
 from tokenspool.tasks.jobs.waiting import WaitingReasonJson
 from tokenspool.web.chat.message import AssistantMessageJson, MessageReader
 from tokenspool.web.http.access.gate import job_url
@@ -21,6 +21,7 @@ from tokenspool.web.http.request.hangup import HungUpError
 from tokenspool.web.http.request.wire import wire_json, wire_text
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.cursor import Lost, Status, Update
+from tokenspool.web.submit.pooling import count_done
 from tokenspool.web.submit.streams import SSE
 
 # (the event's name, its id, its data's fields as JSON without the braces) to a frame
@@ -72,7 +73,19 @@ class OutcomeJson(JobStateJson):
     timings: Annotated[dict[str, Any], fields_of(Timings, "Timings")]
 
 
+class JobInputsJson(TypedDict):
+    """What a job embeds or reranks. `excerpts` are the starts of its first few inputs."""
+
+    total: int
+    done: int
+    truncated: int
+    excerpts: list[str]
+
+
 class JobJson(OutcomeJson):
+    kind: Kind
+    inputs: JobInputsJson | None
+    batch_id: str | None
     owner: str | None
     expires_at: float | None
     queue_position: int | None
@@ -86,6 +99,9 @@ class JobJson(OutcomeJson):
 def show_job(job: Job) -> JobJson:
     return {
         **show_outcome(job),
+        "kind": job.kind,
+        "inputs": _show_inputs(job),
+        "batch_id": cast("str | None", job.view.get("batch_id")),
         "owner": services().keyring.name_of(job.owner),
         "expires_at": job.expires_at,
         "queue_position": job.queue_position,
@@ -94,6 +110,18 @@ def show_job(job: Job) -> JobJson:
         "webhook": job.webhook,
         "stream_url": job_url(job, "stream"),
         "cancel_url": job_url(job, "cancel"),
+    }
+
+
+def _show_inputs(job: Job) -> JobInputsJson | None:
+    view = job.view
+    if not (is_embedding(view) or is_rerank(view)):
+        return None
+    return {
+        "total": len(view["places"]),
+        "done": count_done(job, len(view["places"]), services().store),
+        "truncated": view["truncated"],
+        "excerpts": view.get("excerpts", []),
     }
 
 

@@ -16,7 +16,7 @@ from tokenspool.web.http.request.fields import WHOLE, JobOptions, TokenIds
 from tokenspool.web.http.services import Services
 from tokenspool.web.http.services.models import ServedModel
 from tokenspool.web.submit.intake import retention_of
-from tokenspool.web.submit.pooling import MAX_INPUTS, check_count, longest_first
+from tokenspool.web.submit.pooling import MAX_INPUTS, check_count, excerpts, longest_first
 
 Several = Field(min_length=1, max_length=MAX_INPUTS)
 # Ignoring one of these, which are vLLM's, would give other vectors than those asked for.
@@ -94,6 +94,7 @@ def prepare_embedding(
         "dimensions": asked.dimensions or size,
         "encoding_format": asked.encoding_format,
         "truncated": truncated,
+        "excerpts": excerpts([asked.input] if isinstance(asked.input, str) else asked.input),
     }
     job = NewJob(
         spec,
