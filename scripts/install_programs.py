@@ -23,6 +23,12 @@ def from_conda_forge(package: str, program: str) -> Path:
     return programs.install(package) / program
 
 
+def debian_postgres() -> Path | None:
+    """Find Debian's server, which is not on PATH. Installing it would also make a cluster."""
+    folder = Path("/usr/lib/postgresql")
+    return max(folder.glob("*/bin/postgres"), default=None)
+
+
 SOURCES: dict[str, list[Callable[[], Path | None]]] = {
     "redis-cli": [partial(from_conda_forge, "redis-server", "redis-cli")],
     "chromium": [
@@ -32,6 +38,10 @@ SOURCES: dict[str, list[Callable[[], Path | None]]] = {
     "nginx": [
         partial(from_apt_unpacked, "nginx", "usr/sbin/nginx", "nginx"),
         partial(from_conda_forge, "nginx", "nginx"),
+    ],
+    "postgres": [
+        debian_postgres,
+        partial(from_conda_forge, "postgresql", "postgres"),
     ],
     "llama-server": [partial(LlamaServerLauncher.install, "cpu")],
     "docker-compose": [partial(from_conda_forge, "docker-compose", "docker-compose")],

@@ -11,6 +11,7 @@ class RedisAwayError(Exception):
 
     # Fit for any caller, unlike the message, which has Redis's address.
     reason = "Redis is not answering"
+    code = "redis_unavailable"
 
     def __init__(self, message: str, *, may_have_run: bool = False):
         super().__init__(message)
@@ -27,6 +28,19 @@ class RedisDeniedError(RedisAwayError):
     """The ACL of our Redis user forbids the call, until an operator changes it."""
 
     reason = "Redis's ACL denies this server a command that it needs"
+
+
+class DatabaseAwayError(RedisAwayError):
+    """The archive's database did not answer. Whatever waits out Redis's outages waits this out."""
+
+    reason = "The archive's database is not answering"
+    code = "database_unavailable"
+
+
+class WrongDatabaseError(DatabaseAwayError):
+    """This process lacks the database that the store uses, until an operator gives it that."""
+
+    reason = "This API process does not have the archive's database"
 
 
 class RedisFullError(Exception):

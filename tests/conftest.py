@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks import rig
+from tests.databases import database, database_url, postgres  # noqa: F401
 from tests.deployment import Deployment
 from tests.tiny_models import save_tiny_model
 

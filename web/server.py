@@ -85,8 +85,10 @@ class Parent(Arbiter):  # type: ignore[misc]
 
 
 class Server(BaseApplication):  # type: ignore[misc]
-    def __init__(self, settings: ApiSettings, listener: socket.socket, after_fork: Any):
-        self._settings = settings
+    def __init__(
+        self, settings: ApiSettings, archive_id: str, listener: socket.socket, after_fork: Any
+    ):
+        self._settings, self._archive_id = settings, archive_id
         self._options = {
             "bind": f"fd://{listener.detach()}",
             "worker_class": Worker,
@@ -119,7 +121,7 @@ class Server(BaseApplication):  # type: ignore[misc]
         from tokenspool.web.http.services import Services
         from tokenspool.web.relay.webhooks.sender import WebhookSender
 
-        services = Services(self._settings)
+        services = Services(self._settings, self._archive_id)
         services.start()
         Feeder(services).start()
         WebhookSender(services.redis, self._settings).start()

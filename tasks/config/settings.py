@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenspool.errors import StartError
 from tokenspool.options import duration, number, option, size, whole
+from tokenspool.tasks.archive.address import parse_database_url
 from tokenspool.tasks.config.engine_address import parse_adapter, parse_engine_key, parse_engine_url
 from tokenspool.tasks.config.exposure import (
     is_loopback,
@@ -69,6 +70,22 @@ class ApiSettings(ServingSettings):
         "the longest retention that a job may ask for (default: --retention)",
         duration(1, 10 * YEAR),
         metavar="TIME",
+    )
+    database_url: str = option(
+        "",
+        "the archive, to which ended jobs move: sqlite:////FILE, postgresql://... or none"
+        " (default: SQLite beside `up`'s own Redis, else none)",
+        parse_database_url,
+        metavar="URL",
+    )
+    archive_after: float = option(
+        600,
+        "how long an ended job, or a complete file, stays in Redis before it moves there",
+        duration(0, YEAR),
+        metavar="TIME",
+    )
+    forget_archive: str = option(
+        "", "give up the archive that has this id, if it is lost, with all in it", metavar="ID"
     )
     redis_disk: str = option(
         "",

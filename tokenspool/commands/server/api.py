@@ -3,6 +3,7 @@
 import argparse
 import logging
 import socket
+from dataclasses import replace
 
 from tokenspool.commands.server.processes import die_with_parent, listen, url_of
 from tokenspool.errors import StartError
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     monkey.patch_all()
     from tokenspool.commands.server.keyless import check_keys, with_kept_key
+    from tokenspool.tasks.archive.binding import prepare_archive
     from tokenspool.tasks.start import connect_to_serve
     from tokenspool.web.server import Server, allow_open_files
 
@@ -43,9 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
     if is_alone:
         settings = with_kept_key(settings)
         check_keys(settings, redis)
+    url, archive_id = prepare_archive(redis, settings.database_url, settings.forget_archive)
+    settings = replace(settings, database_url=url)
     redis.pool.disconnect()
     allow_open_files(settings)
     if is_alone:
         log.info("Listening on %s", url_of(listener))
-    Server(settings, listener, after_fork=die_with_parent).run()
+    Server(settings, archive_id, listener, after_fork=die_with_parent).run()
     return 0

@@ -100,7 +100,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RedisAwayError):
-        return ApiError(503, "redis_unavailable", f"{error.reason}. Try again shortly.")
+        return ApiError(503, error.code, f"{error.reason}. Try again shortly.")
     if isinstance(error, RedisFullError):
         return ApiError(503, "redis_full", f"{error.reason}. Try again later.")
     if isinstance(error, StorageFullError):

@@ -1,5 +1,7 @@
 """What the routes of one API process share."""
 
+from typing import TYPE_CHECKING
+
 from flask import current_app
 
 from tokenspool.tasks.config.settings import ApiSettings
@@ -22,13 +24,21 @@ from tokenspool.web.http.services.models import Models
 from tokenspool.web.http.services.storage import LOOK_EVERY, StorageWatch
 from tokenspool.web.relay.relay import Relay
 
+if TYPE_CHECKING:
+    from tokenspool.tasks.archive.database import Database
+
 
 class Services:
-    def __init__(self, settings: ApiSettings):
+    def __init__(self, settings: ApiSettings, archive_id: str = ""):
         address = RedisAddress.parse(settings.redis_url)
         self.settings = settings
         self.redis = RedisClient.to(address, settings.lease)
         self.redis.disk = settings.redis_disk
+        self.database: Database | None = None
+        if settings.database_url:
+            from tokenspool.tasks.archive import database  # SQLAlchemy is slow to import.
+
+            self.database = database.Database(settings.database_url, archive_id)
         self.dispatcher = Dispatcher(create_celery(address))
         self.store = Store(self.redis, self.dispatcher.send, combined)
         self.registry = Registry(self.redis)
@@ -46,6 +56,11 @@ class Services:
         repeat(self.heartbeat.report, REPORT_EVERY)
         repeat(StorageWatch(self.redis, self.settings).look, LOOK_EVERY)
         start_reaper(self.redis, self.dispatcher)
+        if self.database:
+            from tokenspool.tasks.archive.mover import Mover
+
+            mover = Mover(self.redis, self.database, self.settings.archive_after)
+            repeat(mover.look, mover.pause, pause_after_error=1)
 
 
 def services() -> Services:

@@ -27,6 +27,7 @@ from tokenspool.commands.server.up.models import ModelSupervisor
 from tokenspool.commands.server.up.storage import OwnRedis, own_redis
 from tokenspool.errors import CANNOT_START, ChildStartError, StartError
 from tokenspool.options import to_environment
+from tokenspool.tasks.archive.address import sqlite_url
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.start import connect_to_serve
@@ -103,6 +104,7 @@ class Supervisor:
             api = replace(
                 api,
                 redis_url=self._storage.url,
+                database_url=api.database_url or sqlite_url(self._data_dir / "archive/archive.db"),
                 redis_disk=api.redis_disk or str(folder),
                 locked_file=api.locked_file or str(self._data_dir / "locked"),
             )

@@ -1,0 +1,1 @@
+"""The archive: the SQL database to which what has ended moves from Redis."""

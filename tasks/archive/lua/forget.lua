@@ -1,0 +1,2 @@
+-- Give the archive up, so that the store may use another, or none.
+call('DEL', key('archive'))
