@@ -8,6 +8,7 @@ from benchmarks.rig import Rig
 from benchmarks.serving.node import Node
 from benchmarks.serving.stage import report
 from tokenspool.client.calls import Call
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.store import Store
 from tokenspool.tasks.start import connect
 
@@ -50,6 +51,8 @@ def conversion(rig: Rig, scale: float) -> None:
     began = time.perf_counter()
     store = Store(connect(rig.redis_url))
     took = time.perf_counter() - began
-    if len(list(store.newest(statuses=["queued"]))) != waiting or not store.get(finished):
+    if len(list(store.newest(JobFilter(statuses=["queued"])))) != waiting or not store.get(
+        finished
+    ):
         raise RuntimeError("jobs were lost")
     report(f"Converting {jobs:,} jobs, {waiting:,} of them queued", f"{took:.0f} s", "")

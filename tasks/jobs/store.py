@@ -21,16 +21,16 @@ from tokenspool.tasks.jobs.events import (
     load_logprobs,
     load_token_ids,
 )
+from tokenspool.tasks.jobs.filters import EVERY_JOB, JobFilter
 from tokenspool.tasks.jobs.job import (
     OPEN,
-    STATUSES,
     STORED_FIELDS,
     UNSTORED_SECONDS,
     Job,
     NewJob,
     Status,
 )
-from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.jobs.spec import PRIORITIES, JobSpec
 from tokenspool.tasks.jobs.submits import (
     MAX_INLINE_BYTES,
     Admission,
@@ -244,27 +244,18 @@ class Store:
             for each in self._redis.run("jobs/progress", *some)
         ]
 
-    def newest(
-        self,
-        owner: str | None = None,
-        statuses: Sequence[Status] = STATUSES,
-        before: str | None = None,
-        wanted: Callable[[dict[str, Any]], bool] = lambda metadata: True,
-    ) -> Iterator[str]:
-        """Yield the ids of one owner's jobs, or of all, newest first."""
+    def newest(self, wanted: JobFilter = EVERY_JOB, before: str | None = None) -> Iterator[str]:
+        """Yield the ids of the jobs that may pass a filter, newest first."""
         while True:
             bound = f"({before}" if before else "+"
-            found = self._redis.run("jobs/list", owner or "*", bound, JOBS_PER_SCAN, *statuses)
-            for job_id, metadata in found:
+            scope = wanted.owner or "*"
+            found = self._redis.run("jobs/list", scope, bound, JOBS_PER_SCAN, *wanted.statuses)
+            for job_id, model, priority, metadata in found:
                 before = job_id
-                if metadata and wanted(json.loads(metadata)):
+                if model and wanted.allows(model, PRIORITIES[int(priority)], json.loads(metadata)):
                     yield job_id
             if len(found) < JOBS_PER_SCAN:
                 return
-
-    def searchable(self, job_ids: Sequence[str]) -> list[tuple[str, str, str]]:
-        """Read the request and metadata, as JSON, and the text of the first few of these jobs."""
-        return [tuple(each) for each in self._redis.run("jobs/searchable", *job_ids)]
 
     def cancel(self, job_id: str) -> None:
         self._redis.run("jobs/cancel", job_id)

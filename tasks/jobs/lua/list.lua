@@ -1,4 +1,4 @@
--- The newest jobs of some statuses before a given id, with their metadata (nil once expired).
+-- The newest jobs of some statuses before a given id, with what filters ask (nil once expired).
 -- flags: no-writes
 local scope, before, limit, ids = take(), take(), tonumber(take()), {}
 while has_more() do
@@ -10,6 +10,6 @@ end
 table.sort(ids, function(a, b) return a > b end)
 local found = {}
 for i = 1, math.min(limit, #ids) do
-  found[i] = {ids[i], call('HGET', key('job', ids[i]), 'metadata')}
+  found[i] = {ids[i], unpack(call('HMGET', JOB .. ids[i], 'model', 'priority', 'metadata'))}
 end
 return found

@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 from tests.store_bench import Bench
 from tokenspool.tasks.errors import QueueFullError
 from tokenspool.tasks.jobs.events import End
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.redis.client import key
@@ -165,7 +166,7 @@ class Promises(RuleBasedStateMachine):
         if not self.bench.redis.call("EXISTS", key("suspected", self.bench.model.queue)):
             assert positions == [*range(1, len(waiting) + 1)]
         running = {i for i in self.known if (job := self.store.get(i)) and job.status == "running"}
-        assert set(self.store.newest(statuses=["running"])) == running
+        assert set(self.store.newest(JobFilter(statuses=["running"]))) == running
         with self.bench.redis.commands() as client:
             holders = {self.store.get(each).worker for each in running}
             assert holders <= set(client.zrange(key("leaseholders"), 0, -1))

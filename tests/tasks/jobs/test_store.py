@@ -7,6 +7,7 @@ import pytest
 from tests.store_bench import stored_tokens
 from tokenspool.tasks.errors import KeyReusedError, ModelGoneError, OwnerFullError, QueueFullError
 from tokenspool.tasks.jobs.events import End
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.leases import Append
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.store import EVENTS_PER_PAGE, JOBS_PER_SCAN
@@ -146,7 +147,7 @@ def test_an_owner_s_limit_counts_their_unfinished_jobs(bench):
         bench.submit(ann)
     bench.submit(replace(ann, owner="bob"))
     bench.store.cancel(job_id)
-    assert list(bench.store.newest("ann")) == [job_id]
+    assert list(bench.store.newest(JobFilter("ann"))) == [job_id]
     assert bench.submit(ann)
 
 
@@ -177,8 +178,8 @@ def test_jobs_are_listed_newest_first_across_statuses_and_pages(bench):
     for job_id in ids[5:10]:
         bench.store.cancel(job_id)
     assert list(bench.store.newest()) == ids
-    assert list(bench.store.newest(statuses=["cancelled"])) == ids[5:10]
+    assert list(bench.store.newest(JobFilter(statuses=["cancelled"]))) == ids[5:10]
     bench.store.delete(ids[3])
     assert list(bench.store.newest(before=ids[3])) == ids[4:]
     odd = {job.id for job in jobs if job.metadata["odd"]} - {ids[3]}
-    assert set(bench.store.newest(wanted=lambda metadata: metadata["odd"])) == odd
+    assert set(bench.store.newest(JobFilter(metadata={"odd": "1"}))) == odd

@@ -6,6 +6,7 @@ import pytest
 
 from tests.store_bench import MODEL, OFFER, Bench, model_of
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
@@ -148,7 +149,7 @@ def test_a_long_queue_is_failed_whole(real_bench):
     jobs = [real_bench.new_job() for _ in range(700)]
     real_bench.store.submit(MODEL.queue, jobs, Admission())
     assert real_bench.registry.remove("model").failed_jobs == 700
-    assert not list(real_bench.store.newest(statuses=["queued"]))
+    assert not list(real_bench.store.newest(JobFilter(statuses=["queued"])))
 
 
 def test_a_model_with_a_worker_is_not_removed_and_its_lost_worker_s_job_still_ends(bench):

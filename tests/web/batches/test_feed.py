@@ -7,6 +7,7 @@ from tokenspool.tasks.batches.files import Files, Upload
 from tokenspool.tasks.batches.lease import BatchLease
 from tokenspool.tasks.batches.store import Batches, NewBatch
 from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.models.status import Status
@@ -54,4 +55,4 @@ def test_no_line_is_lost_when_one_in_the_middle_of_a_group_must_wait_for_its_mod
     assert sorted(entry.line for entry in lease.flight()) == list(range(1, 13))
 
     deployment.scripted_worker("--name", "second")
-    wait_for(lambda: len(list(services.store.newest(statuses=["completed"]))) == 12)
+    wait_for(lambda: len(list(services.store.newest(JobFilter(statuses=["completed"])))) == 12)

@@ -1,20 +1,24 @@
 """The /v1/jobs routes."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Literal, cast
 
 import gevent
 from flask import Blueprint, request
 from pydantic import Field
 
 from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.jobs.filters import JobFilter
 from tokenspool.tasks.jobs.job import JOB_ID, OPEN, STATUSES, Job, Status
+from tokenspool.tasks.jobs.listing import Listing, named_job
+from tokenspool.tasks.jobs.spec import Priority
 from tokenspool.tasks.jobs.store import LogPage
 from tokenspool.tasks.jobs.view import View, is_turn
+from tokenspool.tasks.jobs.words import Search
 from tokenspool.web.chat.message import MessageReader
 from tokenspool.web.dialects.jobs.request import JobRequest, make_job
-from tokenspool.web.dialects.jobs.search import Search
 from tokenspool.web.dialects.jobs.wire import (
     CONTENT_TYPES,
     FinishReason,
@@ -26,7 +30,7 @@ from tokenspool.web.dialects.jobs.wire import (
     show_stream,
     show_update,
 )
-from tokenspool.web.http.access.callers import caller, find_job, no_such_job
+from tokenspool.web.http.access.callers import caller, find_job, no_such_job, require_admin
 from tokenspool.web.http.openapi.declarations import (
     IDEMPOTENT,
     Accepted,
@@ -41,7 +45,6 @@ from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import invalid, quoted
 from tokenspool.web.http.request.fields import MAX_TOKENS
 from tokenspool.web.http.request.hangup import Hangup
-from tokenspool.web.http.request.wire import wire_json
 from tokenspool.web.http.services import services
 from tokenspool.web.submit.intake import accept, retention_of
 from tokenspool.web.submit.streams import Stream, admit_reader, chunked, shortcut_for
@@ -50,6 +53,7 @@ from tokenspool.web.submit.waiting import Wait, await_job
 routes = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 
 MAX_PAGE_SIZE = 1000
+MAX_SEARCH_CHARACTERS = 200
 MAX_PAGE_BYTES = 16 * 2**20
 # How long after an outage a live worker may still be filling in the end of a log.
 REFILL_SECONDS = 2.0
@@ -60,7 +64,8 @@ Deltas = Annotated[bool, Field(description="Each event also has its part of the 
 EventId = Annotated[int, Field(ge=0, le=MAX_TOKENS, description="The last event read.")]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
 Statuses = Annotated[str, Field(description="One, or several joined by commas.")]
-Words = Annotated[str, Field(description="An id, or words of its request, text or metadata.")]
+Words = Annotated[str, Field(description="An id, or whole words and quoted phrases of the job.")]
+Owner = Annotated[str, Field(description="For admins: the name or id of an API key.")]
 UrlToken = Annotated[str, Field(description="In place of a key, as in the job's own URLs.")]
 
 
@@ -137,33 +142,56 @@ def delete(job_id: str) -> NoContent:
 
 @routes.get("")
 @takes(status=Statuses)
-def list_jobs(*, search: Words = "", limit: Limit = 20, after: After = "") -> PageJson[JobJson]:
+def list_jobs(
+    *,
+    search: Words = "",
+    owner: Owner = "",
+    model: str = "",
+    priority: Priority | None = None,
+    limit: Limit = 20,
+    after: After = "",
+) -> PageJson[JobJson]:
     """List jobs, newest first; metadata.KEY=VALUE also filters."""
-    query.refuse_others(("status", "limit", "after", "search"), prefix="metadata.")
+    query.refuse_others(("status", *query.parameters_of(list_jobs)), prefix="metadata.")
     if after and not JOB_ID.fullmatch(after):
         raise invalid("after", f"after must be a job's id, not {quoted(after)}.")
+    if len(search) > MAX_SEARCH_CHARACTERS:
+        raise invalid("search", f"search may have {MAX_SEARCH_CHARACTERS} characters.")
     named = [name for each in request.args.getlist("status") for name in each.split(",") if name]
-    wanted = {query.parse("status", name, Status) for name in named} or STATUSES
-    filters = {k.partition(".")[2]: v for k, v in request.args.items() if k.startswith("metadata.")}
-
-    def matches(metadata: dict[str, Any]) -> bool:
-        found = {name: metadata[name] for name in filters if name in metadata}
-        return {k: v if isinstance(v, str) else wire_json(v) for k, v in found.items()} == filters
-
-    store, who = services().store, caller()
-    statuses = [status for status in STATUSES if status in wanted]
-    ids = store.newest(None if who.sees_all else who.owner, statuses, after or None, matches)
-    finder = Search(store, search)
-    found = (job for job in map(store.get, finder.among(ids)) if job and who.sees(job.owner))
-    jobs = (job for job in found if job.status in wanted and matches(job.metadata))
+    wanted = JobFilter(
+        _listed_owner(owner),
+        {query.parse("status", name, Status) for name in named} or STATUSES,
+        model or None,
+        priority,
+        {k.partition(".")[2]: v for k, v in request.args.items() if k.startswith("metadata.")},
+        Search(search) if search.strip() else None,
+    )
+    listing = Listing(services().store, wanted)
+    if job_id := named_job(search):
+        jobs: Iterator[Job] = filter(
+            wanted.allows_job, filter(None, [services().store.get(job_id)])
+        )
+    else:
+        jobs = listing.jobs(after or None, limit + 1)
     page: JsonArray[JobJson] = JsonArray()
     for job in islice(jobs, limit):
         after = job.id
         page.append(show_job(job))
         if page.spool.size > MAX_PAGE_BYTES:
             break
-    next_after = after if any(jobs) else finder.stopped_at
+    next_after = after if any(jobs) else listing.stopped_at
     return {"data": page, "has_more": bool(next_after), "next_after": next_after}
+
+
+def _listed_owner(name: str) -> str | None:
+    if not name:
+        return None if caller().sees_all else caller().owner
+    require_admin("list jobs by owner")
+    # Of the keys that have had a name, the latest is meant.
+    for each in reversed(services().keyring.refresh().keys):
+        if name in (each.id, each.name):
+            return each.id
+    raise invalid("owner", f"No API key has the name or id {quoted(name)}.")
 
 
 def _show(job: Job) -> JobJson:
