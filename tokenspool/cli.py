@@ -25,7 +25,7 @@ COMMANDS = {
     "redis": ("server.redis_alone", "run the Redis of `up` alone"),
     "submit": ("client.submit", "start a job and stream its text"),
     "stream": ("client.stream", "stream a job's text, from any token on"),
-    "status": ("client.status", "show where a job stands"),
+    "status": ("client.status", "show where a job stands, or each model's backlog"),
     "cancel": ("client.cancel", "cancel jobs"),
     "delete": ("client.delete", "erase jobs, with their prompts and text"),
     "jobs": ("client.jobs", "list jobs, newest first"),

@@ -2,13 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 from tokenspool.tasks.batches.files import CHUNK_BYTES
 from tokenspool.tasks.errors import raise_refusal
+from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.jobs.store import JOBS_PER_CALL
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import dump_large, load_record
@@ -29,6 +30,7 @@ class Entry:
     end: int
     custom_id: str
     jobs: list[str] = field(default_factory=list)
+    model: str = ""  # as the line names it
 
 
 class Result(NamedTuple):
@@ -64,8 +66,11 @@ class BatchLease:
     def forget_takeovers(self) -> None:
         self._run("forget_takeovers")
 
-    def start(self, total: int, model: str) -> None:
-        raise_refusal(self._run("start", total, model))
+    def start(self, lines: Mapping[str, int], task: Kind = "generate") -> None:
+        """Begin on so many lines for each model. Those that name none have an empty name."""
+        model = next(iter(lines)) if len(lines) == 1 else ""
+        counts = (word for pair in lines.items() for word in pair)
+        raise_refusal(self._run("start", sum(lines.values()), model, task, *counts))
 
     def pin_model(self, name: str) -> str:
         """Fix the model of the lines that name none, and return the one that was fixed first."""
@@ -75,8 +80,8 @@ class BatchLease:
         self._run("fail", json.dumps(faults))
 
     def record(self, entries: Sequence[Entry]) -> None:
-        described: Iterable[tuple[int | bytes, ...]] = (
-            (each.line, each.end, dump_large(vars(each))) for each in entries
+        described: Iterable[tuple[int | str | bytes, ...]] = (
+            (each.line, each.end, each.model, dump_large(vars(each))) for each in entries
         )
         self._run("record", *chain.from_iterable(described))
 

@@ -87,6 +87,11 @@ class ApiSettings(ServingSettings):
     forget_archive: str = option(
         "", "give up the archive that has this id, if it is lost, with all in it", metavar="ID"
     )
+    expect_model: tuple[str, ...] = option(
+        (),
+        "a model whose workers an autoscaler starts; it is kept however long it has none",
+        metavar="NAME",
+    )
     redis_disk: str = option(
         "",
         "a folder on the disk that Redis writes to, for --disk-reserve; `up` watches its own",
@@ -114,6 +119,9 @@ class ApiSettings(ServingSettings):
         "",
         "where --api-key is kept if it is not given; the first start makes one there and shows it",
         metavar="FILE",
+    )
+    metrics_key: str = option(
+        "", "a key that opens only /metrics and /v1/status", parse_api_key, metavar="KEY"
     )
     allow_no_key: bool = option(
         False, "with no key set, serve other users of this host, and listen beyond loopback"

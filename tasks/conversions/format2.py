@@ -138,6 +138,15 @@ def _convert_batches(redis: RedisClient, after: str) -> Iterator[Slice]:
             yield [("HSET", key("batch", batch_id), "table", file_id)], ""
 
 
+def _count_unread(redis: RedisClient, after: str) -> Iterator[Slice]:
+    fields = ("model", "total", "output_lines", "error_lines")
+    for batch_id in redis.call("ZUNION", 2, key("feeding"), key("feeding", "embeddings")):
+        [(model, total, *settled)] = read_hashes(redis, "batch", [batch_id], *fields)
+        taken = redis.call("HLEN", key("flight", batch_id)) + sum(int(n or 0) for n in settled)
+        if total:
+            yield [("HSET", key("unread", batch_id), model or "", int(total) - taken)], ""
+
+
 def _convert_rest(redis: RedisClient, after: str) -> Iterator[Slice]:
     changes: list[Command] = []
     for record in map(json.loads, redis.call("HVALS", key("keys"))):
@@ -166,6 +175,7 @@ STEPS: list[Step] = [
     *(partial(_convert_jobs, each) for each in STATUSES),
     *(partial(_enqueue, each) for each in OPEN),
     _convert_batches,
+    _count_unread,
     _convert_rest,
 ]
 

@@ -90,6 +90,7 @@ class Catalog:
     chosen: str | None = None  # as the default
     supervised: dict[str, Report] = field(default_factory=dict)  # those that load on demand
     added: frozenset[str] = frozenset()  # to the list that outlasts a restart
+    expected: frozenset[str] = frozenset()  # to get workers from an autoscaler
 
     @property
     def names(self) -> list[str]:
@@ -207,7 +208,7 @@ class Catalog:
         return [*map(self.describe, self.ranked()), *map(self.describe_name, others)]
 
     def _live(self) -> list[str]:
-        return list(filter(self.is_served, self.models))
+        return [name for name in self.models if self.is_served(name) or name in self.expected]
 
     def _defaults(self) -> list[str]:
         """Return the names that a request without one may mean."""

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -66,6 +67,10 @@ class Registry:
         """Say that this process, or `pid`, is loading a model, until `publish` or for `seconds`."""
         self._redis.run("models/loading", process_name(pid), name, int(seconds * 1000))
 
+    def expect(self, names: Sequence[str]) -> None:
+        """Say that an autoscaler starts these models' workers. It holds for ten minutes."""
+        self._redis.run("models/expect", *names)
+
     def publish(self, model: Model, offer: Offer) -> None:
         """Store a model as a starting worker has it, with that worker's offer."""
         who = (model.queue, model.name.id, str(offer), process_name())
@@ -83,7 +88,7 @@ class Registry:
 
     def catalog(self) -> Catalog:
         """Point each name to its newest identity with a worker, else to the last that had one."""
-        chosen, loading, queues, supervised, added = self._redis.run("models/catalog")
+        chosen, loading, queues, supervised, added, expected = self._redis.run("models/catalog")
         ranked, queued = [], Counter[str]()
         for name, queue, edition, offered, workers, waiting, seen, order, *makes in queues:
             queued[name] += waiting
@@ -95,7 +100,8 @@ class Registry:
             for _, m in sorted(ranked, key=lambda pair: pair[0])
         }
         reports = {name: Report(status, order) for name, status, order in supervised}
-        return Catalog(models, frozenset(loading), chosen or None, reports, frozenset(added))
+        coming = frozenset(loading).union(expected - models.keys())
+        return Catalog(models, coming, chosen or None, reports, *map(frozenset, (added, expected)))
 
     def choose_default(self, name: str | None) -> None:
         """Send the requests that name no model to this one. None undoes the choice."""

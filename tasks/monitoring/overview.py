@@ -1,11 +1,12 @@
 """The whole deployment at one moment. It is read from Redis, so every process sees the same."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenspool.tasks.jobs.spec import PRIORITIES, Priority
-from tokenspool.tasks.models.catalog import Catalog
+from tokenspool.tasks.jobs.spec import PRIORITIES, Kind, Priority
+from tokenspool.tasks.models.catalog import Catalog, ModelChoiceError
 from tokenspool.tasks.models.registry import Registry, WorkerRecord
 from tokenspool.tasks.redis.client import RedisClient
 
@@ -19,6 +20,7 @@ class Queue(NamedTuple):
 class Overview:
     time: float
     queues: dict[tuple[str, Priority], Queue]  # by model
+    backlog: Counter[str]  # by model: its open jobs, and the lines of batches that are to follow
     catalog: Catalog
     workers: list[WorkerRecord]
     missing_workers: list[WorkerRecord]
@@ -30,7 +32,7 @@ class Overview:
 
     @property
     def models(self) -> list[str]:
-        return sorted({model for model, _ in self.queues})
+        return sorted(self.backlog)
 
     def count(self, name: str, model: str) -> int:
         return self.counters.get(name, {}).get(model, 0)
@@ -40,7 +42,7 @@ class Overview:
 
 
 def read_overview(redis: RedisClient) -> Overview:
-    now, waiting, stored, readers = redis.run("monitoring/overview")
+    now, waiting, stored, readers, parts = redis.run("monitoring/overview")
     # While a model is being replaced, its name has several queues.
     queues: dict[tuple[str, Priority], Queue] = {}
     for model, priority, depth, waited in waiting:
@@ -52,11 +54,14 @@ def read_overview(redis: RedisClient) -> Overview:
             name, bound, model = field.split("|", 2)
             counters[f"{name}|{bound}" if bound else name][model] = int(value)
     registry = Registry(redis)
-    workers, info = registry.workers(), redis.info()
+    workers, catalog, info = registry.workers(), registry.catalog(), redis.info()
+    backlog = _add_up(parts, catalog)
+    empty = {(model, priority): Queue() for model in backlog for priority in PRIORITIES}
     return Overview(
         time=now / 1000,
-        queues=queues,
-        catalog=registry.catalog(),
+        queues=empty | queues,
+        backlog=backlog,
+        catalog=catalog,
         workers=[each for each in workers if each.is_live],
         missing_workers=[each for each in workers if not each.is_live],
         readers=readers,
@@ -64,3 +69,18 @@ def read_overview(redis: RedisClient) -> Overview:
         redis_memory=info.get("used_memory"),
         redis_memory_limit=info.get("maxmemory") or None,
     )
+
+
+def _add_up(parts: list[tuple[str, Kind, int]], catalog: Catalog) -> Counter[str]:
+    """Sum each model's backlog. A line that means no single model will fail, and needs no worker.
+
+    An expected model that takes no jobs yet counts as one, so that its first worker is started.
+    """
+    backlog = Counter(dict.fromkeys(catalog.expected, 0))
+    for asked, task, count in parts:
+        with suppress(ModelChoiceError):
+            if name := catalog.whole_name(asked) if asked else catalog.default_for(task):
+                backlog[name] += count
+    for name in catalog.expected - catalog.models.keys():
+        backlog[name] = max(1, backlog[name])
+    return backlog

@@ -89,6 +89,18 @@ def test_vectors_are_kept_and_an_embedding_job_goes_on_from_its_next_input(mixed
 
 
 @pytest.mark.slow
+def test_a_batch_that_was_under_way_shows_in_the_backlog(mixed, old, new):
+    mixed.redis()
+    http, *processes = serving(mixed, old)
+    lines = [{"prompt": "a", "max_tokens": 1}] * 3 + [{"prompt": "[hold:1]"}] * 200
+    batching.until_completed(http, batching.create(http, batching.lines_of(lines)), 3)
+    for process in processes:
+        process.kill()
+    http = serving(mixed, new)[0]
+    wait_for(lambda: http.get("/v1/status").json()["backlog"] == 200)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("old", [*RELEASES][1:], indirect=True)
 def test_a_quota_a_table_and_a_prompt_s_logprobs_are_kept(mixed, old, new):
     where = ("--redis-url", mixed.redis().url)

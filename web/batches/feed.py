@@ -90,7 +90,8 @@ class Feed:
         for line in split_lines(self._files.read(self._file, start), number, start):
             if not line.is_blank:
                 request = read_request(line, self._endpoint)
-                yield Entry(line.number, line.start, line.end, request.custom_id), request
+                place = line.number, line.start, line.end
+                yield Entry(*place, request.custom_id, model=request.model), request
 
     def _collect(self, job_ids: list[str], directive: Directive) -> None:
         """Settle the short lines whose jobs are among these and have ended."""

@@ -13,6 +13,7 @@ from tokenspool.tasks.batches.lease import BatchLease, LeaseLostError
 from tokenspool.tasks.batches.store import Batches
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError, StorageFullError
 from tokenspool.tasks.periodic import repeat
+from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.feed import Feed
 from tokenspool.web.batches.lines import fault, split_lines, validate_lines
 from tokenspool.web.http.request.errors import as_api_error, invalid
@@ -83,7 +84,7 @@ class Feeder:
             if validation.faults:
                 lease.fail(validation.faults)
                 return
-            lease.start(validation.total, validation.model)
+            lease.start(validation.lines, ENDPOINTS[batch.endpoint].task)
         feed = Feed(self._services, batch, file, lease)
         try:
             self._keep_stepping(feed, lease)

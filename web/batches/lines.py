@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ MAX_REQUESTS = 50_000
 MAX_LINES = 10 * MAX_REQUESTS  # blank ones too
 MAX_CUSTOM_ID_CHARACTERS = 512
 MAX_FAULTS_LISTED = 100
+MAX_MODELS_COUNTED = 256
 
 
 class Line(NamedTuple):
@@ -34,10 +36,14 @@ class LineRequest(NamedTuple):
     custom_id: str
     body: dict[str, Any]
 
+    @property
+    def model(self) -> str:
+        model = self.body.get("model")
+        return model[:200] if isinstance(model, str) and model[:200].isprintable() else ""
+
 
 class Validation(NamedTuple):
-    total: int
-    model: str  # that all lines name, if they do
+    lines: Counter[str]  # by the model that they name. The rest are under "".
     faults: list[dict[str, Any]]
 
 
@@ -99,7 +105,7 @@ def read_request(line: Line, endpoint: str) -> LineRequest:
 def validate_lines(lines: Iterable[Line], endpoint: str) -> Validation:
     """Check every line of a file, keeping only a digest of each custom_id."""
     seen: dict[bytes, int] = {}
-    models: set[str] = set()
+    models = Counter[str]()
     faults: list[dict[str, Any]] = []
     for line in lines:
         if line.number > MAX_LINES or (len(seen) >= MAX_REQUESTS and not line.is_blank):
@@ -115,22 +121,17 @@ def validate_lines(lines: Iterable[Line], endpoint: str) -> Validation:
             if (first := seen.setdefault(digest, line.number)) != line.number:
                 message = f"custom_id {quoted(request.custom_id)} is also that of line {first}."
                 raise invalid("custom_id", message, "duplicate_custom_id")
-            if len(models) < 2:
-                models.add(_model_of(request))
+            is_counted = len(models) < MAX_MODELS_COUNTED or request.model in models
+            models[request.model if is_counted else ""] += 1
         except ApiError as error:
             faults.append(fault(error, line.number))
             if len(faults) >= MAX_FAULTS_LISTED:
                 break
     if not (seen or faults):
         faults.append(fault(invalid(None, "The file has no requests.", "empty_file")))
-    return Validation(len(seen), models.pop() if len(models) == 1 else "", faults)
+    return Validation(models, faults)
 
 
 def fault(error: ApiError, line: int | None = None) -> dict[str, Any]:
     message = f"Line {line}: {error.message}" if line else error.message
     return {"code": error.code, "line": line, "message": message, "param": error.param}
-
-
-def _model_of(request: LineRequest) -> str:
-    model = request.body.get("model")
-    return model[:200] if isinstance(model, str) and model[:200].isprintable() else ""

@@ -88,7 +88,7 @@ local function close_batch(batch, status)
   local expires = now + batch.retention
   move_batch(batch, status)
   call('HDEL', batch.key, 'lease', 'paused')
-  call('DEL', key('flight', batch.id), key('suspects', batch.id))
+  call('DEL', key('flight', batch.id), key('suspects', batch.id), key('unread', batch.id))
   drop_unsettled(batch.output)
   drop_unsettled(batch.error)
   call('ZREM', FEEDING, batch.id)

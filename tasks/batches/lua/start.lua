@@ -8,7 +8,8 @@ if batch.status == 'validating' then
   if charge_storage(batch.owner, batch.key, total * RESERVED_LINE_BYTES) then
     call('HSET', batch.key, 'reserved', total)
   end
-  call('HSET', batch.key, 'total', total, 'model', take())
+  call('HSET', batch.key, 'total', total, 'model', take(), 'task', take())
+  call('HSET', key('unread', batch.id), unpack(ARGV, taken + 1))
   move_batch(batch, 'in_progress')
 end
 return {'started'}

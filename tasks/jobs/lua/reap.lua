@@ -24,12 +24,13 @@ local function delete_if_empty(queue)
   call('DEL', key('model', queue))
 end
 
--- Of a model that is loaded on demand, the identity that was served last stays.
+-- Of a model that is loaded on demand or by an autoscaler, the identity that was served last stays.
 local function is_on_a_list(model)
   for _, other in ipairs(models) do
     if other.name == model.name and tonumber(other.seen) > tonumber(model.seen) then return false end
   end
   return statuses()[model.name] or call('HEXISTS', key('added'), model.name) == 1
+    or (tonumber(call('ZSCORE', key('expected'), model.name)) or 0) >= now
 end
 
 -- Only once their jobs have been requeued.

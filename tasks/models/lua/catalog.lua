@@ -1,7 +1,7 @@
 -- The chosen default, the names that are loading, and each queue: its name, key, edition, known
 -- offers, live workers and waiting jobs, when it last had a worker, its order, its task, and the
 -- dimensions of its vectors. Then each supervised model's name, status and last order, and the
--- added names.
+-- added and the expected names.
 -- flags: no-writes
 local queues, loading = {}, {}
 for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
@@ -25,4 +25,5 @@ local added = call('HKEYS', key('added'))
 for _, name in ipairs(#live_supervisors() > 0 and added or {}) do
   if not statuses()[name] then list(name, 'loading {"state":"loading"}') end
 end
-return {call('HGET', key('store'), 'default_model') or '', loading, queues, supervised, added}
+return {call('HGET', key('store'), 'default_model') or '', loading, queues, supervised, added,
+  call('ZRANGEBYSCORE', key('expected'), NOW, '+inf')}

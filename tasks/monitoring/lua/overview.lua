@@ -1,6 +1,7 @@
--- The clock, each queue by priority, the counters, and the live API processes' readers.
+-- The clock, each queue by priority, the counters, the live API processes' readers, and the parts of
+-- the backlog: each is a model's name as it was asked for, a task and a number of jobs or lines.
 -- flags: no-writes
-local queues = {}
+local queues, backlog = {}, {}
 for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
   local model = is_served(queue)
   local waiting = key('waiting', queue)
@@ -12,10 +13,23 @@ for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
       local depth = call('ZCOUNT', waiting, first, last)
       queues[#queues + 1] = {model, priority, depth, now - created}
     end
+    local open = call('ZCARD', waiting)
+    for _, slots in ipairs(call('HVALS', key('lane_slots', queue))) do open = open + slots end
+    backlog[#backlog + 1] = {model, '', open}
+  end
+end
+for _, id in ipairs(call('ZRANGE', FEEDING, 0, -1)) do
+  local batch = hash(key('batch', id), {'status', 'paused', 'overdue', 'default_model', 'task'})
+  if batch.status == 'in_progress' and not (batch.paused or batch.overdue) then
+    local unread = call('HGETALL', key('unread', id))
+    for i = 1, #unread, 2 do
+      local model = unread[i] == '' and batch.default_model or unread[i]
+      backlog[#backlog + 1] = {model, batch.task or 'generate', tonumber(unread[i + 1])}
+    end
   end
 end
 local readers = {}
 for i, api in ipairs(call('ZRANGEBYSCORE', key('apis'), now - API_LIVE_MS, '+inf')) do
   readers[i] = tonumber(call('HGET', key('api', api), 'readers')) or 0
 end
-return {now, queues, call('HGETALL', key('counters')), readers}
+return {now, queues, call('HGETALL', key('counters')), readers, backlog}

@@ -27,7 +27,7 @@ def created(redis, admission=None, file=None, retention=60):
 def started(redis, total, **how):
     created(redis, **how)
     lease = BatchLease.adopt(redis)
-    lease.start(total, "")
+    lease.start({"": total})
     return lease
 
 

@@ -114,8 +114,8 @@ def test_a_batch_is_charged_and_starts_only_with_room_for_its_lines_errors(bench
         batches.create(batch, ANN)
     lease = BatchLease.adopt(bench.redis)
     with pytest.raises(StorageFullError):
-        lease.start(100, "model")
-    lease.start(50, "model")
+        lease.start({"model": 100})
+    lease.start({"model": 50})
     assert used(bench) > 60_000 + 50 * 500
     batches.delete(batch_id)
     assert used(bench) == before

@@ -1,5 +1,7 @@
 """One batch's feed, a step at a time, on a real Redis and worker."""
 
+from collections import Counter
+
 from benchmarks.rig import wait_for
 from tests.batching import lines_of
 from tests.scripted_worker import scripted_model
@@ -22,7 +24,7 @@ def feed_of(services, models):
     upload.write(lines_of({"model": m, "prompt": "x", "max_tokens": 1} for m in models).encode())
     upload.finish("in.jsonl", "batch", 600)
     batch_id = batches.create(NewBatch(upload.id, "/v1/jobs", "1h", 3600, 600, {}, {}), Admission())
-    (lease := BatchLease.adopt(redis)).start(len(models), "")
+    (lease := BatchLease.adopt(redis)).start(Counter(models))
     fed = feed.Feed(services, batches.get(batch_id), Files(redis).get(upload.id), lease)
     return fed, batch_id, lease
 

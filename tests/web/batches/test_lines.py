@@ -22,13 +22,18 @@ def test_lines_do_not_depend_on_where_chunks_end(chunks):
 
 
 def test_a_route_may_lack_its_version_as_on_azure():
-    assert validation(GOOD.replace(b"/v1/jobs", b"/jobs")) == (1, "m", [])
+    assert validation(GOOD.replace(b"/v1/jobs", b"/jobs")) == ({"m": 1}, [])
+
+
+def test_lines_are_counted_for_each_of_the_first_256_models():
+    names = [*map(str, range(300)), "0", None]
+    counted = validation(lines_of({"model": name} for name in names).encode()).lines
+    assert (len(counted), counted["0"], counted[""], counted.total()) == (257, 2, 45, 302)
 
 
 def test_a_mark_crlf_and_blank_lines_are_fine():
     assert validation(b"\xef\xbb\xbf" + GOOD + b"\r\n \r\n" + GOOD.replace(b'"a"', b'"b"')) == (
-        2,
-        "m",
+        {"m": 2},
         [],
     )
 
@@ -57,7 +62,7 @@ def test_a_bad_line_is_reported_by_its_number(line, code):
 @pytest.mark.slow
 def test_a_batch_has_from_one_to_fifty_thousand_requests():
     most = lines_of([{}] * 50_000).encode()
-    assert validation(most + b"\n") == (50_000, "", [])
+    assert validation(most + b"\n") == ({"": 50_000}, [])
     assert [(each["code"], each["line"]) for each in validation(most + GOOD).faults] == [
         ("too_many_requests", 50_001)
     ]

@@ -1,13 +1,15 @@
 """`tokenspool status`."""
 
 import argparse
+from typing import Any
 
 from tokenspool.client.data import Job
 from tokenspool.commands.client.connection import add_connection, connect
-from tokenspool.commands.client.console import local_time, write, write_json
+from tokenspool.commands.client.console import local_time, write, write_json, write_table
 from tokenspool.commands.client.exits import EXIT_CODES
 from tokenspool.errors import escape_controls
 
+COLUMNS = ("model", "workers", "slots", "running", "queued", "backlog")
 PHRASES = {
     "queue_seconds": "queued {:.2f} s",
     "prompt_seconds": "prompt {:.2f} s",
@@ -17,10 +19,13 @@ PHRASES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="the job")
+    parser.add_argument(
+        "id", metavar="ID", nargs="?", help="the job; without it, each model's work is shown"
+    )
     add_connection(
         parser,
         "print the whole job, with its text so far",
+        "tokenspool status",
         'tokenspool status "$id"',
         'tokenspool status "$id" --json | jq -r .text',
     )
@@ -29,12 +34,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
+        if arguments.id is None:
+            from tokenspool.client.calls import Call
+
+            (write_json if arguments.json else _show_models)(client.send(Call("GET", "/v1/status")))
+            return 0
         job = client.get(arguments.id)
     if arguments.json:
         write_json(job.raw)
     else:
         _show(job)
     return EXIT_CODES.get(job.status, 0)
+
+
+def _show_models(status: dict[str, Any]) -> None:
+    write_table(COLUMNS, ([str(each[name]) for name in COLUMNS] for each in status["models"]))
 
 
 def _show(job: Job) -> None:

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="load and unload this model and the added ones as `up` does",
     )
+    parser.add_argument(
+        "--publish",
+        action="store_true",
+        help="only have the model take jobs, which wait for its first worker; this needs no GPU",
+    )
     # `--engine auto` gives this where it takes an outside engine only for its speed.
     parser.add_argument("--or-builtin", action="store_true", help=argparse.SUPPRESS)
     parser.epilog = (
@@ -49,6 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
             raise not_running(up.folder)
         settings = replace(settings, redis_url=url)
     configure_logging("worker", settings.log_level, settings.log_format)
+    if arguments.publish:
+        from tokenspool.workers.publishing import publish_ahead
+
+        publish_ahead(settings)
+        return 0
     if arguments.on_demand:
         return _load_on_demand(settings, arguments)
     if given := arguments.given_options & {"--keep-alive", "--model-dir"}:

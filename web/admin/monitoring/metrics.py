@@ -58,6 +58,8 @@ class Metrics:
         yield _gauge("queue_depth", "Jobs waiting.", labels, depths)
         waits = ((which, queue.oldest_wait) for which, queue in queues)
         yield _gauge("queue_oldest_wait_seconds", "The oldest waiting job's age.", labels, waits)
+        sizes = (([model], size) for model, size in self._seen.backlog.items())
+        yield _gauge("backlog", "Open jobs, and batch lines not yet submitted.", "model", sizes)
 
     def _workers(self) -> Iterator[Metric]:
         seen, labels = self._seen, "model worker"

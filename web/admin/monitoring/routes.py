@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from flask import Blueprint, Response
 from prometheus_client import generate_latest
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import PRIORITIES, Kind, Priority
@@ -14,6 +15,7 @@ from tokenspool.web.http.services import services
 routes = Blueprint("monitoring", __name__)
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+Names = Annotated[str, Field(description="Show and sum only these models, parted by commas.")]
 
 
 class QueueJson(TypedDict):
@@ -29,6 +31,7 @@ class ModelStatusJson(TypedDict):
     slots: int
     running: int
     queued: int
+    backlog: int
     queues: dict[Priority, QueueJson]
     completion_tokens: int
 
@@ -49,6 +52,7 @@ class DeploymentStatusJson(TypedDict):
     time: float
     queued: int
     running: int
+    backlog: int
     models: list[ModelStatusJson]
     missing_workers: list[MissingWorkerJson]
     api_processes: int
@@ -63,10 +67,11 @@ def metrics() -> Annotated[Response, PROMETHEUS_TEXT]:
 
 
 @routes.get("/v1/status")
-def status() -> DeploymentStatusJson:
+def status(*, model: Names = "") -> DeploymentStatusJson:
     """Queues, workers and Redis's memory."""
     seen = _fresh_overview()
-    models = [_show_model(seen, model) for model in seen.models]
+    names = map(seen.catalog.whole_name, model.split(",")) if model else seen.models
+    models = [_show_model(seen, name) for name in sorted({*names} & {*seen.models})]
     served = set(filter(seen.catalog.is_served, seen.catalog.models))
     is_stuck = any(each["queued"] and each["model"] not in served for each in models)
     return DeploymentStatusJson(
@@ -74,6 +79,7 @@ def status() -> DeploymentStatusJson:
         time=seen.time,
         queued=sum(each["queued"] for each in models),
         running=sum(each["running"] for each in models),
+        backlog=sum(each["backlog"] for each in models),
         models=models,
         missing_workers=[
             {"id": each.id, "model": each.report.get("model"), "seen_at": each.seen_at}
@@ -102,6 +108,7 @@ def _show_model(seen: Overview, model: str) -> ModelStatusJson:
         "slots": sum(each.report["concurrency"] for each in workers),
         "running": sum(each.running for each in workers),
         "queued": sum(queue.depth for queue in queues.values()),
+        "backlog": seen.backlog[model],
         "queues": {
             priority: {"depth": queue.depth, "oldest_wait_seconds": queue.oldest_wait}
             for priority, queue in queues.items()

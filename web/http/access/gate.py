@@ -1,5 +1,6 @@
 """Letting a request in. Every route needs a key, once there is one, unless it is marked here."""
 
+import hmac
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -64,6 +65,9 @@ def admit() -> Response | None:
         return preflight
     if is_public(current_app.view_functions.get(endpoint or "")):
         return None
+    if request.blueprint == "monitoring" and _is_sent(shared.settings.metrics_key):
+        g.caller = Caller(sees_all=False)
+        return None
     identify = partial(_identify, shared.keyring, client, _secret())
     if (use := TOKEN_USES.get(endpoint)) and (token := request.args.get("token")):
         identify = partial(identify, (token, use, (request.view_args or {})["job_id"]))
@@ -82,6 +86,10 @@ def _secret() -> str:
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     is_bearer = scheme.lower() == "bearer" and bearer.strip()
     return (bearer if is_bearer else request.headers.get("X-Api-Key", "")).strip()
+
+
+def _is_sent(key: str) -> bool:
+    return bool(key) and hmac.compare_digest(_secret().encode(), key.encode())
 
 
 def _identify(

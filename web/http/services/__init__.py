@@ -55,6 +55,8 @@ class Services:
         repeat(self.keyring.refresh, REFRESH_EVERY)
         repeat(self.heartbeat.report, REPORT_EVERY)
         repeat(StorageWatch(self.redis, self.settings).look, LOOK_EVERY)
+        if names := self.settings.expect_model:
+            repeat(lambda: self.registry.expect(names), REPORT_EVERY)
         start_reaper(self.redis, self.dispatcher)
         if self.database:
             from tokenspool.tasks.archive.mover import Mover

@@ -94,6 +94,14 @@ def test_exit_codes_tell_failed_cancelled_and_unreachable_apart(http):
     assert (away.returncode, away.stdout, url in away.stderr) == (4, "", True)
 
 
+def test_status_without_a_job_shows_each_models_backlog(http):
+    job_id = http.submit("[hold:1]")
+    http.until_tokens(job_id, 1)
+    titles, row = map(str.split, tokenspool(http.url, "status").stdout.splitlines())
+    http.cancel(job_id)
+    assert dict(zip(titles, row, strict=True)).items() >= {"RUNNING": "1", "BACKLOG": "1"}.items()
+
+
 def test_ctrl_c_detaches_and_its_commands_resume_and_cancel(http):
     prompt = "[hold:5] detach"
     with started(http.url, "submit", "--raw", prompt) as process:
