@@ -114,5 +114,6 @@ class Bench:
         return messages
 
     def key_names(self):
+        """Without those of usage, which outlive the jobs."""
         with self.redis.commands() as client:
-            return set(client.keys(key("*")))
+            return set(client.keys(key("*"))) - set(client.keys(key("*usage*")))

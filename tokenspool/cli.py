@@ -33,7 +33,7 @@ COMMANDS = {
     "plan": ("server.plan.command", "work out what fits in a device's memory"),
     "sweep": ("server.sweep.command", "measure arrangements of workers and slots"),
     "models": ("server.models", "add, load, unload and remove models, and choose the default"),
-    "keys": ("server.keys", "create, list and revoke API keys"),
+    "keys": ("server.keys", "create, list, update and revoke API keys"),
     "health": ("server.health", "check this host's worker, or an API"),
 }
 # Names an open file in which a supervisor wants the reason for a CANNOT_START.

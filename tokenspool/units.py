@@ -2,9 +2,15 @@
 
 import math
 import re
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
 
 SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 MAX_CHARACTERS = 40
+# A plain number from here on is a Unix time, and a smaller one is seconds from now.
+FIRST_UNIX_TIME = 10**9
+CENTURY = 36_525 * 86_400
 _TIME_PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+) ?(ms|[wdhms]) ?")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(b|ib|i|)|b?)")
 
@@ -21,6 +27,21 @@ def parse_seconds(text: str) -> float:
     return sum(float(amount) * SECONDS[unit] for amount, unit in _TIME_PART.findall(text))
 
 
+def parse_end(text: str) -> float:
+    """Parse a moment to come into a Unix time: `30d` from now, or an ISO date or time, in UTC."""
+    now, end = time.time(), parse_seconds(text)
+    end += now if end < FIRST_UNIX_TIME else 0
+    with suppress(ValueError):
+        if math.isnan(end) or re.fullmatch(r"20[0-9]{6}", text):
+            moment = datetime.fromisoformat(text)
+            end = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if not now < end < now + CENTURY:
+        raise ValueError(
+            "an end is within the next 100 years, such as 30d, 2030-06-01 or 2030-06-01T18:00+02:00"
+        )
+    return round(end, 3)
+
+
 def parse_bytes(text: str) -> int | None:
     """Parse a size into bytes. GB counts in thousands; GiB or a bare G in 1024s, as in Docker."""
     if len(text) > MAX_CHARACTERS or not (found := _SIZE.fullmatch(text.strip().lower())):
@@ -35,6 +56,10 @@ def show_seconds(seconds: float) -> str:
         if seconds and seconds % SECONDS[unit] == 0:
             return f"{seconds / SECONDS[unit]:.12g}{unit}"
     return f"{seconds:.12g}s"
+
+
+def show_moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def show_count(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from flask.json.provider import DefaultJSONProvider
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
-from tokenspool.web.admin import models
+from tokenspool.web.admin import keys, models, usage
 from tokenspool.web.admin.monitoring import health
 from tokenspool.web.admin.monitoring import routes as monitoring
 from tokenspool.web.batches import file_routes as files
@@ -78,6 +78,8 @@ def create_app(shared: Services) -> Flask:
     app.register_blueprint(page.routes)
     app.register_blueprint(openai.routes)
     app.register_blueprint(models.routes)
+    app.register_blueprint(keys.routes)
+    app.register_blueprint(usage.routes)
     app.register_blueprint(responses.routes)
     app.register_blueprint(tokens.routes)
     app.register_blueprint(anthropic.routes)

@@ -20,9 +20,7 @@ class GreedyKey:
         keys = Keys(connect(redis_url, patience=patience))
 
         def create(name: str) -> str:
-            created = keys.create(name)
-            assert created
-            return created[0]
+            return keys.create(name)[0]
 
         self.secret = create("clients")
         self._greedy, self._polite = (

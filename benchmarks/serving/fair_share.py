@@ -23,9 +23,8 @@ LONG, SHORT = 4000, 48  # tokens
 
 class User:
     def __init__(self, stage: Stage, name: str, model: str):
-        created = Keys(stage.redis_client).create(name)
-        assert created
-        self.client = Client(f"http://127.0.0.1:{stage.port}", created[0], patience=0)
+        secret, _ = Keys(stage.redis_client).create(name)
+        self.client = Client(f"http://127.0.0.1:{stage.port}", secret, patience=0)
         self._model = model
 
     def submit(self, tokens: int) -> str:

@@ -1,13 +1,17 @@
-"""API keys as they are stored: a digest of each, its limits and its usage."""
+"""API keys as they are stored: a digest of each, its limits and its totals."""
 
 import hashlib
 import json
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
+
+from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import Priority
+from tokenspool.tasks.keys.budget import BudgetJson, read_budget
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact, load_record
 
@@ -15,6 +19,45 @@ SECRET_PREFIX = "tsp_"
 # How often an API process looks for a change.
 REFRESH_EVERY = 0.25
 USAGE = ("jobs", "prompt_tokens", "completion_tokens")
+MAX_NAME_CHARACTERS = 100
+MAX_JOBS = 10**8
+MAX_TOKENS_PER_DAY = 10**13
+MAX_MODELS = 100
+QUOTA_NOTICE = "The quota counts what the key stores from now on, and not what it keeps already."
+
+KeyStatus = Literal["active", "expired", "revoked"]
+
+
+class KeyConflictError(Exception):
+    """The keys as they stand rule a change out. The message is fit for a user."""
+
+    def __init__(self, code: str, message: str):
+        super().__init__(message)
+        self.code = code
+
+
+class KeyTotalsJson(TypedDict):
+    jobs: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class ApiKeyJson(TypedDict):
+    id: str | None
+    name: str | None
+    status: KeyStatus
+    admin: bool
+    created_at: float | None
+    expires_at: float | None
+    revoked_at: float | None
+    max_jobs: int | None
+    max_storage: int | None
+    highest_priority: Priority
+    tokens_per_day: int | None
+    models: list[str] | None
+    usage: KeyTotalsJson
+    stored_bytes: int | None
+    today: BudgetJson
 
 
 def digest_of(secret: str) -> str:
@@ -22,21 +65,46 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
+def check_name(text: str) -> str:
+    if not (text.strip() and text.isprintable() and len(text) <= MAX_NAME_CHARACTERS):
+        raise ValueError(f"a name is 1 to {MAX_NAME_CHARACTERS} printable characters")
+    return text
+
+
 @dataclass(frozen=True)
 class ApiKey:
+    """None is no limit."""
+
     id: str  # the owner of its jobs
     name: str
     digest: str
-    admin: bool
-    max_jobs: int | None
-    highest_priority: Priority
     created_at: float
+    admin: bool = False
+    max_jobs: int | None = None
+    highest_priority: Priority = "high"
     revoked_at: float | None = None
     max_storage: int | None = None  # bytes
+    tokens_per_day: int | None = None
+    models: tuple[str, ...] | None = None
+    expires_at: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.models is not None:
+            object.__setattr__(self, "models", tuple(self.models))
 
     @classmethod
     def loads(cls, stored: str) -> Self:
         return load_record(cls, json.loads(stored))
+
+    @property
+    def status(self) -> KeyStatus:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= time.time() else "active"
+
+
+# It stands for --api-key, and for everyone while there are no keys. Their jobs' owner is "".
+UNSTORED_KEY = ApiKey("", "", "", 0, admin=True)
 
 
 class KeySet(NamedTuple):
@@ -44,39 +112,37 @@ class KeySet(NamedTuple):
     signing_secret: str
     keys: list[ApiKey]  # oldest first, the revoked ones too
 
+    def named(self, id_or_name: str) -> list[ApiKey]:
+        """Find the key with this id, or all that have had this name. The one in use is last."""
+        found = [each for each in self.keys if each.id == id_or_name]
+        found = found or [each for each in self.keys if each.name == id_or_name]
+        return sorted(found, key=lambda each: not each.revoked_at)
+
 
 class Keys:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(
+        self, redis: RedisClient, check: Callable[[list[ApiKey]], None] = lambda keys: None
+    ):
+        """`check` is shown the keys as a change would leave them, and may raise to prevent it."""
+        self._redis, self._check = redis, check
 
-    def create(
-        self,
-        name: str,
-        *,
-        admin: bool = False,
-        max_jobs: int | None = None,
-        highest_priority: Priority = "high",
-        max_storage: int | None = None,
-    ) -> tuple[str, ApiKey] | None:
-        """Make a key and return it with its unstored secret, or None if the name is in use."""
+    def create(self, name: str, **limits: Any) -> tuple[str, ApiKey]:
+        """Make a key, and return it with its secret, which is not stored."""
         secret, key_id = SECRET_PREFIX + secrets.token_hex(24), f"key_{secrets.token_hex(8)}"
-        new = ApiKey(
-            key_id,
-            name,
-            digest_of(secret),
-            admin,
-            max_jobs,
-            highest_priority,
-            _now(),
-            None,
-            max_storage,
-        )
-        return (secret, new) if self._store("keys/add", new) else None
+        new = ApiKey(key_id, name, digest_of(secret), _now(), **limits)
+        return secret, self._write(new, lambda same: same)
+
+    def update(self, which: ApiKey, **changes: Any) -> ApiKey:
+        def change(stored: ApiKey) -> ApiKey:
+            if stored.revoked_at:
+                message = f"{stored.id} is revoked, which is for good. Create another key."
+                raise KeyConflictError("key_revoked", message)
+            return replace(stored, **changes)
+
+        return self._write(which, change)
 
     def revoke(self, which: ApiKey) -> ApiKey:
-        revoked = replace(which, revoked_at=which.revoked_at or _now())
-        self._store("keys/revoke", revoked)
-        return revoked
+        return self._write(which, lambda old: replace(old, revoked_at=old.revoked_at or _now()))
 
     def read(self, known: KeySet | None = None) -> KeySet:
         """Read every key. Little is sent when nothing has changed since `known` was read."""
@@ -89,19 +155,51 @@ class Keys:
             version, secret, sorted(map(ApiKey.loads, stored), key=lambda k: k.created_at)
         )
 
-    def usage(self, which: ApiKey) -> dict[str, int]:
+    def usage(self, which: ApiKey) -> KeyTotalsJson:
         """Count the jobs and tokens of a key's jobs that have ended."""
-        with self._redis.commands() as client:
-            counts: Any = client.hmget(key("usage", which.id), USAGE)
-        return {name: int(count or 0) for name, count in zip(USAGE, counts, strict=True)}
+        counts = self._redis.call("HMGET", key("usage", which.id), *USAGE)
+        jobs, prompt, completion = (int(count or 0) for count in counts)
+        return {"jobs": jobs, "prompt_tokens": prompt, "completion_tokens": completion}
 
     def stored_bytes(self, which: ApiKey) -> int | None:
         """Count what a key's files and jobs take. Only a key with a quota is counted."""
         return None if which.max_storage is None else int(self._redis.run("keys/used", which.id))
 
-    def _store(self, verb: str, which: ApiKey) -> Any:
-        quota = (which.id, "" if which.max_storage is None else which.max_storage)
-        return self._redis.run(verb, which.digest, which.name, compact(vars(which)), *quota)
+    def describe(self, which: ApiKey) -> ApiKeyJson:
+        """Show a key as `/v1/keys` and `tokenspool keys` do."""
+        return {
+            "id": which.id or None,
+            "name": which.name or None,
+            "status": which.status,
+            "admin": which.admin,
+            "created_at": which.created_at or None,
+            "expires_at": which.expires_at,
+            "revoked_at": which.revoked_at,
+            "max_jobs": which.max_jobs,
+            "max_storage": which.max_storage,
+            "highest_priority": which.highest_priority,
+            "tokens_per_day": which.tokens_per_day,
+            "models": None if which.models is None else list(which.models),
+            "usage": self.usage(which),
+            "stored_bytes": self.stored_bytes(which),
+            "today": read_budget(self._redis, which.id).describe(),
+        }
+
+    def _write(self, which: ApiKey, change: Callable[[ApiKey], ApiKey]) -> ApiKey:
+        """Change a key as it is stored now, and start again if another change comes between."""
+        while True:
+            known = self.read()
+            others = {each.id: each for each in known.keys}
+            new = change(others.pop(which.id, which))
+            in_use = (each.name for each in others.values() if not each.revoked_at)
+            if not new.revoked_at and new.name in in_use:
+                message = f"A key is named {new.name!r}; revoke it, or choose another name."
+                raise KeyConflictError("name_in_use", message)
+            self._check([*others.values(), new])
+            limits = ("" if n is None else n for n in (new.max_storage, new.tokens_per_day))
+            record = (new.digest, compact(vars(new)), new.id, *limits)
+            if self._redis.run("keys/write", known.version, *record):
+                return new
 
 
 def _now() -> float:

@@ -19,6 +19,7 @@ SHARED = (
     "models/offers",
     "models/supervisors",
     "keys/storage",
+    "keys/usage",
     "images/holders",
     "jobs/lanes",
     "jobs/transitions",

@@ -13,7 +13,7 @@ local STATE = {
   'status', 'kind', 'queue', 'model', 'owner', 'priority', 'order', 'created', 'deadline',
   'retention', 'lease', 'worker', 'attempts', 'history', 'crashes', 'cleared_in', 'tokens',
   'tokens_before', 'token_at', 'attempt_at', 'prompt_tokens', 'cached', 'held', 'idempotency',
-  'needs', 'context', 'follows', 'token_bytes', 'reserved', 'webhook',
+  'needs', 'context', 'follows', 'token_bytes', 'reserved', 'budgeted', 'webhook',
 }
 -- What `meets` and `position_of` read of a job.
 local PLACE = {
@@ -120,11 +120,7 @@ local function count_end(job)
   count('jobs_' .. job.status, job.model, 1)
   within(memo, 'used')[job.queue] = true
   table.insert(within(memo, 'ended'), job.id)
-  if job.owner == '' then return end
-  local usage = key('usage', job.owner)
-  add_to(usage, 'jobs', 1)
-  add_to(usage, 'prompt_tokens', job.attempts ~= '0' and job.prompt_tokens or 0)
-  add_to(usage, 'completion_tokens', job.tokens)
+  count_usage(job, 1)
 end
 
 -- Those who wait only for an end share one channel, so tokens cost them nothing.
@@ -157,11 +153,12 @@ local function finish(job, status, reason, problem, ...)
   count_end(job)
 end
 
--- Leave nothing of a job. One that is still open gets no end, so nothing is counted or sent.
+-- Leave nothing of a job. One that is still open gets no end, so only its tokens are counted.
 local function discard(job)
   if is_open(job) then
     let_go(job, 'released')
     call('ZREM', key('deadlines'), job.id)
+    count_usage(job, 0)
   end
   index('ZREM', job.id, job.owner, job.status)
   call('ZREM', key('expiry'), expiry_entry_of(job))

@@ -7,8 +7,7 @@ from tokenspool.tasks.errors import StorageFullError
 from tokenspool.tasks.jobs.job import Link
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.submits import Admission
-from tokenspool.tasks.keys.store import ApiKey
-from tokenspool.tasks.redis.records import compact
+from tokenspool.tasks.keys.store import ApiKey, Keys
 from tokenspool.tasks.webhooks.deliveries import Deliveries
 from tokenspool.tasks.webhooks.webhook import Webhook
 
@@ -19,8 +18,7 @@ ANN = Admission("ann")
 @pytest.fixture(autouse=True)
 def quotas(bench):
     for name in ("ann", "bob"):
-        record = ApiKey(name, name, name, False, None, "high", 0, None, QUOTA)
-        bench.redis.run("keys/add", name, name, compact(vars(record)), name, QUOTA)
+        Keys(bench.redis).update(ApiKey(name, name, name, 0), max_storage=QUOTA)
 
 
 def used(bench):

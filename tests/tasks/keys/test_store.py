@@ -1,17 +1,21 @@
-from tokenspool.tasks.keys.store import Keys, digest_of
+import pytest
+
+from tokenspool.tasks.keys.store import KeyConflictError, Keys, digest_of
 
 
 def test_a_name_is_taken_until_its_key_is_revoked(bench):
     keys = Keys(bench.redis)
     secret, first = keys.create("alice", max_jobs=0)
-    assert keys.create("alice") is None
+    with pytest.raises(KeyConflictError, match="named"):
+        keys.create("alice")
     assert keys.read().keys == [first]
     assert first.digest == digest_of(secret)
 
     revoked = keys.revoke(first)
     _, second = keys.create("alice")
     keys.revoke(first)  # A repeat must not free the name of its successor.
-    assert keys.create("alice") is None
+    with pytest.raises(KeyConflictError, match="named"):
+        keys.create("alice")
     assert set(keys.read().keys) == {revoked, second}
 
 

@@ -106,7 +106,7 @@ def _identify(
         keyring.note_client(client, owner)
         return Caller(owner, sees_all=False, by_token=True)
     if secret:
-        code, message = "invalid_api_key", "This API key is not known, or has been revoked."
+        code, message = "invalid_api_key", "This API key is not known, has expired or was revoked."
     elif token:
         code, message = "invalid_token", "The token is for another job or route, or was revoked."
     else:

@@ -42,7 +42,7 @@ def answer_preflight(settings: ApiSettings) -> Response | None:
     if not _is_listed(origin := request.headers.get("Origin", ""), settings):
         raise _foreign(origin)
     response = Response(status=204)
-    response.access_control_allow_methods = ["GET", "POST", "DELETE"]  # type: ignore[assignment]
+    response.access_control_allow_methods = ["GET", "POST", "PATCH", "DELETE"]  # type: ignore[assignment]
     response.access_control_allow_headers = request.access_control_request_headers
     response.access_control_max_age = 7200
     return response

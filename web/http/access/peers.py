@@ -24,9 +24,13 @@ _allowed: WeakSet[socket.socket] = WeakSet()  # so that a connection is asked ab
 
 def refuse_other_users(client: socket.socket) -> None:
     if client not in _allowed:
-        if user_of(client) not in (0, os.geteuid()):
+        if not is_own_user(client):
             raise ApiError(403, "user_not_allowed", OTHER_USER)
         _allowed.add(client)
+
+
+def is_own_user(client: socket.socket) -> bool:
+    return user_of(client) in (0, os.geteuid())
 
 
 def user_of(client: socket.socket) -> int | None:

@@ -17,6 +17,7 @@ from tokenspool.tasks.errors import (
     RedisFullError,
     StorageFullError,
 )
+from tokenspool.tasks.keys.store import KeyConflictError
 from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
     ModelFailedError,
@@ -106,6 +107,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, StorageFullError):
         # Not a 429, which clients retry: waiting a moment does not help.
         return ApiError(403, "storage_full", str(error))
+    if isinstance(error, KeyConflictError):
+        return ApiError(409, error.code, str(error), None, {"x-should-retry": "false"})
     if isinstance(error, FileGoneError):
         return ApiError(404, "file_not_found", "The file has expired or been deleted.", "file_id")
     if isinstance(error, ImageGoneError):

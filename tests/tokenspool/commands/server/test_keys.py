@@ -42,7 +42,7 @@ def test_keys_are_created_listed_and_revoked(deployment, command):
     assert (status, bool(re.fullmatch(r"tsp_[0-9a-f]{48}\n", secret))) == (0, True)
     assert "revoke it" in command("keys", "create", "Zoë B", *where)[2]
     table = command("keys", "list", *where)[1]
-    assert re.search(r"key_\w+ +Zoë B +user +\S+ +5 +low +0 +0 +0 +-\n", table)
+    assert re.search(r"key_\w+ +Zoë B +user +\S+ +5 +low +0 +0 +0 +- +0 +all +-\n", table)
 
     for _ in range(2):
         assert command("keys", "revoke", "Zoë B", *where)[0] == 0

@@ -34,6 +34,8 @@ CHECKS = [
     content_type_conformance,
     response_schema_conformance,
 ]
+KEY = "the-admin-key"
+SIGNED = {"Authorization": f"Bearer {KEY}"}
 RERANK = {"query": "a", "documents": ["a"], "return_documents": True}
 CHAT = [{"role": "user", "content": "a"}]
 
@@ -42,7 +44,8 @@ CHAT = [{"role": "user", "content": "a"}]
 def own_http(redis_program):
     """Its jobs are short, and with no webhook secret it calls none of the random URLs."""
     with Deployment() as own:
-        http = own.simple(worker=("--context", "300", "--concurrency", "128"))
+        http = own.simple("--api-key", KEY, worker=("--context", "300", "--concurrency", "128"))
+        http.headers.update(SIGNED)
         own.scripted_worker("--task", "embed")
         own.scripted_worker("--task", "rerank")
         wait_for(lambda: len(http.workers()) == 3)
@@ -72,6 +75,7 @@ def things_that_exist(http):
         "completion_id": chat.json()["id"],
         "file_id": spare,
         "batch_id": batch.json()["id"],
+        "key_id": http.post("/v1/keys", json={"name": spare}).json()["id"],
         "name": "scripted",
         "version": "1",
     }
@@ -125,6 +129,8 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
         "/detokenize": {"tokens": [5]},
         "embeddings": {"input": "a"},
         **dict.fromkeys(("rerank", "/v2/rerank", "/rerank"), RERANK),
+        "keys": {"name": "new", "expires_at": "1d"},
+        "keys/{key_id}": {"tokens_per_day": 5},
         "models": {"model": "scripted"},
         "default_model": {"model": "scripted"},
         "files": {"purpose": "batch", "file": b"{}"},
@@ -145,7 +151,9 @@ def test_every_route_succeeds_with_an_answer_that_fits_the_document(own_http, do
             path_parameters={k: v for k, v in known.items() if f"{{{k}}}" in operation.path},
             **{"body": given_body} if operation.body else {},
         )
-        assert case.call_and_validate(checks=CHECKS).status_code < 300, operation.label
+        assert case.call_and_validate(headers=SIGNED, checks=CHECKS).status_code < 300, (
+            operation.label
+        )
         supervisor.leave()
 
 
@@ -161,7 +169,9 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(own_http, document, 
             for name in ("model", "webhook_url", "previous_response_id"):
                 if isinstance(case.body, dict) and isinstance(case.body.get(name), str):
                     del case.body[name]
-        statuses.append(case.call_and_validate(checks=CHECKS, timeout=60).status_code)
+        statuses.append(
+            case.call_and_validate(headers=SIGNED, checks=CHECKS, timeout=60).status_code
+        )
 
     limits = {"phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
     for operation in operations(document):
