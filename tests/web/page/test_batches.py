@@ -1,9 +1,15 @@
 import csv
+import json
+import os
 
 import openpyxl
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from tests.batching import steer, until_completed
+from tests.command_line import tokenspool
+from tests.pictures import picture
 from tests.programs import plain_proxy
 from tests.scripted_worker import say
 from tests.sheets import workbook
@@ -22,6 +28,34 @@ def downloaded(page, row, folder):
         button(row, "Download").click()
     waiting.value.save_as(path := folder / waiting.value.suggested_filename)
     return path
+
+
+def listed(page, name):
+    return page.locator("#batches .batches > li", has_text=name)
+
+
+def write_prompts(file, prompts):
+    with file.open("w", newline="") as text:
+        csv.writer(text).writerows([each] for each in ["prompt", *prompts])
+    return file
+
+
+def downloaded_rows(page, row, folder, separator=","):
+    with downloaded(page, row, folder).open(encoding="utf-8-sig", newline="") as text:
+        return list(csv.DictReader(text, delimiter=separator))
+
+
+def add_field(page, name, kind, description=""):
+    button(page, "Add a field").click()
+    page.keyboard.type(name)
+    field = page.locator("#fields li").last
+    field.get_by_label("Kind").select_option(label=kind)
+    field.get_by_label("Description").fill(description)
+    return field
+
+
+def batches_of(http, name):
+    return [each for each in http.get("/v1/batches").json()["data"] if each["filename"] == name]
 
 
 def test_a_workbook_is_run_by_a_template_and_comes_back_in_another_browser(site, page, tmp_path):
@@ -76,8 +110,7 @@ def test_a_batch_shows_its_progress_on_jobs_and_is_paused_resumed_and_cancelled(
     for verb, status in (("Pause", "paused"), ("Resume", "running")):
         button(row, verb).click()
         expect(row.locator(".badge")).to_have_text(status)
-    with downloaded(page, row, tmp_path).open(encoding="utf-8-sig", newline="") as text:
-        rows = list(csv.DictReader(text, delimiter=";"))
+    rows = downloaded_rows(page, row, tmp_path, ";")
     assert [each["status"] for each in rows] == ["completed", "failed", "pending", "pending"]
     assert rows[0]["output"] == "one"
     page.on("dialog", lambda question: question.accept())
@@ -118,7 +151,7 @@ def test_the_keyboard_alone_runs_a_batch_on_a_phone_behind_nginx(site, page, tmp
     page.on("dialog", lambda question: question.accept())
     press("#batches [name=Cancel]")
     expect(row.locator(".badge")).to_have_text("cancelled")
-    expect(row).to_contain_text("1 of 2 done · 1 without an answer")
+    expect(row).to_contain_text("1 of 2 done · 1 pending")
     expect(button(row, "Download")).to_be_focused()
     with page.expect_download() as waiting:
         page.keyboard.press("Enter")
@@ -154,6 +187,8 @@ def test_the_first_sheet_is_shown_and_a_doubtful_header_is_asked_about(site, pag
     choose(page, site, file)
     expect(prompts := page.locator("#prompts li")).to_have_text(["Who is it?"])
     expect(sheet := page.get_by_label("Sheet")).to_have_value("A")
+    page.get_by_text("Settings").click()
+    page.get_by_label("Longest answer").fill("2")
     sheet.select_option("C")
     expect(page.locator("#batch-error")).to_contain_text("Does a row name the columns?")
     expect(button(page, "Start")).to_be_disabled()
@@ -173,3 +208,178 @@ def test_a_file_that_cannot_be_read_is_explained_and_cannot_be_started(site, pag
     choose(page, site, file)
     expect(page.locator("#batch-error")).to_contain_text("report.pdf is a PDF")
     expect(button(page, "Start")).to_be_disabled()
+
+
+def test_fields_from_the_form_are_tried_on_five_rows_and_then_fill_their_columns(
+    site, page, tmp_path
+):
+    answers = [
+        {"<b>city</b>": f"<i>{n}</i>", "2": n / 2, "late": n > 3, "size": "big"} for n in range(7)
+    ]
+    choose(page, site, write_prompts(tmp_path / "orders.csv", map(say, map(json.dumps, answers))))
+    add_field(page, "<b>city</b>", "Text", "Where it goes")
+    add_field(page, "2", "Number").get_by_label("May be left empty").check()
+    add_field(page, "late", "Yes or no")
+    size = add_field(page, "size", "One of a list")
+    expect(page.locator("#batch-error")).to_have_text("List the choices of 'size'.")
+    size.get_by_label("Choices").fill("big, small")
+    button(add_field(page, "spare", "Date"), "Remove").click()
+    expect(page.locator("#shared .text")).to_have_text(
+        "Answer with one JSON object that has these fields: - <b>city</b> (string): Where it goes"
+        ' - 2 (number or null) - late (boolean) - size (one of "big", "small")'
+    )
+    size.get_by_label("Choices").press("Enter")
+    button(page, "Try the first 5").click()
+    expect(page.locator("#trial th")).to_have_text(["Row", "Asked", *answers[0]])
+    expect(page.locator("#trial tbody tr")).to_have_count(5)
+    expect(page.locator("#trial tbody tr").last).to_contain_text("<i>4</i>2truebig")
+    expect(row := listed(page, "orders.csv")).to_have_count(0)
+
+    button(page, "Start").click()
+    expect(row).to_contain_text("7 of 7 done")
+    [batch] = batches_of(site.http, "orders.csv")
+    assert batch["request_counts"]["total"] == 2
+    rows = downloaded_rows(page, row, tmp_path)
+    assert list(rows[0])[:6] == ["prompt", *answers[0], "output"]
+    assert [(each["<b>city</b>"], float(each["2"])) for each in rows] == [
+        (f"<i>{n}</i>", n / 2) for n in range(7)
+    ]
+    button(row, "First answers").click()
+    expect(row.locator("tbody tr")).to_have_count(7)
+    assert page.locator("main b, main i").count() == 0
+
+
+def test_the_next_file_s_preview_shows_the_instructions_that_stay_and_a_stale_trial_goes(
+    site, page, tmp_path
+):
+    choose(page, site, write_prompts(tmp_path / "one.csv", ["First?"]))
+    page.get_by_text("Settings").click()
+    page.get_by_label("Longest answer").fill("2")
+    button(page, "Try the first 5").click()
+    expect(page.locator("#trial tbody tr")).to_have_count(1)
+    page.get_by_label("Instructions for").fill("Answer in French.")
+    button(page, "Start").click()
+    expect(listed(page, "one.csv")).to_contain_text("1 of 1 done")
+    [batch] = batches_of(site.http, "one.csv")
+    assert batch["metadata"]["table"]["system"] == "Answer in French."
+
+    page.get_by_label("Drop in").set_input_files(write_prompts(tmp_path / "two.csv", ["Next?"]))
+    expect(page.locator("#shared p")).to_have_text(
+        ["Answered by scripted · at most 2 tokens", "Instructions", "Answer in French."]
+    )
+    page.get_by_label("Raw:").check()
+    expect(page.locator("#prompts li")).to_have_text(["Answer in French. Next?"])
+
+
+def test_a_batch_whose_every_row_fails_says_why_and_is_deleted_with_its_files(site, page, tmp_path):
+    choose(page, site, write_prompts(tmp_path / "doomed.csv", ["[fail:0]"] * 3))
+    button(page, "Start").click()
+    row = listed(page, "doomed.csv")
+    expect(row.locator(".badge")).to_have_text("failed")
+    expect(row).to_contain_text("0 of 3 done · 3 failed")
+    expect(row).to_contain_text("sampling failed: as scripted")
+    expect(button(row, "Retry the failed rows")).to_be_visible()
+    page.on("dialog", lambda question: question.accept())
+    button(row, "Delete").click()
+    expect(row).to_have_count(0)
+    expect(page.locator("#batches h2")).to_be_focused()
+    assert "doomed.csv" not in site.http.get("/v1/files").text
+
+
+def test_a_cancel_leaves_rows_pending_and_the_rest_runs_each_of_them_once(site, page, tmp_path):
+    prompts = [say(f"r{n}") + "[read:4]" * (n == 45) for n in range(120)]
+    choose(page, site, write_prompts(tmp_path / "many.csv", prompts))
+    button(page, "Start").click()
+    expect(page.locator("#batch-state")).to_contain_text("It has started")
+    [batch] = batches_of(site.http, "many.csv")
+    until_completed(site.http, batch["id"], 45)
+    steer(site.http, batch["id"], "cancel")
+    row = listed(page, "many.csv")
+    expect(row).to_contain_text("45 of 120 done · 75 pending")
+    assert row.locator("progress").evaluate("bar => bar.position") == 45 / 120
+    statuses = [each["status"] for each in downloaded_rows(page, row, tmp_path)]
+    assert statuses == ["completed"] * 45 + ["pending"] * 75
+
+    button(row, "Run the rest").click()
+    expect(row).to_contain_text("120 of 120 done")
+    expect(row).to_be_focused()
+    [rest] = batches_of(site.http, "many.csv")
+    assert rest["request_counts"] == {"total": 75, "completed": 75, "failed": 0}
+    outputs = [each["output"] for each in downloaded_rows(page, row, tmp_path)]
+    assert outputs == [f"r{n}" for n in range(120)]
+
+
+def test_a_batch_of_the_command_has_its_file_s_name_and_says_where_its_results_went(
+    site, page, tmp_path
+):
+    file = write_prompts(tmp_path / "by hand é.csv", [say("a")])
+    assert tokenspool(site.http.url, "batch", file, "--out", tmp_path / "out.csv").returncode == 0
+    page.goto(f"{site.http.url}/#/batches")
+    button(row := listed(page, "by hand é.csv"), "Download").click()
+    expect(row).to_contain_text("does that once it has saved them")
+
+
+def test_a_preview_or_a_start_that_fails_is_tried_again_and_makes_one_batch(site, page, tmp_path):
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    page.route("**/v1/tables/*", lose_the_reply, times=1)
+    choose(page, site, write_prompts(tmp_path / "once.csv", [say("a")]))
+    button(page, "Try again").click()
+    expect(page.locator("#prompts li")).to_have_count(1)
+    page.route("**/v1/tables/*", lose_the_reply, times=1)
+    button(page, "Start").click()
+    expect(page.locator("#batch-error")).to_have_text("The server cannot be reached.")
+    expect(button(page, "Start")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#batch-state")).to_contain_text("It has started")
+    assert len(batches_of(site.http, "once.csv")) == 1
+
+
+def test_images_that_are_chosen_together_get_a_row_each_and_a_photo_is_scaled_down(
+    seeing_deployment, site, page, tmp_path
+):
+    photo = Image.frombytes("RGB", (4000, 2000), os.urandom(24_000_000))
+    photo.paste("blue", (0, 0, 200, 200))
+    photo.save(tmp_path / "10 é.jpg")
+    (tmp_path / "2.png").write_bytes(picture("red"))
+    (tmp_path / "notes.txt").write_text("No image")
+    files = sorted(tmp_path.iterdir())
+    choose(page, site, files)
+    expect(page.locator("#batch-error")).to_contain_text("This model takes no images")
+
+    choose(page, seeing_deployment, files)
+    expect(page.locator("#batch-error")).to_contain_text("Say what to do with each image")
+    page.get_by_label("What to do").fill("What is it?")
+    expect(page.locator("#prompts li")).to_have_text(["2.pngWhat is it?", "10 é.jpgWhat is it?"])
+    expect(page.locator("#batch-state")).to_contain_text("left out: notes.txt")
+    expect(page.locator("#prompts img").last).to_have_js_property("naturalWidth", 2828)
+    button(page, "Try the first 5").click()
+    expect(page.locator("#trial tbody tr").first).to_contain_text("red")
+    expect(page.locator("#trial tbody tr").last).to_contain_text("2828x1414")
+
+    page.get_by_label("What to do").fill(say('{"total": 4.5}'))
+    add_field(page, "total", "Number")
+    button(page, "Start").click()
+    expect(row := listed(page, "2 images.zip")).to_contain_text("2 of 2 done")
+    sheet = openpyxl.load_workbook(downloaded(page, row, tmp_path)).active
+    found = [cells[:2] for cells in sheet.values]
+    assert found == [("file", "total"), ("2.png", 4.5), ("10 é.jpg", 4.5)]
+
+
+def test_a_dropped_workbook_keeps_every_row_although_a_column_has_no_heading(site, page):
+    rows = [["n", "Question"], *([n, f"What is {n} and {n}?"] for n in range(9))]
+    rows[4].append("ask Ann")
+    page.goto(f"{site.http.url}/#/batches")
+    dropped = page.evaluate_handle(
+        """bytes => {
+          const dropped = new DataTransfer();
+          dropped.items.add(new File([new Uint8Array(bytes)], "noted.xlsx"));
+          return dropped;
+        }""",
+        list(workbook(A=rows)),
+    )
+    page.dispatch_event("#batches", "drop", {"dataTransfer": dropped})
+    expect(page.locator("#batch-state")).to_have_text("9 prompts. This is sent:")
+    expect(page.get_by_label("Header row")).to_have_value("1")

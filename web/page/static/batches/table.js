@@ -1,163 +1,178 @@
-// A new batch from a table: its file, its prompt, a preview, and the start.
+// The form for a new batch: it uploads the file, and keeps the preview in step with each change.
 
-import { find, make, write } from "../drawing/elements.js";
-import { bytes, counted } from "../drawing/wording.js";
-import { explain } from "../server/errors.js";
+import { onPress } from "../drawing/actions.js";
+import { find, write } from "../drawing/elements.js";
+import { counted } from "../drawing/wording.js";
 import { client } from "../server/key.js";
 import { watchBatches } from "./batches.js";
+import { discard, post, reworded, why } from "./calls.js";
+import { namedFields } from "./fields.js";
+import { chosenPrompt, forgetColumn, forgetPrompt, lacksTemplate, offerColumns, showPrompt } from "./prompt.js";
+import { drawSent } from "./sent.js";
 import { choose, chosen, forgetShape, isHeaderInDoubt, showShape } from "./shape.js";
+import { sourceOf } from "./source.js";
+import { forgetTrial, isTrial, isTried, markTrial, startBatch, tryRows } from "./start.js";
 
-const MAX_BYTES = 50 * 2 ** 20;
 // An upload that is never started goes by itself.
 const KEPT_SECONDS = 6 * 3600;
 const TYPING_MS = 600;
-const TEMPLATE = ""; // the column's value when there is a template instead
 const WHICH_HEADER = "Does a row name the columns? Choose it, or “None”, under “Header row”.";
+const NO_VISION = "This model takes no images. Choose another under Settings, or ask an admin to add one.";
 
 const card = find("#batches");
 const form = find("#new-batch");
 const fields = form.elements;
-let fileId = null;
+let source = null; // the upload's `id`, its `images` if it has some, and the `models` to choose from
 let turn = 0; // of the newest upload or preview; an older one's answer is passed over
-let typing;
+let typing, again, refreshList;
 
-export const showBatches = (signal) => watchBatches(card, signal);
-
-function post(path, body) {
-  // A big file takes long to read, and each try would read it again.
-  return client.request(path, { method: "POST", body, retry: false, stallMs: 600_000 });
+export function showBatches(signal, [named]) {
+  const isShown = (batch) => !isTrial(batch);
+  refreshList = watchBatches(card, signal, { isShown, named, none: "There are no batches yet." });
 }
 
-const wantsTemplate = () => fields.column.length > 0 && fields.column.value === TEMPLATE;
-
 function asked() {
-  const values = { file_id: fileId, raw: fields.raw.checked, ...chosen };
-  const prompt = wantsTemplate() ? "template" : "column";
-  for (const name of [prompt, "system", "encoding", "model", "max_tokens", "temperature"]) {
+  const values = { file_id: source.id, raw: fields.raw.checked, ...chosen, ...chosenPrompt() };
+  for (const name of ["system", "encoding", "model", "max_tokens", "temperature"]) {
     const { value, type } = fields[name];
     if (value) values[name] = type === "number" ? Number(value) : value;
   }
-  return JSON.stringify(values);
+  return { ...values, fields: namedFields() };
 }
 
-/** The command's messages name its options, which are this form's fields. */
-function reworded(message) {
-  return message
-    .replace(/ Name the prompt's column with --column.*/, " Choose the prompt's column.")
-    .replace(/ If it opens a cell, add --format csv\./, "")
-    .replace(/add --header-row 0/, "set --header-row to “None”")
-    .replace(/--(\w)([\w-]+)/g, (_, first, rest) => `“${first.toUpperCase()}${rest.replace("-", " ")}”`);
-}
-
-function show({ state = "", problem, notes = [], first_prompts = [] }) {
-  write(find("#batch-state"), [state, ...notes.map(reworded)].join("\n"));
+function show({ state = "", problem, notes = [], first_requests = [] }) {
+  write(find("#batch-state"), [...notes.map(reworded), state].join("\n").trim());
   write(find("#batch-error"), reworded(problem ?? ""));
-  find("#prompts").replaceChildren(...first_prompts.map((text) => make("li", { className: "text" }, text)));
-  fields.start.disabled = !first_prompts.length;
+  drawSent(first_requests, source?.images);
+  fields.again.hidden = true;
+  fields.start.disabled = fields.sample.disabled = !first_requests.length;
+  if (first_requests.length) markTrial(isTried(asked()));
 }
 
+/** `work` returns what is to be done with its result, if no newer work has begun by then. */
 async function attempt(state, work) {
   const own = ++turn;
-  show({ state });
+  const tell = (text) => own === turn && show({ state: text });
+  tell(state);
   try {
-    const next = await work();
+    const next = await work(tell);
     if (own === turn) next();
   } catch (error) {
-    if (own === turn) show({ problem: explain(error) });
+    if (own !== turn) return;
+    show({ problem: why(error) });
+    again = () => attempt(state, work);
+    fields.again.hidden = !(error.status === 0 || error.status >= 429);
   }
 }
 
 function forgetFile() {
-  if (fileId) client.request(`/v1/files/${fileId}`, { method: "DELETE", retry: false }).catch(() => {});
-  fileId = null;
+  if (source) discard(`/v1/files/${source.id}`);
+  source = null;
   turn++;
+  clearTimeout(typing);
   find("#batch-options").hidden = true;
-  fields.column.replaceChildren();
   forgetShape();
+  forgetTrial();
 }
 
-function upload(file) {
+function upload(files) {
   forgetFile();
-  if (!file) return show({});
-  if (file.size > MAX_BYTES) return show({ problem: `A file may have ${bytes(MAX_BYTES)}. Split it.` });
-  const body = new FormData();
-  body.append("purpose", "table");
-  body.append("expires_after[seconds]", KEPT_SECONDS);
-  body.append("file", file);
-  attempt("Uploading…", async () => {
+  if (!files.length) return show({});
+  attempt("Uploading…", async (tell) => {
+    const { file, images } = await sourceOf(files, tell);
+    tell("Uploading…");
+    const body = new FormData();
+    body.append("purpose", "table");
+    body.append("expires_after[seconds]", KEPT_SECONDS);
+    body.append("file", file);
+    const { data } = await client.request("/v1/models", { retry: false });
     const { id } = await post("/v1/files", body);
     return () => {
-      fileId = id;
-      fields.model.replaceChildren(...[...find("#ask select").options].map((o) => o.cloneNode(true)));
-      fields.model.value = find("#ask select").value;
+      source = { id, images, models: data.filter(({ task }) => task === "generate") };
+      offerModels(source);
+      forgetPrompt(Boolean(images));
+      find("#batch-shape").hidden = Boolean(images);
       find("#batch-options").hidden = false;
       preview();
     };
   });
 }
 
+function offerModels({ models, images }) {
+  const able = models.filter((model) => !images || model.takes_images);
+  const likeliest = able.find(({ id }) => id === fields.model.value) ?? able[0];
+  fields.model.replaceChildren(...models.map(({ id }) => new Option(id, id)));
+  if (likeliest) fields.model.value = likeliest.id;
+}
+
 function preview() {
   clearTimeout(typing);
-  find("#template").hidden = !wantsTemplate();
-  if (wantsTemplate() && !fields.template.value) return show({});
+  showPrompt();
+  if (lacksTemplate()) return show({});
+  const model = source.models.find(({ id }) => id === fields.model.value);
+  // Of a model that no worker offers just now, nothing is known.
+  if (source.images && model?.max_model_len && !model.takes_images) return show({ problem: NO_VISION });
   attempt("Reading…", async () => {
-    const sent = asked();
+    const sent = JSON.stringify(asked());
     const report = await post("/v1/tables/preview", sent);
     return () => {
       showShape(report);
-      // A file of whole requests, or of bare lines, needs no choice.
-      const hasChoice = report.problem || fields.column.length || report.columns.some(isUsual);
       if (isHeaderInDoubt(report)) report.problem = WHICH_HEADER;
-      else if (hasChoice) offerColumns(report);
-      if (report.problem && asked() !== sent) return preview();
-      fields.column.parentNode.hidden = !fields.column.length;
-      show({ ...report, state: report.problem ? "" : `${counted(report.prompts, "prompt")}. The first:` });
+      else offerColumns(report);
+      if (report.problem && JSON.stringify(asked()) !== sent) return preview();
+      showPrompt();
+      const count = counted(report.prompts, source.images ? "image" : "prompt");
+      show(report.problem ? { problem: report.problem } : { ...report, state: `${count}. This is sent:` });
     };
   });
-}
-
-const isUsual = (column) => /^\s*prompt\s*$/i.test(column);
-
-/** A file without a prompt column starts at its wordiest. */
-function offerColumns({ columns, wordiest_column }) {
-  const before = fields.column.length ? fields.column.value : null;
-  const offered = [...fields.column.options].slice(0, -1).map(({ value }) => value);
-  if (!columns.length || String(columns) === String(offered)) return;
-  const options = columns.map((name) => new Option(name, name));
-  fields.column.replaceChildren(...options, new Option("A template of several columns", TEMPLATE));
-  const usual = columns.find(isUsual) ?? wordiest_column ?? columns[0];
-  fields.column.value = [...columns, TEMPLATE].includes(before) ? before : usual;
-  fields.template.placeholder = `Summarise this: {${usual}}`;
 }
 
 form.addEventListener("input", ({ target }) => {
-  if (target === fields.file) return upload(target.files[0]);
+  if (target === fields.file) return upload([...target.files]);
   // Start is for what the preview shows.
   turn++;
-  fields.start.disabled = true;
+  fields.start.disabled = fields.sample.disabled = true;
+  markTrial(false);
   clearTimeout(typing);
   const isReshaped = choose(target);
-  // The columns may be others now, and an old one's name would steer the search for the header.
-  if ((isReshaped || target === fields.encoding) && !wantsTemplate()) fields.column.replaceChildren();
+  if (isReshaped || target === fields.encoding) forgetColumn();
   if (isReshaped || target === fields.column) preview();
-  else typing = setTimeout(() => fileId && preview(), TYPING_MS);
+  else typing = setTimeout(preview, TYPING_MS);
 });
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  attempt("Starting…", async () => {
-    await post("/v1/tables/batches", asked());
-    return () => {
-      forgetFile();
-      fields.file.value = "";
-      fields.file.focus();
-      show({ state: "It has started. You can close the browser, and come back for the results." });
-    };
-  });
+// Enter in a field must not start thousands of rows.
+form.addEventListener("submit", (event) => event.preventDefault());
+fields.again.addEventListener("click", () => again());
+onPress(fields.sample, find("#batch-error"), () => frozen(() => tryRows(asked())));
+onPress(fields.start, find("#batch-error"), async () => {
+  await frozen(() => startBatch(asked()));
+  forgetFile();
+  fields.file.value = "";
+  fields.file.focus();
+  show({ state: "It has started. You can close the browser, and come back for the results." });
+  refreshList();
 });
+
+/** Nothing is changed or started while a start is on its way. */
+async function frozen(work) {
+  const focused = document.activeElement;
+  form.inert = true;
+  try {
+    await work();
+  } finally {
+    form.inert = false;
+    focused.focus();
+  }
+}
+
 card.addEventListener("dragover", (event) => event.preventDefault());
 card.addEventListener("drop", (event) => {
-  if (!event.dataTransfer.files.length) return;
+  const { files, items } = event.dataTransfer;
+  if (!files.length) return;
   event.preventDefault();
-  fields.file.files = event.dataTransfer.files;
-  upload(fields.file.files[0]);
+  if (form.inert) return;
+  if ([...items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
+    return write(find("#batch-error"), "Open the folder, and drop the images that are in it.");
+  }
+  fields.file.files = files;
+  upload([...files]);
 });

@@ -21,7 +21,7 @@ let next = null;
 
 export function showJobs(signal, _path, query) {
   // A batch's jobs are erased as they end, so only its own row shows how far it is.
-  watchBatches(find("#jobs"), signal, true);
+  watchBatches(find("#jobs"), signal);
   place = query;
   const [status, search] = ["status", "search"].map((name) => query.get(name) ?? "");
   form.elements.status.value = status;
