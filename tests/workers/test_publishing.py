@@ -36,7 +36,11 @@ def test_an_embedding_model_is_published_as_its_worker_will_have_it(deployment, 
     ahead = registry.catalog().find_for("embed", None)
     assert deployment.real_worker(model).id
     served = registry.catalog().find_for("embed", None)
-    assert (ahead.queue, ahead.edition, ahead.offers) == (served.queue, served.edition, served.offers)
+    assert (ahead.queue, ahead.edition, ahead.offers) == (
+        served.queue,
+        served.edition,
+        served.offers,
+    )
 
 
 def test_a_model_that_only_its_engine_can_describe_is_left_to_its_first_worker(deployment):

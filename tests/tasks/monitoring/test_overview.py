@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from tests.store_bench import Bench, model_of
-from tests.tasks.batches.test_store import created
+from tests.tasks.batches.test_store import created, started
 from tokenspool.tasks.batches.lease import BatchLease, Entry
 from tokenspool.tasks.batches.store import Batches
+from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.models.catalog import AmbiguousModelError, ModelLoadingError
 from tokenspool.tasks.monitoring.overview import Queue, read_overview
 
@@ -91,3 +94,19 @@ def test_the_default_does_not_follow_whichever_expected_model_has_workers_just_n
     bench.registry.expect(["model", "other"])
     with pytest.raises(AmbiguousModelError):
         bench.registry.catalog().find(None)
+
+
+def test_an_overview_takes_no_more_commands_for_more_jobs(real_bench):
+    def commands_with(count):
+        real_bench.store.submit(
+            real_bench.model.queue, [real_bench.new_job() for _ in range(count)], Admission()
+        )
+        before = real_bench.redis.call("INFO", "stats")
+        read_overview(real_bench.redis)
+        after = real_bench.redis.call("INFO", "stats")
+        counts = [re.search(r"commands_processed\D+(\d+)", str(each)) for each in (before, after)]
+        return int(counts[1][1]) - int(counts[0][1])
+
+    started(real_bench.redis, 50_000)
+    assert 10 < commands_with(1) == commands_with(500) < 100
+    assert backlog(real_bench) == {"model": 50_501}
