@@ -1,7 +1,7 @@
 """What a node and KEDA would do with the objects that the API server holds, as local processes.
 
-Free ports on loopback stand in for a pod's own, folders for its volumes, and this machine's programs
-for its image.
+Free ports on loopback stand in for a pod's own, folders for its volumes, and this machine's
+programs for its image.
 """
 
 import base64

@@ -37,10 +37,8 @@ def test_prometheus_scrapes_with_a_key_and_every_query_shown_to_users_finds_data
     [source] = yaml.safe_load((ROOT / "deploy/grafana/datasource.yml").read_text())["datasources"]
     assert {panel["datasource"]["uid"] for panel in dashboard["panels"]} == {source["uid"]}
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    for page in ("monitoring", "deploy"):
-        blocks = re.findall(
-            r"```promql\n(.*?)```", (ROOT / f"docs/operate/{page}.md").read_text(), re.S
-        )
+    for page in ("operate/monitoring", "internals/scaling"):
+        blocks = re.findall(r"```promql\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
         lines = [line for block in blocks for line in block.splitlines() if line[:1] not in "#"]
         # So that an alert which does not fire still has a value.
         queries += [re.sub(r" (>|==) (?!bool)", r" \1 bool ", line) for line in lines]

@@ -19,8 +19,12 @@ for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
   end
 end
 for _, id in ipairs(call('ZRANGE', FEEDING, 0, -1)) do
-  local batch = hash(key('batch', id), {'status', 'paused', 'overdue', 'default_model', 'task'})
-  if batch.status == 'in_progress' and not (batch.paused or batch.overdue) then
+  local batch = hash(key('batch', id), {
+    'status', 'paused', 'overdue', 'waiting_reason', 'default_model', 'task',
+  })
+  -- More workers would do nothing for a batch that waits for its key's budget.
+  local is_held = batch.paused or batch.overdue or (batch.waiting_reason or 'null') ~= 'null'
+  if batch.status == 'in_progress' and not is_held then
     local unread = call('HGETALL', key('unread', id))
     for i = 1, #unread, 2 do
       local model = unread[i] == '' and batch.default_model or unread[i]
