@@ -1,7 +1,8 @@
 """What becomes of a chat's images and other media: a place in the prompt, a note, or a refusal.
 
-A client sends its whole chat again with each turn. So a refusal of what a tool returned would end
-that chat for good, and so would that of an earlier message which only this model cannot take.
+A client sends its whole chat again with each turn, so refusing an old part would end the chat for
+good. Media in a tool's result or in an earlier message therefore becomes a note if the model cannot
+take it, and only the user's newest message is refused.
 """
 
 from contextlib import suppress
@@ -22,13 +23,13 @@ T = TypeVar("T")
 
 PLACEHOLDER = "[Left out, since this model takes no {kind}.]"
 UNUSABLE = "[An image is left out, since {reason}.]"
-# In a stored request, for the data of an image that the model was not shown.
+# What a stored request has in place of the data of an image that the model was not shown.
 NOT_KEPT = "left out"
 MIN_DATA_CHARACTERS = 16
 
 
 class SentImages:
-    """A request's images, by what the request has for each."""
+    """A request's images, each found by the data, URL or file id that the request gave."""
 
     def __init__(self) -> None:
         self.read: dict[Image, ImageFile] = {}
@@ -36,7 +37,7 @@ class SentImages:
 
     @property
     def files(self) -> list[ImageFile]:
-        """List those that the request's jobs must hold, each once."""
+        """List the image files that the request's jobs need, each once."""
         return list({each.digest: each for each in self.read.values()}.values())
 
     def reference(self, part: Part) -> Part:
@@ -66,7 +67,7 @@ class SentImages:
 
 
 class Media:
-    """Settles the media of one request. `param` is its chat's field."""
+    """Decides what becomes of one request's media. `param` names the chat's field in errors."""
 
     def __init__(self, model: ServedModel, owner: str, param: str):
         self._model, self._owner, self._param = model, owner, param
@@ -74,7 +75,7 @@ class Media:
         self.images = SentImages()
 
     def settle(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Return the chat with text as every message's content, in which images are marks."""
+        """Return the chat with each message's content as one text, with a mark for each image."""
         newest = _unanswered(messages)
         if self._model.name.vision:
             parts = (each["content"] for each in messages if not isinstance(each["content"], str))

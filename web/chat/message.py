@@ -1,4 +1,4 @@
-"""A chat's messages: the parts of one that is sent, and a job's log as the assistant's."""
+"""The parts of a message that a client sends, and reading a job's log as the assistant's reply."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -91,7 +91,7 @@ def call_id(job_id: str, index: int) -> str:
 
 
 class MessageReader:
-    """Reads one log, from its first event. It is used once: for `whole`, or for deltas."""
+    """Reads one job's log from its first event, either whole or as deltas, but not both."""
 
     def __init__(self, job_id: str, reading: ParserSettings):
         self.parser = OutputParser(reading)
@@ -136,7 +136,7 @@ class MessageReader:
 
 
 def _in_runs(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Join neighbours of one kind. Adding each to the message would copy it once a token."""
+    """Join neighbouring pieces of one kind, so that the message is not copied for each token."""
     for kind, run in groupby(pieces, key=lambda piece: piece.kind):
         texts = [piece.text for piece in run]
         for text in texts if kind == "call" else ["".join(texts)]:

@@ -16,7 +16,8 @@ from tokenspool.web.http.services.models import ServedModel
 
 MAX_USUAL_ROOM = 4096
 CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
-# Arguments of the renderer, here or in transformers, which a client may expect to have an effect.
+# Names that a client may not use as template variables. They are arguments of the renderer, here or
+# in transformers, so the client would expect an effect that they do not have.
 RESERVED = {
     *("self", "param", "kwargs", "messages", "conversation", "conversations", "tools"),
     *("chat_template", "add_generation_prompt", "continue_final_message"),
@@ -69,7 +70,8 @@ def plan_chat(
 ) -> Turn:
     """Plan the next turn. With truncation, drop as few turns as leave room for `max_tokens`.
 
-    If no number of them does, all go that may, and the job's spec has the last word.
+    If the chat is still too long with every droppable turn gone, that shortest chat is returned,
+    and the check of the job's spec refuses it or shortens its answer.
     """
     media = Media(model, owner, params[0])
     tools, messages = asked.tool_set(), media.settle(messages)
@@ -101,7 +103,7 @@ def plan_chat(
 def with_begun_answer(
     chat: list[dict[str, Any]], variables: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Take a last message of the assistant's for the start of its answer, or drop an empty one."""
+    """Treat a last assistant's message as the start of the answer, or drop it if it is empty."""
     last = chat[-1]
     if last["role"] != "assistant" or "tool_calls" in last:
         return chat, variables

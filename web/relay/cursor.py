@@ -57,18 +57,21 @@ class Cursor:
         self.channel = key("events", job_id)
         self._after = after
         self._wake = wake
-        self._sees = sees  # an owner's jobs; a route cannot check that during an outage
-        self._check: int | None = None  # of the last token given
+        # Whether the reader may see an owner's jobs. The route cannot check that while Redis is
+        # away, so the cursor does.
+        self._sees = sees
+        # The checksum of the last token given, to notice a rewritten log.
+        self._check: int | None = None
         self._inbox: list[Event] = []
         self._must_read = True
-        self._blocked = False  # by an outage; the poll says when to try again
-        self._is_ahead = False  # of a log that lost its end, and may get it back
+        self._blocked = False  # whether Redis is away; the poll says when to try again
+        self._is_ahead = False  # whether the reader has tokens that the log lost, and may get back
         self._told: Status | None = None
         self.status = Status(None, None)
         self.is_quiet = False
         self.is_done = False
         self._shortcut, self._index = shortcut, index
-        self._is_live = False  # It has given tokens, and has nothing else to give.
+        self._is_live = False  # whether it has given tokens, and has caught up with the log
 
     def receive(self, events: Sequence[Event]) -> None:
         """Take the events of one entry."""
@@ -114,7 +117,7 @@ class Cursor:
     def _read(self) -> list[Update]:
         self._must_read = False
         try:
-            # From the last event given, to see that the log still has that very event.
+            # Read from the last event given, to check that the log still has that very event.
             page = self._store.read(self.job_id, max(self._after, 1))
             is_seen = page and self._sees(page.owner)
         except RedisAwayError:

@@ -1,4 +1,4 @@
-"""Waiting for jobs' ends. One channel names every job that ends, so no token is heard."""
+"""Waiting for jobs to end. One channel names every job that ends, so a waiter hears no tokens."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Waiter:
 
 class Ends:
     def __init__(self) -> None:
-        self.waiters: dict[str, set[Waiter]] = {}  # by job
+        self.waiters: dict[str, set[Waiter]] = {}  # by job id
         self._ended: set[str] = set()
         self._order: deque[str] = deque()
 

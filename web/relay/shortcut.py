@@ -12,7 +12,7 @@ from gevent.event import Event as Signal
 
 from tokenspool.tasks.jobs.events import Token
 
-# A job's index among those followed, and its tokens, to what the stream would send. It never waits.
+# Turns a job's index and its new tokens into the text that the stream sends. It never waits.
 ShowTokens = Callable[[int, list[Token]], str]
 
 
@@ -27,7 +27,10 @@ class Shortcut:
         self.sent_at = 0.0
 
     def wait(self, wake: Signal, seconds: float | None = None) -> None:
-        """Sleep as `wake.wait` does, open meanwhile. Then send what the client was too slow for."""
+        """Sleep as `wake.wait` does, with the shortcut open.
+
+        Afterwards, send any bytes that the client was too slow to take meanwhile.
+        """
         self._wake, self.is_open = wake, True
         try:
             wake.wait(seconds)

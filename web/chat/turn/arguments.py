@@ -44,7 +44,7 @@ def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_references_to_definitions(root: dict[str, Any]) -> dict[str, Any]:
-    """Make every `$ref` point into the definitions, which are all that one argument can take along.
+    """Make every `$ref` point into the definitions, since only those go with a lone argument.
 
     zod writes `#/properties/a` for a type that comes twice, and `#` for one that holds itself.
     """

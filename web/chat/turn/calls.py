@@ -41,9 +41,9 @@ def may_grow(match: regex.Match[str], is_last: bool) -> bool:
 class CallReader(ABC):
     """Takes the text after a call's opener, until it `is_over`."""
 
-    seen = ""  # what it has taken, for as long as that may turn out to be no call
-    is_named = False  # it has given a call
-    in_arguments = False  # it has not given all of that call's arguments
+    seen = ""  # the text read so far, kept while it may turn out not to be a call
+    is_named = False  # whether the call's name has been passed on
+    in_arguments = False  # whether more of that call's arguments are to come
     is_over = False
 
     @abstractmethod

@@ -52,10 +52,10 @@ HISTORY = past_calls("012345678")
 
 
 class Demands(NamedTuple):
-    """What a template fails without, though others need none of it."""
+    """Inputs that some templates fail without, though most do not need them."""
 
-    reasoning: bool = False  # in every message of the assistant's
-    variables: bool = False  # the tools as a list and as JSON even if there are none, and the date
+    reasoning: bool = False  # a reasoning field in every assistant's message
+    variables: bool = False  # the variables `tools`, `functions` and `datetime`, even with no tools
 
     def render(
         self, model: ServedModel, chat: list[dict[str, Any]], param: str, variables: dict[str, Any]
@@ -69,7 +69,7 @@ class Demands(NamedTuple):
             ]
         if self.variables:
             tools = variables.get("tools") or []
-            # With the time of day in it, no prompt would be found in the cache.
+            # The date only: a time of day would change every prompt, and defeat the prefix cache.
             usual = {"functions": dumps(tools), "datetime": date.today().strftime("%b %d %Y")}
             variables = usual | variables | {"tools": tools}
         return model.render(chat, param, **variables)
@@ -79,20 +79,20 @@ class Demands(NamedTuple):
 class Capabilities:
     demands: Demands
     shows_tools: bool
-    shows_calls: bool  # those of earlier turns
+    shows_calls: bool  # whether it writes out the calls of earlier turns
     shows_results: bool
-    shows_several_calls: bool  # in one message
+    shows_several_calls: bool  # whether it writes out several calls of one message
     shows_system: bool
     shows_later_system: bool
-    needs_user_last: bool  # to show the system message, as Mistral Nemo's does
+    needs_user_last: bool  # whether it drops the system message unless a user's comes last
     takes_any_id: bool
     wants_dumped_arguments: bool
     calls: CallFormat | None
     reasonings: list[ReasoningFormat]  # the likeliest first
     answer: AnswerFormat
     response_template: ResponseTemplate | None
-    tag_ids: dict[str, int]  # the tags of its formats that are tokens of their own
-    silent_tags: dict[str, str]  # those of them that have no text in a log, by id
+    tag_ids: dict[str, int]  # the token id of each tag in its formats that is a single token
+    silent_tags: dict[str, str]  # those tags that leave no text in a log, by token id
 
     @property
     def reasoning(self) -> ReasoningFormat | None:

@@ -18,10 +18,11 @@ NAME = r"(?P<name>[\w.:/-]+)"
 @dataclass(frozen=True)
 class CallFormat:
     name: str
-    # One call. Its arguments are a `$json` object, or `$arguments` in the layouts below.
+    # The layout of one call. Its arguments are a `$json` object, or `$arguments` in the layouts
+    # below.
     call: str
-    before: str = ""  # all of a turn's calls
-    between: str | None = ""  # None where a turn has one call
+    before: str = ""  # the text before a turn's first call
+    between: str | None = ""  # the text between two calls, or None if a turn has only one
     after: str = ""
     argument: str = ""  # a `$key` and its `$value` as JSON, and perhaps its `$type`
     string_argument: str = ""  # the same for a string, which has no quotes or escapes
@@ -69,17 +70,17 @@ class CallFormat:
 class ReasoningFormat:
     open: str
     close: str
-    other_close: str = ""  # what models write in its place
+    other_close: str = ""  # what models sometimes write in place of `close`
     repeats: bool = False  # whether reasoning may also follow other parts of the turn
-    sign: str = ""  # what the template or the tokenizer has; by default `close`
+    sign: str = ""  # text by which a template or tokenizer shows this format; by default `close`
 
 
 @dataclass(frozen=True)
 class AnswerFormat:
     """The markup around the text of an answer."""
 
-    sign: str = ""  # what the template or the tokenizer has
-    ignored: str = ""  # a pattern for all of it
+    sign: str = ""  # text by which a template or tokenizer shows this format
+    ignored: str = ""  # a pattern for all the markup, which is left out of the answer
     open: str = ""  # what must precede an answer
     close: str = ""  # what follows it, before any calls
     last: str = ""  # what ends the turn, before the end token

@@ -32,7 +32,7 @@ TERMINALS = {
 NO_MARKUP = AnswerFormat()
 ANY_VALUE = {"type": ["object", "array", "number", "boolean", "null"]}
 STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength", "not", "allOf")
-# Where a call's opener can no longer be a part of the answer.
+# The first tag of a call's opener. Once it is written, the text is a call and not an answer.
 FIRST_TAG = re.compile(r"<[^>]*>|\[[^\]]*\]|\w+\[")
 
 
@@ -49,7 +49,7 @@ class TurnFormat:
 
 
 def binds_calls(tools: ToolSet) -> bool:
-    """Tell whether the request asks more of calls than a model that knows its tools will do."""
+    """Tell whether the request restricts calls in a way that only a grammar can enforce."""
     return bool(tools.offered) and (
         tools.is_forced
         or not tools.may_call_several
@@ -68,14 +68,15 @@ def turn_grammar(
 ) -> str:
     """Build the turn's grammar. `param` is the field that `schema` came from.
 
-    With `guides`, arguments follow their schemas where they can, though the request need not ask.
+    With `guides`, arguments are held to their schemas where possible, even if no tool is strict.
     """
     if (
         schema is not None
         and not tools.is_forced
         and (tools.allowed or form.reasoning or form.answer.open)
     ):
-        # Alone, its faults are put down to the right field, and it can be run on plain bytes.
+        # Check the schema by itself first, so that its faults are blamed on its own field, and so
+        # that it can be tried on plain bytes.
         checked_grammar(f"start: {json_rule(schema)}", param, owner)
     param = "tools" if tools.allowed else param
     if guides:
@@ -171,7 +172,7 @@ class _Builder:
     def _argument(
         self, key: str | None, schema: Any, root: dict[str, Any], function: Function
     ) -> str:
-        """Return the rule for one argument. A string has no quotes, so only an enum binds it."""
+        """Return the rule for one argument. An unquoted string can be held only to an enum."""
         ways, others = [], []
         start, end = self._around(self._calls.string_argument or self._calls.argument, key)
         for each in alternatives(schema, root):
@@ -199,7 +200,8 @@ class _Builder:
             elif not types:
                 others.append(ANY_VALUE | each)
         if others:
-            # Its alternatives lose what `allOf` and `oneOf` ask, so they serve only beside strings.
+            # Splitting a schema into alternatives loses its `allOf` and `oneOf`, so the whole
+            # schema is used unless strings had to be taken out of it.
             left_over: Any = {"anyOf": others} if others[1:] else others[0]
             value = on_its_own(left_over if ways else schema, root)
             start, end = self._around(self._calls.argument, key)
@@ -230,7 +232,7 @@ class _Builder:
         """Return the rule for any text, and then `end`."""
         lead, *tagged = self._tags.split(end, maxsplit=1)
         if tagged:
-            # TEXT would take the lead for its own.
+            # As a terminal of its own, TEXT would swallow `lead`, so the two are one terminal.
             text = (
                 self._rule(f"TEXT? {json.dumps(lead)}", terminal=True) if lead.strip() else "TEXT?"
             )

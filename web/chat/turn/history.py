@@ -129,7 +129,7 @@ def _alternating(chat: Chat) -> Chat:
 
 
 def _joined(run: Chat) -> dict[str, Any]:
-    """Join messages into one. Beside text and calls, gpt-oss has no place for reasoning."""
+    """Join messages into one. gpt-oss allows no reasoning beside both text and calls."""
     joined = run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}
     if calls := [call for each in run for call in each.get("tool_calls", ())]:
         dropped = REASONING_FIELDS if joined["content"] else ()

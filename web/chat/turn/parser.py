@@ -35,7 +35,8 @@ class OutputParser:
         is_open = self._thinking.get("is_open", False)
         self._trims = is_open and not self._thinking.get("is_continued")
         first = self._opening if self._thinking else self._answer_start
-        # A state takes what it can of `_rest`, and says whether it has handed over to another.
+        # Each state is a method that consumes what it can of `_rest`, and returns whether it has
+        # switched to another state.
         self._state: Callable[[], bool] = self._reasoning if is_open else first
         self._rest = self._lead = settings.get("lead", "")
         self._opener = ""

@@ -30,13 +30,14 @@ SANITIZE = "sanitize_control_tokens"
 
 class Turn(NamedTuple):
     prompt: list[int]
-    make_grammar: Callable[[], str | None]  # Only a job needs it, and a count of tokens does not.
+    # The grammar is made on demand, since a request that only counts tokens needs none.
+    make_grammar: Callable[[], str | None]
     reading: ParserSettings
     dropped_turns: int = 0
     tools: ToolSet = ToolSet()
     budget: ReasoningBudget | None = None
-    digests: Sequence[str] = ()  # of the prompt's images, in its order
-    images: SentImages = SentImages()  # all of the request's
+    digests: Sequence[str] = ()  # the digests of the prompt's images, in order
+    images: SentImages = SentImages()  # all the request's images, also those of dropped turns
 
     @property
     def view(self) -> TurnView:
@@ -95,7 +96,8 @@ def plan_turn(
         is_native = bool(capabilities.calls)
         messages = with_tools_in_text(messages, offered, calls)
         if not (is_native or tools.is_forced):
-            # Left free, a small model adds the call that needs this one's result, and guesses that.
+            # Allowed several calls, a small model adds one that needs the first call's result, and
+            # invents that result.
             tools = replace(tools, may_call_several=False)
     elif offered:
         variables["tools"] = offered
@@ -126,7 +128,7 @@ def plan_turn(
 
 
 def _turn_format(capabilities: Capabilities, prompt_end: str) -> TurnFormat:
-    """Find how the model is to go on from a prompt that ends so."""
+    """Work out the format of the model's turn from the way in which the prompt ends."""
     opened = [each for each in capabilities.reasonings if prompt_end.endswith(each.open.rstrip())]
     reasoning, answer = opened[0] if opened else capabilities.reasoning, capabilities.answer
     is_answering = bool(answer.close) and prompt_end.endswith(answer.open)

@@ -34,7 +34,7 @@ class Function(Strict):
 class CustomFunction(Function):
     """A custom tool, as the model sees it."""
 
-    has_grammar: bool = False  # one that it is only told about
+    has_grammar: bool = False  # whether it has a grammar, which is shown but not enforced
 
 
 class InputGrammar(Strict):

@@ -27,7 +27,7 @@ EXAMPLES = {
     "second": {"name": "price", "arguments": {"title": "Emma"}},
 }
 RESULT = "{name} returned: {content}"
-# With it, SmolLM2-1.7B's chance of making the same call again fell from 0.7 to 0.1.
+# Without this sentence, SmolLM2-1.7B repeats its call 7 times in 10. With it, once in 10.
 AFTER_RESULTS = "If that is enough, answer in plain words."
 
 

@@ -35,7 +35,7 @@ NAMED_CALL = {"name": "{name}", "arguments": "{content}"}
 
 
 def typed(text: str, allowed: list[str]) -> Any:
-    """Read a value that has no quotes. Where a string is `allowed`, so must be any other type."""
+    """Read an unquoted value as JSON if its type is `allowed`, and otherwise as a string."""
     for read in (json.loads, ast.literal_eval):
         try:
             value = json.loads(_as_json(read(text.strip())))

@@ -76,7 +76,7 @@ class WebhookSender:
         except OSError as error:
             return "pending", f"The receiver could not be reached: {first_line(error)[:200]}"
         except (HTTPException, ValueError):
-            # Not its words, which would show a caller what some other service says.
+            # The error is not quoted, since that would show a caller what some other service says.
             return "pending", "The receiver's answer was not HTTP."
         if 200 <= status < 300:
             return "delivered", None

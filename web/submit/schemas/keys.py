@@ -40,7 +40,7 @@ def share_an_object(groups: list[list[Node]]) -> bool:
 
 
 def without_property_names(node: Node, document: Document) -> Node | None:
-    """Say a map's `propertyNames` with other keywords, or return None if they cannot."""
+    """Express a map's `propertyNames` in other keywords, or return None if they cannot."""
     rule = document.followed(node["propertyNames"])
     rest = {keyword: value for keyword, value in node.items() if keyword != "propertyNames"}
     if rule is True or (isinstance(rule, dict) and rule.keys() <= ANNOTATIONS):
@@ -66,7 +66,7 @@ def is_used_up(pattern: str, names: list[str]) -> bool:
 
 
 def _key_pattern(rule: Node) -> Any:
-    # Beside a pattern, zod's format only names it.
+    # zod adds a `format` that is only a name for the pattern, so it can be ignored.
     if rule.keys() - {"format"} == {"pattern"}:
         return rule["pattern"]
     if rule.keys() == {"format"} and str(rule["format"]) in KEY_PATTERNS:

@@ -28,7 +28,7 @@ FORMAT_PATTERNS = {
     "date-time": f"{_DATE}T{_TIME}",
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
 }
-# These need its own pattern too.
+# Further patterns that these formats need, beside llguidance's own.
 FORMAT_LIMITS = {"email": _EMAIL_LENGTHS}
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _ASSERTIONS = (r"\b", r"\B")

@@ -27,7 +27,7 @@ CHECKED_FORMATS = (
 
 
 def finish(parts: list[str]) -> str:
-    """Make a grammar from Lark, whose odd parts stand for schemas, or raise a ValueError."""
+    """Make a grammar, or raise a ValueError. `parts` alternate between Lark and a schema."""
     rules: dict[str, str] = {}
     added: list[str] = []
     loosened: list[str] = []
