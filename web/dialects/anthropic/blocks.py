@@ -16,7 +16,8 @@ SEVERAL = Field(max_length=MAX_MESSAGES)
 
 
 class CustomTool(Strict):
-    # It is checked first, so a built-in tool is refused for its type, not for lacking a schema.
+    # `type` comes first, so that a built-in tool is refused for its type and not for lacking a
+    # schema.
     type: Literal["custom"] | None = None
     name: Name
     description: str | None = None
@@ -96,7 +97,7 @@ class SearchResultBlock(Strict):
 
 
 class ToolReferenceBlock(Strict):
-    """A search for tools found this one. The model is shown all of them, deferred or not."""
+    """A tool that a search found. The model is shown all tools anyway, deferred or not."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -109,7 +110,7 @@ ShownBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolRe
 
 
 class ThinkingBlock(Strict):
-    """A redacted one was written by another server, and has nothing for this model."""
+    """Earlier reasoning. A redacted block is another server's, and has no text for this model."""
 
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -133,7 +134,8 @@ class ToolResultBlock(Strict):
     def for_template(self) -> dict[str, Any]:
         parts = parts_of(self.content or "")
         if self.is_error or self.status == "failed":
-            # Templates have no place for the flag, and a failure must not read as a result.
+            # Templates have no place for `is_error`, so the text itself must say that the tool
+            # failed.
             first = parts.pop(0) if isinstance(parts[0], str) else ""
             parts.insert(0, f"Error: {first}")
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": joined(parts)}

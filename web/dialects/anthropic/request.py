@@ -41,7 +41,7 @@ MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required",
 
 
 class ServerTool(HostedTool):
-    """Anthropic runs it. Its other built-in tools are run by clients, which rely on them."""
+    """A tool that Anthropic runs, which is left out. Its tools that clients run are refused."""
 
     type: Annotated[str, Field(pattern=SERVER_TOOLS)]
 
@@ -102,7 +102,7 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
-        """Read a body. No thread is kept, and a client that hears so sends the whole chat."""
+        """Read a body. Continuing a thread is refused, so that the client sends the whole chat."""
         thread = body.get("thread")
         if isinstance(thread, dict) and thread.get("type") != "create":
             message = "This server keeps no threads. Send the whole conversation."
@@ -122,7 +122,8 @@ class MessagesRequest(OpenAiRequest, ConversationRequest):
         offered = [tool.as_function() for tool in self._own_tools()]
         hosted = [tool.type for tool in self.tools or () if isinstance(tool, ServerTool)]
         if hosted and not offered:
-            # Such a request is made for the tool's results, which the model would invent.
+            # A request with only hosted tools is made for their results, which the model would
+            # invent.
             what = f"tools[0].type: {hosted[0]}"
             raise unsupported("tools[0].type", "Run the tools in your client.", what)
         choice = self.tool_choice or ToolChoice(type="auto")

@@ -191,7 +191,7 @@ class Reply:
         self._blocks[-1].is_whole = is_whole
         if self._blocks[-1].kind != "thinking":
             return [self._event("stop")]
-        # Nothing checks it, but clients send back only the thinking that has a signature.
+        # Nothing checks the signature, but clients send back only the thinking that has one.
         self._blocks[-1].head["signature"] = self._id
         signature = {"type": "signature_delta", "signature": self._id}
         return [self._event("delta", delta=signature), self._event("stop")]

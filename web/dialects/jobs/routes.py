@@ -104,7 +104,7 @@ def stream(
 ) -> JobStream | NoContent:
     """Follow a job's events; 204 when the reader has them all."""
     name, hangup = "after", admit_reader()
-    # A browser reconnects to its first URL, so the header knows better.
+    # A browser reconnects to its original URL, so the header is newer than `after`.
     if header := request.headers.get("Last-Event-ID"):
         name, after = "Last-Event-ID", query.parse("Last-Event-ID", header, EventId)
     page = None
@@ -187,7 +187,7 @@ def _listed_owner(name: str) -> str | None:
     if not name:
         return None if caller().sees_all else caller().owner
     require_admin("list jobs by owner")
-    # Of the keys that have had a name, the latest is meant.
+    # If several keys have had this name, the latest one is meant.
     for each in reversed(services().keyring.refresh().keys):
         if name in (each.id, each.name):
             return each.id

@@ -24,7 +24,7 @@ from tokenspool.web.relay.cursor import Lost, Status, Update
 from tokenspool.web.submit.pooling import count_done
 from tokenspool.web.submit.streams import SSE
 
-# (the event's name, its id, its data's fields as JSON without the braces) to a frame
+# Makes a frame of an event's name, its id, and its data's fields as JSON without the braces.
 Frame = Callable[[str, int | None, str], str]
 
 CONTENT_TYPES = {"sse": SSE, "ndjson": "application/x-ndjson", "text": "text/plain; charset=utf-8"}
@@ -193,7 +193,7 @@ def show_update(update: Update, form: str, reader: MessageReader | None = None) 
 def read_through(
     updates: Iterable[tuple[int, Update]], reader: MessageReader, after: int
 ) -> Iterator[tuple[int, Update]]:
-    """Give the tokens up to `after` to the reader alone, since later deltas depend on them."""
+    """Feed the tokens up to `after` to the reader unsent, since later deltas depend on them."""
     for index, update in updates:
         if isinstance(update, list):
             for token in update:
@@ -216,7 +216,7 @@ def _frames(update: Update, frame: Frame, reader: MessageReader | None) -> str:
             for each in update
         )
     if isinstance(update, list) and frame is _sse and not update[0].logprobs:
-        # By far the commonest frame, without two calls for each.
+        # A token is by far the commonest frame, so it is written here without further calls.
         return "".join(
             [
                 f'id: {n}\nevent: token\ndata: {{"token_id": {id_}, "text": {wire_text(text)}}}\n\n'

@@ -49,7 +49,8 @@ def load_or_unload(
         return jsonify(show("load"))
 
     if seconds != 0 and not caller().sees_all:
-        # Such a key loads only what its job would, so it cannot restart a failed download.
+        # A key that is no admin loads only what its job would, so it cannot restart a failed
+        # download.
         catalog.find(name)
         refuse_if_at_limit()
     return Deferred(answer)
@@ -74,4 +75,4 @@ def _unload(catalog: Catalog, name: str) -> None:
     if name in catalog.supervised:
         services().on_demand.keep_alive(name, 0)
     else:
-        services().on_demand.unload(name)  # It says why it cannot.
+        services().on_demand.unload(name)  # This raises an error that says why it cannot.

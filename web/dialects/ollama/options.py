@@ -10,7 +10,8 @@ from tokenspool.web.http.request.fields import WHOLE, Penalty, Sampling, Share, 
 Whole = Annotated[int, WHOLE]
 # The samplers that no engine here has, each with the value that turns it off.
 ABSENT_SAMPLERS = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}
-# Penalties count every token here. These are no window, the whole context, and Ollama's default.
+# The values of `repeat_last_n` that are accepted, though penalties count every token here: no
+# penalties, the whole context, and Ollama's default.
 NO_PENALTIES, WHOLE_CONTEXT, USUAL_WINDOW = 0, -1, 64
 RANDOM_SEED = -1
 

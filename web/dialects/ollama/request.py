@@ -26,7 +26,8 @@ from tokenspool.web.submit.structured import ANY_OBJECT, JsonSchema, checked_gra
 Chat = list[dict[str, Any]]
 Images = Annotated[list[str], Field(max_length=MAX_MESSAGES, description="In base64.")]
 LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-# The one template of Go's that is taken, without its spaces. Clients send it to have none.
+# The only Go template that is accepted, with its spaces removed. Clients send it to ask for no
+# template.
 PROMPT_ALONE = "{{.Prompt}}"
 # The fields of /api/generate that have an effect only through the chat template.
 FOR_TEMPLATES = ("system", "images", "think", "chat_template_kwargs")
@@ -97,7 +98,11 @@ class AnswerRequest(OllamaRequest, ConversationRequest):
         return names + ["options.repeat_last_n"] * self.options.widens_penalty
 
     def may_truncate(self, model: ServedModel) -> bool:
-        """A client that counts on a longer context than there is must not lose turns unawares."""
+        """Tell whether turns may be dropped.
+
+        They may not if `num_ctx` is beyond the model's context, since the client would lose turns
+        that it expects to fit.
+        """
         is_wanted = self.truncation == "auto" if self.truncation else self.truncates(model)
         return is_wanted and (self.options.window or 0) <= model.context_length
 
@@ -187,7 +192,7 @@ class OllamaGenerateRequest(AnswerRequest):
         return self._after_context(model, turn) if self.context else turn
 
     def _after_context(self, model: ServedModel, turn: Turn) -> Turn:
-        """Put the context before the turn, with one BOS before both. Its end is what is kept."""
+        """Put `context` before the turn, with one BOS before both. A long one loses its start."""
         check_vocabulary(model, self.context, "context")
         opening, vision = model.encode(""), model.name.vision
         # A context has no images, so what stood for them must not be taken for this turn's.

@@ -116,7 +116,7 @@ class Said:
 
 
 class Reply:
-    """Reads one log, from its first event. It is used once: for `whole`, or for a stream."""
+    """Reads one job's log from its first event, either whole or as a stream, but not both."""
 
     def __init__(
         self, form: Form, job_id: str, view: TurnView, prompt: list[int], eos_ids: Sequence[int]

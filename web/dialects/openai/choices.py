@@ -24,7 +24,7 @@ DONE = "data: [DONE]\n\n"
 TOKENS_PER_PAGE = 128
 
 V = TypeVar("V", bound=ChoiceView)
-# A whole answer's `object`, and one of its choices.
+# The type of a whole answer's `object` field, and that of one of its choices.
 Name = TypeVar("Name", bound=str)
 Shown = TypeVar("Shown")
 
@@ -71,7 +71,7 @@ class Log:
 
 
 class Choice(ABC, Generic[V, Name, Shown]):
-    """One job's log as a choice. It is used once: for `whole`, or for a stream."""
+    """One job's log as a choice, which is shown either whole or as a stream, but not both."""
 
     id_prefix: ClassVar[str]
     whole_object: Name
@@ -165,7 +165,7 @@ def show_stream(
                 yield choices[index].last_chunks(update)
                 counts.append(choices[index].counted(update.usage))
     except ApiError as error:
-        # With no [DONE] after it, even a client that passes over this sees no success.
+        # No [DONE] follows, so even a client that ignores this error does not see a success.
         yield f"data: {wire_json({'error': error.describe()})}\n\n"
         return
     usage = f'{head}, "choices": [], "usage": {wire_json(_usage(counts))}}}\n\n'

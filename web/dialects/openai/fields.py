@@ -40,7 +40,8 @@ class OpenAiRequest(Sampling, JobOptions):
     """Unknown fields are ignored, but for those of other servers that would change the answer."""
 
     refused: ClassVar[dict[str, str]] = REFUSED
-    # Clients send the limit of a model that they know, whatever this one's context.
+    # A `max_tokens` beyond the context is not refused, since clients send the limit of a model that
+    # they know.
     ends_at_context = True
 
     model: str | None = Field(None, description="Needed when several models are served.")

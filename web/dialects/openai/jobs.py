@@ -19,9 +19,9 @@ from tokenspool.web.submit.intake import retention_of
 from tokenspool.web.submit.specs import NOT_ECHOED, resolved_fields
 
 MAX_REQUEST_CHARACTERS = 128 * 2**20
-# As Python's numbers, they take ten times the memory of their text.
+# As Python's integers, token ids take ten times the memory of their text.
 MAX_PROMPT_TOKENS = 5_000_000
-# From a body to its queue and jobs. It needs no HTTP request, so batches call it too.
+# Turns a body into its queue's name and its jobs. It needs no HTTP request, so batches call it too.
 Prepare = Callable[[dict[str, Any], Services, Caller], tuple[str, list[NewJob]]]
 
 

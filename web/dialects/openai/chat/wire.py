@@ -47,7 +47,8 @@ class ChatChoice(Choice[ChatView, Literal["chat.completion"], ChatChoiceJson]):
     def open(self, head: str, tail: str) -> None:
         super().open(head, tail)
         self._before, self._after = self.around_text(delta={"content": "\0"})
-        # It waits for the first token, or a client would take it for one.
+        # The opening chunk is held until the first token, since clients take it for the first
+        # token.
         self._greeting = self.chunk(delta={"role": "assistant", "content": ""})
 
     def chunks(self, tokens: list[Token]) -> str:

@@ -26,7 +26,7 @@ REFUSED = {
     "embed_dtype": "Vectors are float32.",
     "endianness": "Vectors are little-endian.",
 }
-# Nor can these steps be turned off.
+# Steps that vLLM lets a request turn off. Here they always happen, so turning one off is refused.
 ALWAYS_DONE = {
     "add_special_tokens": 'Send token ids, with input_format "token_ids", to have none added.',
     **dict.fromkeys(("normalize", "use_activation"), "The model's files decide on that."),
@@ -110,7 +110,7 @@ def prepare_embedding(
 
 
 def _check_format(asked: EmbeddingRequest) -> None:
-    """Take ids only on the sender's word, since another tokenizer's look like the model's own."""
+    """Accept token ids only with `input_format`, since another tokenizer's ids look the same."""
     is_text = isinstance(asked.inputs[0], str)
     if asked.input_format == "text" and not is_text:
         raise invalid(

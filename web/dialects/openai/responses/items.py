@@ -86,7 +86,7 @@ class ReasoningItem(Strict):
 
 
 class ToolsItem(Strict):
-    """Tools that are offered from here on. Codex sends all of its own so, for some models."""
+    """Tools that are offered from here on. For some models, Codex sends all its tools this way."""
 
     type: Literal["additional_tools"]
     tools: Tools

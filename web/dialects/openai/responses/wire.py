@@ -175,7 +175,8 @@ class Replay:
         view = as_response(view)
         self.job_id, self._model = job_id, view["model"]
         self._is_background = view["shown"]["background"]
-        # As objects, a request's tools can take many times the memory while its stream waits.
+        # This is kept as JSON, since parsed tools would take many times the memory while a stream
+        # waits.
         self._shown = dump_large(view["shown"])
         self._parser = OutputParser(view["reading"])
         self._namespaces = namespaces_in(view["shown"]["tools"])
@@ -320,9 +321,9 @@ def _frame(event: Event, number: int) -> str:
 
 
 def _error(lost: Lost, number: int) -> str:
-    """Make an error frame.
+    """Make an error frame, with its fields both at the top level and nested under `error`.
 
-    It is both flat, as the event's type has it, and nested, since only that makes clients raise.
+    The event's type has them at the top level, but clients raise only for the nested form.
     """
     error = {**lost._asdict(), "param": None}
     return _frame({"type": "error", **error, "error": error | {"type": "job_error"}}, number)
