@@ -33,8 +33,8 @@ def stamp_of(file: Path) -> str:
 
 
 def sha256(file: Path) -> str:
-    # The hub's cache names a large file by this digest, which saves reading gigabytes. That name
-    # may be a link in turn, to one that is Xet's own hash.
+    # The hub's cache names a large file by its SHA-256, which saves reading gigabytes. That file
+    # may itself link to one that is named by Xet's hash, so each link is looked at in turn.
     target = file
     for _ in range(MAX_LINKS):
         if not target.is_symlink():

@@ -51,7 +51,7 @@ class Blob(NamedTuple):
 
     @property
     def part(self) -> Path:
-        # Not the client's own suffix, under which it would clean the file up.
+        # The hub's client deletes unfinished files that have its own suffix, so this one differs.
         return self.path.with_suffix(".part")
 
     def bytes_here(self) -> int:
@@ -75,7 +75,9 @@ def download_snapshot(repo: str, **which: Any) -> str:
         try:
             files: Any = snapshot_download(repo, dry_run=True, **which)
         except Exception:
-            files = []  # Out of the hub's reach the cache may do, or else the client says why.
+            # If the hub is unreachable, the cache may be enough. Otherwise the hub's client raises
+            # the reason later.
+            files = []
         if missing := [each for each in files if each.will_download]:
             blobs = [blob for each in missing if (blob := _blob_of(repo, each))]
             here = sum(each.bytes_here() for each in blobs)
@@ -85,7 +87,7 @@ def download_snapshot(repo: str, **which: Any) -> str:
 
 
 def _blob_of(repo: str, file: Any) -> Blob | None:
-    """Describe a file that is ours to fetch. The hub serves the very largest only to its client."""
+    """Describe a file that we fetch ourselves. The very largest only the hub's client can."""
     if not 2**20 <= (file.file_size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE:
         return None
     url = hf_hub_url(repo, file.filename, revision=file.commit_hash)
@@ -122,7 +124,7 @@ def _fetch_all(repo: str, blobs: list[Blob], total: int) -> None:
             while pending:
                 tell(Download(done := min(total - left(), total - 1), total))
                 bar.update(done - bar.n)
-                _check_disk(left())  # Something else may be filling it.
+                _check_disk(left())  # Another program may be filling the disk.
                 finished, pending = wait(pending, TELL_EVERY, FIRST_EXCEPTION)
                 for each in finished:
                     each.result()

@@ -87,7 +87,7 @@ def fetch_weights(model: str, folder: Path) -> None:
             if from_hub:
                 _download(model, folder, [*SMALL_FILES, pattern], NOT_NEEDED)
         except StartError as error:
-            # Out of the hub's reach, a copy with all its weights will do.
+            # If the hub is unreachable, a cached copy that has all its weights is enough.
             if _answer_in(error) or not weights_in(folder) or _missing_weights(folder):
                 raise
         if missing := _missing_weights(folder):
@@ -98,7 +98,7 @@ def fetch_weights(model: str, folder: Path) -> None:
 
 
 def fetch_if_possible(model: str, folder: Path, wanted: list[str]) -> None:
-    """Add files from the hub to a model's folder. Out of its reach, what is cached may do."""
+    """Add files from the hub to a model's folder. If it is unreachable, the cache has to do."""
     if not Path(model).expanduser().is_dir():
         with contextlib.suppress(StartError), disable_progress_bars():
             _download(model, folder, wanted, NOT_NEEDED)
@@ -171,7 +171,7 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
             f"the model {model} is neither a folder nor to be had from the hub"
             f" ({first_line(error.__cause__ or error).rstrip('.')}); check its name"
         ) from error
-    # These tell what kind of model it is. The cache also remembers that a model lacks one.
+    # These files tell what kind of model it is. The cache also remembers that a model lacks one.
     for name in (ADAPTER_CONFIG, MODULES_FILE, SETTINGS_FILE):
         if try_to_load_from_cache(model, name, revision=folder.name) is None:
             with contextlib.suppress(Exception):
@@ -211,7 +211,7 @@ def _list_files(model: str, revision: str | None) -> list[str]:
     try:
         return list_repo_files(model, revision=revision)
     except Exception:
-        return []  # What is cached decides. A download says why the hub is out of reach.
+        return []  # Go by the cache. A later download reports why the hub is unreachable.
 
 
 def _download(model: str, folder: Path, wanted: list[str], unwanted: list[str]) -> None:

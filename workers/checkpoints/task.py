@@ -12,7 +12,7 @@ from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.models.heads import NOT_SERVED, gives_one_score, other_head_reason
 from tokenspool.workers.pooling.recipe import MODULES_FILE, SETTINGS_FILE
 
-# llama.cpp's mean, cls and last, and a reranker's. 0 is none.
+# llama.cpp's numbers for mean, CLS and last-token pooling, and for a reranker. 0 is no pooling.
 GGUF_POOLINGS, GGUF_RANK = (1, 2, 3), 4
 GGUF_HEADS = {"cls.weight", "cls.output.weight"}
 # Neither outside engine takes a pair's token ids with their types, which BERT's scores depend on.
@@ -38,7 +38,7 @@ def task_of(settings: WorkerSettings, files: Path) -> Kind:
 
 
 def _of_folder(folder: Path, asked: str) -> Kind:
-    # Some rerankers are plain decoders that answer yes or no, and those may be asked to.
+    # Some rerankers are plain decoders that answer yes or no, so `--task generate` may serve them.
     if asked != "generate":
         if _read(folder / SETTINGS_FILE).get("model_type") == "CrossEncoder":
             return "rerank"

@@ -39,7 +39,7 @@ def read_vision(folder: Path, spell: Spell) -> Vision | None:
 
 
 def may_take_images(folder: Path) -> bool:
-    """Tell it from the JSON files alone, which costs other models nothing."""
+    """Tell from the JSON files alone whether a model may take images, which is quick."""
     if not folder.is_dir() or not any(find_file(folder, n).exists() for n in PROCESSOR_FILES):
         return False
     return read_json(find_file(folder, "config.json")).get("model_type") in FAMILIES
@@ -54,7 +54,7 @@ def whole_config(folder: Path) -> Any:
 
 
 def image_processor(folder: Path) -> Any:
-    """Take the one on Pillow even where torchvision is installed, since their pixels differ."""
+    """Load the Pillow image processor even if torchvision is there, as their pixels differ."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     found = (file for name in PROCESSOR_FILES if (file := find_file(folder, name)).exists())

@@ -10,7 +10,7 @@ from tokenspool.workers.engine.results import Vectors
 from tokenspool.workers.outside.engines.interface import OutsideEngine
 from tokenspool.workers.outside.errors import EngineError
 
-# An engine is silent until a request ends, and a takeover repeats at most one.
+# Requests are kept small, since an engine is silent until one ends, and a takeover repeats it.
 MAX_INPUTS_PER_REQUEST = 128
 MAX_TOKENS_PER_REQUEST = 8192
 

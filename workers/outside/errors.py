@@ -25,7 +25,8 @@ class RefusedError(EngineError):
 class OverloadedError(EngineError):
     """The engine has no room for the request now."""
 
-    # With the default --step-timeout they take 90 s, which outlasts a limit by the minute.
+    # With the default --step-timeout these tries take 90 s, which outlasts a rate limit of a
+    # minute.
     max_tries = 12
 
 

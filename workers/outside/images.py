@@ -114,7 +114,7 @@ class ImagePrompts:
         head = head.removeprefix(start)
         while first < last and len(foot) < len(end):
             foot, last = self._token_bytes(tokens[last - 1]) + foot, last - 1
-        if len(foot) < len(end):  # One token is of both ends.
+        if len(foot) < len(end):  # One token covers both the start and the end.
             head, foot = b"", head + foot
         foot = foot.removesuffix(end)
         ends = [self._encode(each.decode(errors="replace")) for each in (head, foot)]

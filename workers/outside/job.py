@@ -47,7 +47,8 @@ class AttachedJob:
             self._completion.advance(token)
         self.crashes = crashes
         self.is_heard = False
-        self.is_aboard = False  # The engine has had a request of it, and has not turned that away.
+        # Whether the engine has accepted a request of this job, so that a crash counts against it.
+        self.is_aboard = False
         self.silent_seconds = 0.0
         self.cached_tokens = 0
         self.prompt_progress: tuple[int, int] | None = None
@@ -91,7 +92,7 @@ class AttachedJob:
                 try:
                     await engine.generate(request._replace(grammar=self._spec.grammar), self)
                 except RefusedError:
-                    continue  # It may be set to another grammar backend.
+                    continue  # The engine may be set to another grammar backend.
             elif self._grammar and self._grammar.needs_mask:
                 await self._make_mask()
                 continue

@@ -48,8 +48,9 @@ class AttachedSource:
         self._loop = asyncio.new_event_loop()
         self._running: dict[Hashable, tuple[Job, asyncio.Task[None]]] = {}
         self._results: list[Report] = []
-        self._was_heard = False  # by a job that has left since the last look
-        # How many jobs the engine had no room for, and then took. While it rises, others may wait.
+        self._was_heard = False  # whether a job that has since left heard from the engine
+        # How many jobs the engine first turned away and later took. While this rises, the engine is
+        # making progress, so other jobs that it turns away keep waiting.
         self._admitted_late = 0
         self._sink: Sink
 
@@ -140,8 +141,8 @@ class AttachedSource:
     async def _run_with_retries(self, job: Job) -> EngineError | None:
         """Run a job to its end. Return an error that is the engine's, and raise the job's own.
 
-        A probe, a request for one token, is the control. While probes pass, an error is the job's.
-        Once one fails, the job goes back to the store, which alone counts crashes.
+        A probe, which is a request for one token, tells the two apart: while probes pass, an error
+        is the job's. Once one fails, the job goes back to the store, which alone counts crashes.
         """
         health, tries, failed_at, awaits_room = self._health, 0, None, False
 

@@ -123,7 +123,7 @@ async def _with_vision(engine: OutsideEngine, model: Model, tokenizer: Tokenizer
     except (OverloadedError, UnreachableError):
         raise
     except EngineError as error:
-        await engine.status()  # One that is down may yet take them.
+        await engine.status()  # This raises if the engine is only down, so that we try again.
         log.warning("The model takes only text, since %s takes no image: %s", engine.name, error)
         vision = None
     return Model(replace(model.name, vision=vision), model.identity)
@@ -139,7 +139,7 @@ async def _as_embedder(engine: OutsideEngine, model: Model, settings: WorkerSett
     except (OverloadedError, UnreachableError):
         raise
     except EngineError as error:
-        await engine.status()  # One that is down may yet make them.
+        await engine.status()  # This raises if the engine is only down, so that we try again.
         cure = f"start it with {engine.how_to_embed}, or give --task generate"
         raise StartError(f"{engine.name} makes no embeddings ({error}); {cure}") from error
     weights = f"{model.identity.weights}:{engine.name}"

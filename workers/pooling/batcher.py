@@ -19,21 +19,25 @@ class Embedding(NamedTuple):
     """One job inside the batcher."""
 
     key: Hashable
-    inputs: deque[list[int]]  # that have no vector yet, longest first
+    inputs: deque[list[int]]  # the inputs that have no vector yet, longest first
     priority: int = 0
     scope: str = ""  # its API key
 
 
 class Batcher:
-    """The most urgent keys take turns to lead a step, and each key's most urgent jobs in turn."""
+    """Builds each step around one leading job.
+
+    The keys with the most urgent jobs take turns to lead, and so do the most urgent jobs of each
+    key. Inputs of other jobs join the step if they are about as long as the leader's.
+    """
 
     def __init__(self, encode: Encode, step_tokens: int, max_padding: int):
-        """A step has up to `step_tokens`, or one input, with up to `max_padding` of padding."""
+        """A step has up to `step_tokens`, of which `max_padding` may be padding, or one input."""
         self._encode = encode
         self.step_tokens = step_tokens
         self._max_padding = max_padding
         self._jobs: dict[Hashable, Embedding] = {}  # in the order of their turns
-        self._scopes: list[str] = []  # likewise
+        self._scopes: list[str] = []  # the jobs' API keys, also in the order of their turns
         self._steps = 0
 
     @property

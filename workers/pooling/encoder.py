@@ -39,7 +39,8 @@ class Encoder:
         self.device, self.dtype = device, encoder_dtype(config, options.dtype, device)
         self.vocabulary_size: int = config.get_text_config().vocab_size
         if pairs and getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = pairs.padding  # A decoder's head finds the last token by it.
+            # A decoder's head finds the last token by the padding's id.
+            config.pad_token_id = pairs.padding
         self._padding = getattr(config, "pad_token_id", None) or 0
         self._has_types = bool(pairs and pairs.has_types)
         kernels = fastest_kernels(config, options, self.dtype) if device.type == "cpu" else None

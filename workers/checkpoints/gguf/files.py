@@ -10,7 +10,7 @@ ON_THE_HUB = re.compile(r"([\w-][\w.-]*/[\w.-]+):([\w.-]+)")
 
 
 def is_gguf(model: str) -> bool:
-    """Any other model is a folder, so a file counts whatever its name."""
+    """Tell whether a model is GGUF. Any other kind is a folder, so every file counts."""
     is_named_so = model.lower().endswith(".gguf") or ON_THE_HUB.fullmatch(model)
     return bool(is_named_so) or Path(model).expanduser().is_file()
 

@@ -45,7 +45,7 @@ DEEPSEEK3 = (
 class Family(NamedTuple):
     patterns: tuple[str, ...]
     whole_words_first: bool = False
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # the default, if the file does not say
 
 
 FAMILIES = {
@@ -120,7 +120,8 @@ def _ends(fields: dict[str, Any], adds_bos: bool, embeds: bool) -> dict[str, int
     """Find the tokens that go around a text. A prompt to go on from gets no EOS."""
     if fields["model"] == "bert":
         first = fields.get("bos_token_id", fields.get("cls_token_id", BERT_CLS))
-        return {"BOS": first, "EOS": fields.get("seperator_token_id", BERT_SEP)}  # So spelt.
+        # GGUF itself misspells this key.
+        return {"BOS": first, "EOS": fields.get("seperator_token_id", BERT_SEP)}
     ends = {
         "BOS": fields.get("add_bos_token", adds_bos) and "bos_token_id",
         "EOS": embeds and fields.get("add_eos_token", fields["model"] == "t5") and "eos_token_id",
@@ -129,7 +130,7 @@ def _ends(fields: dict[str, Any], adds_bos: bool, embeds: bool) -> dict[str, int
 
 
 def _wordpiece(tokens: list[str], kinds: list[int], fields: dict[str, Any]) -> Tokenizer:
-    """A file marks the start of a word, where BERT's own vocabulary marks the rest of one."""
+    """Rebuild WordPiece. GGUF marks a word's first piece, where BERT marks the later ones."""
 
     def piece(token: str, kind: int) -> str:
         if token.startswith(SPACE):

@@ -48,8 +48,8 @@ class Continuation(NamedTuple):
     spec: JobSpec
     generated: list[int]
     eos_ids: list[int]
-    grammar: str | None = None  # for the engine to follow, from its root
-    images: Sequence[EngineImage] = ()  # The prompt then has only a marker for each.
+    grammar: str | None = None  # a grammar for the engine to follow from its start
+    images: Sequence[EngineImage] = ()  # With images, the prompt has one marker for each.
 
     @property
     def prompt(self) -> list[int]:
@@ -85,8 +85,8 @@ class Reader(Protocol):
 class OutsideEngine(Protocol):
     name: str
     abilities: tuple[str, ...]
-    follows_grammars: bool  # in llguidance's form
-    how_to_embed: str  # the flags with which it makes vectors
+    follows_grammars: bool  # whether it takes a grammar in llguidance's form
+    how_to_embed: str  # the flags that start it as an embedder, for an error message
 
     def __init__(self, http: HttpClient, model_id: str, tokens: Tokens):
         """`model_id` is the model or adapter to ask for. Without one, it is the base model."""

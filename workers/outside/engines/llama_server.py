@@ -59,16 +59,19 @@ from tokenspool.workers.outside.launching.interface import (
     split_arguments,
 )
 
-# It has no list of allowed tokens. Raised by this much, they leave the others no chance.
+# llama-server takes no list of allowed tokens. A bias this large on them leaves the others no
+# chance.
 ALLOWED_BIAS = 512.0
 # Without this, its last event repeats the prompt and every setting.
 RESPONSE_FIELDS = ["stop", "tokens", "tokens_predicted", "completion_probabilities"]
-# It parses even a plain completion as a chat message, and fails on bytes that are no text, such as
-# the rest of a character after a takeover. This parser accepts anything.
+# llama-server parses even a plain completion as a chat message, and fails on bytes that are not
+# text, such as the rest of a character after a takeover. This parser accepts anything.
 NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
-# Its presence penalty counts the prompt, and no bias can take that back for only a while.
+# What llama-server cannot do. Its presence penalty counts the prompt, and a fixed bias cannot undo
+# that only until a token first appears in the output.
 LACKING = ("prompt_logprobs", "presence_penalty", "mixed_penalties")
-# It does not tell its --cache-ram, so a server that has none says so with this --alias.
+# llama-server does not report its --cache-ram, so an operator marks one without that cache by this
+# --alias.
 NO_HOST_CACHE = "no-host-cache"
 
 VERSION = "9222"
@@ -76,7 +79,7 @@ RESERVED = ("--host", "--port", "--api-key", "--api-prefix", "-m", "--model", "-
 MAX_SLOTS = 256
 USUAL_CPU_SLOTS, USUAL_GPU_SLOTS = 4, 16
 MIN_USUAL_CONTEXT = 4096
-# To embed. Its workspace grows with the square of this.
+# The default limit on an input to embed. The server's workspace grows with its square.
 MAX_USUAL_INPUT = 2048
 WORKSPACE_BYTES = GIB
 # Copies of the state of a slot's windowed or recurrent layers, 32 by default. A chat's next turn
@@ -101,14 +104,15 @@ class LlamaServer:
         self._has_keys = False
         self._embedding = asyncio.Lock()
         self._bytes_of, self._marker = tokens.bytes_of, USUAL_MARKER
-        self._text: PromptText  # if it takes images
+        self._text: PromptText  # set only if the model takes images
 
     async def status(self, quick: bool = False) -> Status:
         props = await self._http.json("/props")
         cards = (await self._http.json("/v1/models"))["data"]
         if props.get("role") == "router":
             raise RefusedError("it is a router; give the address of one model's server")
-        self._marker = props.get("media_marker", USUAL_MARKER)  # It has a new one at each start.
+        # The server makes up a new marker at each start.
+        self._marker = props.get("media_marker", USUAL_MARKER)
         if not quick:
             self._loaded_adapters = await self._http.json("/lora-adapters")
         meta, adapters = cards[0]["meta"], self._loaded_adapters
@@ -219,7 +223,8 @@ class LlamaServer:
         if await self._goes_on_within_character(request, banned, reader):
             return
         spec, bias = request.spec, self._bias(request)
-        # A penalty could use up the lift.
+        # Raising the allowed tokens is shorter than banning the rest, but a penalty could cancel
+        # it.
         if 2 * banned.sum() > len(banned) and not _penalises(spec):
             lift = ALLOWED_BIAS * max(1.0, spec.temperature)
             mask = {t: lift + bias.get(t, 0.0) for t in np.flatnonzero(~banned).tolist()}
@@ -235,7 +240,7 @@ class LlamaServer:
     async def _goes_on_within_character(
         self, request: Continuation, banned: Banned | None, reader: Reader
     ) -> bool:
-        """If a job with images is amid a character, have it choose one that begins so."""
+        """If a job with images stopped within a character, have the server finish that one."""
         start = self._text.unfinished(request.generated) if request.images else b""
         if not (start and (grammar := grammar_of_one_character(start))):
             return False
@@ -254,7 +259,8 @@ class LlamaServer:
             return ()
         last, missing = event["tokens"][0], event["tokens_predicted"] - taken - 1
         ways = self._split.spellings(event["content"], missing, last)
-        # A greedy job can be asked again. Drawing again would make such characters rarer.
+        # Where the spelling is ambiguous, a greedy job asks again. A sampled job takes the first
+        # spelling, since drawing again would make such characters rarer.
         return ways[0] if len(ways) == 1 or (ways and request.spec.temperature) else ()
 
     async def _hand_over(
@@ -295,7 +301,7 @@ class LlamaServer:
         return _with_images(text, request.images)
 
     def _bias(self, request: Continuation) -> dict[int, float]:
-        """Give back what its frequency penalty takes for the prompt's tokens."""
+        """Return the job's bias, with the server's frequency penalty on the prompt undone."""
         spec, bias = request.spec, dict(request.spec.logit_bias)
         for token, count in Counter(spec.prompt if spec.frequency_penalty else ()).items():
             if not (request.images and token == self._text.placeholder):
@@ -304,7 +310,7 @@ class LlamaServer:
 
     def _body(self, request: Continuation) -> dict[str, Any]:
         spec = request.spec
-        # It has no min_tokens, so those are a request of their own.
+        # The server has no min_tokens, so those tokens are a request of their own.
         bans = [[token, False] for token in request.eos_ids] if request.min_tokens else []
         # Every field is sent, since the server's command line sets those that are left out.
         return {
@@ -333,7 +339,8 @@ class LlamaServer:
             "response_fields": RESPONSE_FIELDS,
             "chat_parser": NO_PARSER,
             "lora": self._lora,
-            # It has one cache for all, and a quick answer would tell a key what another has sent.
+            # The server has one cache for all keys, and a quick answer would tell a key what
+            # another has sent.
             **({} if self._may_cache and not spec.cache_scope else {"cache_prompt": False}),
         }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-# The search grows exponentially with it.
+# The search grows exponentially with the number of missing tokens.
 MAX_MISSING_TOKENS = 12
 
 

@@ -60,7 +60,7 @@ LACKING = ("temperature_above_2", "logit_bias_above_1024_tokens", "mixed_penalti
 MIN_BIAS = -100.0
 MAX_TOP_LOGPROBS = 20
 MAX_REJECTED_DRAWS = 16
-# It does not tell its --max-num-seqs. This is the least default on a GPU.
+# vLLM does not report its --max-num-seqs. This is its lowest default on a GPU.
 MAX_SLOTS = 256
 KV_TOKENS_PER_SLOT = 1024
 
@@ -75,7 +75,7 @@ MAX_LORAS_PER_STEP = 8
 MAX_CPU_POOL_BYTES = 4 * GIB
 # An allowance for activations, CUDA graphs and a small KV pool.
 WORKSPACE_BYTES = 3 * GIB
-# A long prompt moves only the last of these.
+# The metrics that show progress. While a long prompt is read, only the last one changes.
 PROGRESS = re.compile(
     r"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage).*", re.M
 )
@@ -157,7 +157,8 @@ class Vllm:
     async def generate(self, request: Continuation, reader: Reader) -> None:
         spec, body, penalties = request.spec, self._body(request), EarlierPenalties(request)
         if _lacks_prompt_logprobs(request, reader):
-            # A stream has no place for them.
+            # vLLM does not stream a prompt's log probabilities, so ask for one token without a
+            # stream.
             reader.take(
                 *await self._one(request, body | {"min_tokens": min(1, request.min_tokens)}, reader)
             )
@@ -174,7 +175,8 @@ class Vllm:
                     has_drawn = True
                     if not reader.take(token, scores):
                         return False
-                    # Its presence is in the bias, which must now have this token too.
+                    # The presence penalty is sent as a bias, so a new token needs a new request
+                    # with it added.
                     if spec.presence_penalty and request.generated and token not in penalties:
                         return False
                 if choice.get("finish_reason"):
@@ -364,7 +366,7 @@ class VllmLauncher:
             "--revision": settings.revision,
             "--tokenizer-revision": settings.revision,
             "--dtype": settings.dtype,
-            # Left alone, it goes by the same files as the worker does.
+            # By default, vLLM finds the task from the same files as the worker does.
             "--runner": {"embed": "pooling", "generate": "generate"}.get(settings.task),
             # Without `auto`, it refuses a model whose whole context the KV pool cannot hold.
             "--max-model-len": settings.context or "auto",
@@ -400,7 +402,7 @@ class VllmLauncher:
         try:
             trial = {"prompt": [0], "max_tokens": 1, "temperature": 0}
             answer = engine.post("/v1/completions", json=trial)
-            if answer.is_client_error:  # It serves an embedding model.
+            if answer.is_client_error:  # The model may be one that embeds.
                 answer = engine.post("/v1/embeddings", json={"input": [0]})
             return not answer.is_server_error
         except httpx2.TimeoutException:

@@ -21,7 +21,8 @@ def with_images(body: dict[str, Any], images: Sequence[EngineImage]) -> tuple[st
     """Restate the body of a completion, and return it with its route."""
     sampling = {k: v for k, v in body.items() if k not in OUTSIDE_SAMPLING + ONLY_OF_COMPLETIONS}
     if count := sampling.get("logprobs"):
-        sampling["logprobs"] = min(count + 1, max(count, 20))  # It counts the drawn token in.
+        # This route counts the drawn token among the alternatives.
+        sampling["logprobs"] = min(count + 1, max(count, 20))
     return GENERATE, {
         **{name: body[name] for name in OUTSIDE_SAMPLING if name in body},
         "token_ids": body["prompt"],

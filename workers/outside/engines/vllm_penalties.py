@@ -53,7 +53,7 @@ class EarlierPenalties:
         return {token: bias.get(token, 0.0) - self._owed.get(token, 0.0) for token in changed}
 
     def keeps(self, token: int) -> bool:
-        """Tell whether a token stands that was drawn under the last result of `added_to`."""
+        """Tell whether to keep a token that was drawn under the bias that `added_to` last gave."""
         if token not in self._unlisted:
             return True
         temperature = self._spec.temperature

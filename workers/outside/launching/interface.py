@@ -13,11 +13,11 @@ from tokenspool.tasks.config.settings import WorkerSettings
 
 class Command(NamedTuple):
     line: list[str]
-    environment: dict[str, str]  # beyond the inherited one
+    environment: dict[str, str]  # variables to add to the inherited environment
 
 
 class Launcher(Protocol):
-    how_to_install: str  # by hand
+    how_to_install: str  # instructions for installing it by hand
     model: str  # where an attached worker finds the tokenizer
 
     def __init__(self, settings: WorkerSettings):
