@@ -48,13 +48,13 @@ class Listing(NamedTuple):
     name: str
     queue: str
     edition: str
-    offers: tuple[Offer, ...]  # of its live workers, and of those that may come back
+    offers: tuple[Offer, ...]  # the offers of its live workers, and of those that may come back
     workers: int
     queued: int
     served_at: float
     task: Kind = "generate"
-    dimensions: int = 0  # of an embedding model's vectors
-    is_loading: bool = False  # by a worker whose offer is not known yet
+    dimensions: int = 0  # the length of an embedding model's vectors
+    is_loading: bool = False  # whether a worker is loading it, whose offer is not known yet
 
     @property
     def context_length(self) -> int:
@@ -87,10 +87,10 @@ class ModelJson(TypedDict):
 class Catalog:
     models: dict[str, Listing]
     loading: frozenset[str] = frozenset()
-    chosen: str | None = None  # as the default
-    supervised: dict[str, Report] = field(default_factory=dict)  # those that load on demand
-    added: frozenset[str] = frozenset()  # to the list that outlasts a restart
-    expected: frozenset[str] = frozenset()  # to get workers from an autoscaler
+    chosen: str | None = None  # the model that was chosen as the default
+    supervised: dict[str, Report] = field(default_factory=dict)  # the models that load on demand
+    added: frozenset[str] = frozenset()  # the models that admins have added
+    expected: frozenset[str] = frozenset()  # the models whose workers an autoscaler starts
 
     @property
     def names(self) -> list[str]:
@@ -203,7 +203,7 @@ class Catalog:
         return self.describe(self.models.get(name) or Listing(name, "", "", (), 0, 0, 0))
 
     def describe_all(self, with_unpublished: bool = False) -> list[ModelJson]:
-        """Show the models that take jobs, and then if asked those that have yet to be loaded."""
+        """Show the models that take jobs, and if asked those that have never been loaded."""
         others = [name for name in self.names if with_unpublished and name not in self.models]
         return [*map(self.describe, self.ranked()), *map(self.describe_name, others)]
 

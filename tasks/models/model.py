@@ -32,7 +32,7 @@ class Identity:
     quantization: str = ""  # whatever makes the served weights differ from those digested
     adapter: str = ""
     task: Kind = "generate"
-    dimensions: int = 0  # of an embedding model's vectors
+    dimensions: int = 0  # the length of an embedding model's vectors
     summary: Summary = field(default_factory=Summary, compare=False)
 
     @cached_property
@@ -71,8 +71,8 @@ class Name:
     prompts: dict[str, str] = field(default_factory=dict)
     # The lengths that its vectors were trained to be cut to. True is any, and False none.
     matryoshka: list[int] | bool = False
-    truncation: str | None = None  # its operator's choice, for requests that do not say
-    vision: Vision | None = None  # if it takes images
+    truncation: str | None = None  # the operator's default, for requests that do not say
+    vision: Vision | None = None  # how it takes images, if it does
 
     def of_embedder(self, may_cut: bool) -> "Name":
         """Keep what an embedding model needs. With `may_cut`, its operator allows any length."""

@@ -20,15 +20,17 @@ class Download(NamedTuple):
 class Status:
     state: State
     reason: str | None = None  # why it failed, or what its load waits for
-    downloaded_bytes: int = 0  # of `size_bytes`
-    size_bytes: int = 0  # of its files; 0 until that is known
-    memory_bytes: int = 0  # that its workers hold
+    downloaded_bytes: int = 0  # the part of `size_bytes` that has arrived
+    size_bytes: int = 0  # the size of its files, or 0 until that is known
+    memory_bytes: int = 0  # the memory that its workers hold
     gpu_bytes: int = 0  # the part of that which is on GPUs
-    unloads_at: float | None = None  # in Unix time, unless a job comes. None is "when needed".
-    is_configured: bool = False  # by a supervisor's command line or config, and not added
-    is_placed: bool = False  # It has its memory, and may still be loading.
-    base: str | None = None  # of an adapter, which is loaded and removed with it
-    order: int = 0  # the last one that the supervisor has acted on
+    # The Unix time at which it is unloaded unless a job comes, or None to stay until its memory is
+    # needed.
+    unloads_at: float | None = None
+    is_configured: bool = False  # whether it comes from a supervisor's command line or config
+    is_placed: bool = False  # whether it has been given memory, though it may still be loading
+    base: str | None = None  # for an adapter, the model with which it is loaded and removed
+    order: int = 0  # the number of the last order that the supervisor has acted on
 
     def of_adapter(self, base: str) -> Self:
         return replace(self, base=base)
@@ -61,7 +63,7 @@ class Report(NamedTuple):
         return Status.loads(self.stored).order < int(self.order.split()[0])
 
     def status(self) -> Status:
-        """Count it as loading from the moment that it is told to, so that no caller misses that."""
+        """Return the status. A model is `loading` as soon as that is ordered, so none misses it."""
         status, verb = Status.loads(self.stored), self.order.split()[1]
         is_coming = verb == "add" or (verb == "load" and status.state in ("unloaded", "failed"))
         if is_coming and self.is_behind:

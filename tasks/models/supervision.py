@@ -20,9 +20,9 @@ class Demand(NamedTuple):
     running: int = 0
     last_use: int = 0  # It changes when a job ends, or the keep-alive is set.
     order: int = 0
-    verb: str = ""  # of that order
-    keep_alive: float | None = None  # as a request has set it
-    stamp: str = ""  # of the options and files that it is published with
+    verb: str = ""  # what that order says to do
+    keep_alive: float | None = None  # the keep-alive that a request has set
+    stamp: str = ""  # a digest of the options and files that it is published with
     is_elsewhere: bool = False  # Another supervisor has it loaded, or is loading it.
     is_outgrown: bool = False  # Its first waiting job needs more than its workers have offered.
 
@@ -109,7 +109,7 @@ class Supervision:
         self._redis.call("HDEL", key("keep_alive"), *names)
 
     def is_catching_up(self, workers: Sequence[str]) -> bool:
-        """Tell whether they are still computing again what jobs had before a takeover."""
+        """Tell whether any of these workers is still recomputing a job that it took over."""
         return bool(self._redis.run("models/catching_up", *workers))
 
     def fail_jobs(self, names: Sequence[str], reason: str) -> None:

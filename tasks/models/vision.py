@@ -31,15 +31,15 @@ class Vision:
 
     layout: Layout
     marker: str  # what the chat template writes for an image
-    placeholder: str  # the token in whose place the model gets one row of an image
+    placeholder: str  # the token that stands for one of an image's embeddings
     placeholder_id: int
     tokens: int = 0
     edge: int = 0
     longest_edge: int = 0  # With tiles, 0 is for a model that sees only the whole.
     min_pixels: int = 0
     max_pixels: int = 0
-    before: str = ""  # the image, or each of its tiles
-    between: str = ""  # its lines
+    before: str = ""  # the text before the image, or before each of its tiles
+    between: str = ""  # the text between the image's lines
     after: str = ""
 
     def expand(self, width: int, height: int) -> str:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 TASK = "tokenspool.generate"
 
-# Each a worker, and how many jobs it is to claim.
+# Pairs of a worker, and the number of jobs that it is to claim.
 Messages = Iterable[tuple[str, int]]
 
 
@@ -55,7 +55,7 @@ def create_celery(address: RedisAddress) -> Celery:
         worker_cancel_long_running_tasks_on_connection_loss=False,
         # The store holds the results.
         task_ignore_result=True,
-        result_backend_thread_safe=True,  # Or each greenlet would make its own.
+        result_backend_thread_safe=True,  # Otherwise each greenlet would make its own backend.
         # Celery's own handlers could stop the consumer, so `--celery-events` has others.
         worker_enable_remote_control=False,
         accept_content=["json"],

@@ -112,7 +112,7 @@ class RedisClient:
                 refused = isinstance(error, redis.BusyLoadingError)
                 raise self._away(error, may_have_run=not refused) from error
             except ReadOnlyError:
-                connection.disconnect()  # The next one asks who the master is now.
+                connection.disconnect()  # The next connection asks Sentinel who the master is now.
                 raise
             finally:
                 self.pool.release(connection)
@@ -130,7 +130,7 @@ class RedisClient:
             error.may_have_run = True
             raise
         except RedisAwayError:
-            pass  # That tells nothing of the write, which Redis made before it answered.
+            pass  # The outage came after the write, which Redis made before it answered.
         return answer
 
     def call(self, *command: str | int | bytes) -> Any:
@@ -193,7 +193,7 @@ class RedisClient:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        pace()  # An answer may be there at once, so a call alone lets nobody else run.
+        pace()  # Redis may answer at once, so a call does not by itself let other greenlets run.
         asked_at = time.monotonic()
         with self._gate:
             # Those who queued behind a call that timed out do not each wait as long again.
@@ -233,7 +233,7 @@ class RedisClient:
 
 def _call(connection: Any, *commands: Command) -> list[Any]:
     """Send commands and read their answers. A large one times out only if it stops moving."""
-    # The connection's own way runs Python for each argument.
+    # hiredis packs in C, where the connection's own method runs Python for each argument.
     packed = b"".join(map(hiredis.pack_command, cast(Any, commands)))
     if (size := len(packed)) <= BYTES_PER_SEND:
         connection.send_packed_command([packed])

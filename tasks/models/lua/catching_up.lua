@@ -1,4 +1,4 @@
--- Whether any of these workers has taken a job over, and has yet to add to what the job had.
+-- Whether any of these workers has taken a job over, and has not yet made a new token for it.
 -- flags: no-writes
 while has_more() do
   for _, entry in ipairs(call('HVALS', key('running', take()))) do

@@ -10,7 +10,7 @@ local function live_supervisors()
   return call('ZRANGEBYSCORE', key('supervisors'), NOW, '+inf')
 end
 
--- Each supervised model's status, by its name. Of several supervisors', the best counts.
+-- Each supervised model's status, by its name. If several supervisors report one, the best counts.
 local function statuses()
   if memo.statuses then return memo.statuses end
   local best = {}
@@ -27,7 +27,8 @@ local function statuses()
   return best
 end
 
--- A model has one order, the last. Its number is its time, or else one above the order before.
+-- Only a model's last order is kept. Its number is the time, raised if need be above the previous
+-- order's.
 local function give_order(name, verb)
   local before = tonumber((call('HGET', key('orders'), name) or '0'):match('^%d+'))
   call('HSET', key('orders'), name, string.format('%d %s', math.max(now, before + 1), verb))

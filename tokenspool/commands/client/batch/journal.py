@@ -21,7 +21,7 @@ TABLES = (
         PRIMARY KEY (batch, line)) WITHOUT ROWID""",
     "CREATE TABLE written (digest TEXT)",
 )
-# Such a line was never tried, so it is still to do.
+# A line with one of these errors was never tried, so it is still to do.
 NOT_RUN = ("batch_cancelled", "batch_expired")
 CACHE_KIB = 32 * 1024
 

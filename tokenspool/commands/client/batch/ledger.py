@@ -10,7 +10,7 @@ from tokenspool.tables.batch.outcomes import Entry
 from tokenspool.tables.batch.requests import NO_LIMIT, RowRequest
 from tokenspool.tables.rows import Row
 
-# About one page of the engine's prefix cache, which shares nothing less.
+# About one page of the engine's prefix cache. A shorter shared opening saves nothing.
 MIN_SHARED_CHARACTERS = 64
 NO_REQUEST = (None,) * len(RowRequest._fields)
 # A row's answer: the one for its token limit, or else one that ended by itself within that limit.
@@ -77,7 +77,7 @@ class Ledger:
             self._db.executemany("INSERT INTO sample VALUES (?)", picked)
 
     def unfitting(self, in_scope: bool = False) -> set[str]:
-        """Return the tokens of the batches with a request that this run does not make."""
+        """Return the batches, by their tokens, that have a request which this run does not make."""
         query = f"""SELECT DISTINCT batch FROM sent WHERE key || ' ' || token_limit NOT IN (
             SELECT key || ' ' || token_limit FROM wanted WHERE {self._scope if in_scope else 1})"""
         return {token for (token,) in self._db.execute(query)}

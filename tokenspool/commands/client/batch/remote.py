@@ -73,12 +73,12 @@ class RemoteBatch:
         self._client = client
         self._journal = journal
         self.record = record
-        self.is_collected = False  # for good
+        self.is_collected = False  # whether it has ended and all its results are saved
         call = create_call("/v1/batches", record.body, record.token)
         try:
             self.state = Batch.load(client.send(call))
         except ApiError as error:
-            # The server looked for it and made none, so its rows are still to do.
+            # The server neither has this batch nor made it now, so its rows are still to do.
             if error.code in ("file_not_found", "invalid_request") or error.param == "webhook_url":
                 journal.forget_batch(record)
             raise

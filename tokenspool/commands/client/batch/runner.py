@@ -28,7 +28,7 @@ from tokenspool.tables.batch.images import ImageFiles
 from tokenspool.tables.batch.outcomes import outcome
 from tokenspool.units import show_count
 
-# The server allows a key 100.
+# The server allows a key 100 unfinished batches, and this leaves some for other runs.
 MAX_OPEN_BATCHES = 80
 # The server keeps a batch's input in memory, so images go to it a few at a time.
 MAX_OPEN_IMAGE_BATCHES, BYTES_PER_IMAGE_BATCH = 8, 64 * 2**20
@@ -123,7 +123,7 @@ class Runner:
         )
         tell(f"Rows to run again: {count:,}.")
         for batch in self.batches:
-            # It would bring the old results back.
+            # A batch that has one of these rows would bring its old result back.
             if self._plan.has_chosen(batch.record):
                 batch.cancel()
                 batch.collect()

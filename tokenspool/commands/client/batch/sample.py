@@ -34,9 +34,10 @@ def count_slots(client: Client) -> int:
 
 
 def seconds_per_row(entries: Iterable[Entry], clocked: float | None) -> float | None:
-    """Share the time during which some of the rows were running among them all.
+    """Divide the time during which any of the rows was running by the number of rows.
 
-    OpenAI's routes do not say when a job ran. For those it is `clocked`, by this process.
+    OpenAI's routes do not say when a job ran. For those, return `clocked`, which this process has
+    timed.
     """
     spans = sorted(each.answer["span"] for each in entries if each.answer and "span" in each.answer)
     busy, reached = 0.0, 0.0
@@ -51,7 +52,7 @@ def tell_estimate(seconds: float, rows: int, sampled: int, slots: int) -> None:
     if sampled >= slots:
         tell(pace)
         return
-    # Slots that the sample left idle add anything from nothing to their whole share.
+    # The sample left slots idle. Using them may gain nothing, or speed the run up in proportion.
     tell(
         f"{pace} The server runs {slots} at once, which may cut that to"
         f" {duration(seconds * sampled / slots)}; --sample {2 * slots} tells more exactly."
