@@ -4,7 +4,12 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
+from tokenspool.commands.server.up.settings import (
+    JoinSettings,
+    OnDemandSettings,
+    ShareSettings,
+    UpSettings,
+)
 from tokenspool.options import variable
 from tokenspool.tasks.config.settings import ApiSettings, ServingSettings, WorkerSettings
 
@@ -24,7 +29,7 @@ TOKENSPOOL_MAX_QUEUED=500 tokenspool up --port 8001
 A switch's variable is `true` or `false`. An option marked `...` may be repeated, or hold several
 values with commas between them. A `TIME` is seconds, or has units: `500ms`, `90s`, `1h30m`, `30d`,
 `2w`. A `SIZE` is bytes, or has units: `2GB` counts in thousands, and `2GiB` or `2G` in 1024s.
-`tokenspool up` takes every setting on this page. The other
+`tokenspool up` takes every setting on this page but `--join`. The other
 commands list their options with `--help`. Models are downloaded by the Hugging Face client, which
 reads `HF_TOKEN` and `HF_HOME`.
 """
@@ -34,6 +39,8 @@ SECTIONS: dict[str, Any] = {
     "A worker": WorkerSettings,
     "`up`": UpSettings,
     "`up` and `worker --on-demand`": OnDemandSettings,
+    "`up` and `gateway`": ShareSettings,
+    "`worker`": JoinSettings,
 }
 
 

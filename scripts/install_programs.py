@@ -49,6 +49,7 @@ SOURCES: dict[str, list[Callable[[], Path | None]]] = {
     "helm": [partial(from_conda_forge, "kubernetes-helm", "helm")],
     "etcd": [partial(from_conda_forge, "etcd", "etcd")],
     "kube-apiserver": [partial(from_conda_forge, "kubernetes-server", "kube-apiserver")],
+    "ip": [partial(from_apt, "iproute2", "usr/sbin/ip")],
     "buildah": [partial(from_apt, "buildah", "usr/bin/buildah")],
     "debootstrap": [partial(from_apt, "debootstrap", "usr/sbin/debootstrap")],
     "qemu-aarch64": [partial(from_apt, "qemu-user", "usr/bin/qemu-aarch64")],

@@ -22,6 +22,9 @@ def connect(url: str, patience: float = 2.0, lease: float = DEFAULT_LEASE) -> Re
     give_up_at = time.monotonic() + patience
     while True:
         try:
+            if redis.is_joined:  # The first machine has done the rest.
+                redis.call("PING")
+                return redis
             redis.check_server()
             convert_store(redis)
             redis.check_acl()
@@ -45,7 +48,7 @@ def connect(url: str, patience: float = 2.0, lease: float = DEFAULT_LEASE) -> Re
 def connect_to_serve(settings: ServingSettings) -> RedisClient:
     """Connect a process that accepts or runs jobs."""
     redis = connect(settings.redis_url, lease=settings.lease)
-    if settings.allow_data_loss:
+    if settings.allow_data_loss or redis.is_joined:
         return redis
     try:
         _refuse_loss(redis)

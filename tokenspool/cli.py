@@ -23,6 +23,7 @@ COMMANDS = {
     "api": ("server.api", "run the API alone"),
     "worker": ("server.worker", "run one worker alone"),
     "redis": ("server.redis_alone", "run the Redis of `up` alone"),
+    "gateway": ("server.gateway", "run the gateway of `up --share` alone"),
     "submit": ("client.submit", "start a job and stream its text"),
     "stream": ("client.stream", "stream a job's text, from any token on"),
     "status": ("client.status", "show where a job stands, or each model's backlog"),
@@ -34,6 +35,7 @@ COMMANDS = {
     "sweep": ("server.sweep.command", "measure arrangements of workers and slots"),
     "models": ("server.models", "add, load, unload and remove models, and choose the default"),
     "keys": ("server.keys", "create, list, update and revoke API keys"),
+    "machines": ("server.machines", "add, list and revoke the machines that may join"),
     "health": ("server.health", "check this host's worker, or an API"),
 }
 # Names an open file in which a supervisor wants the reason for a CANNOT_START.

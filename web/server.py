@@ -1,11 +1,9 @@
 """Serving the application with gunicorn and gevent."""
 
-import contextlib
 import gc
 import logging
 import os
 import re
-import resource
 import socket
 import time
 from typing import Any
@@ -17,6 +15,7 @@ from gunicorn.glogging import Logger
 from gunicorn.workers.ggevent import GeventWorker
 
 from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.open_files import allow_files
 
 log = logging.getLogger(__name__)
 
@@ -133,12 +132,7 @@ class Server(BaseApplication):  # type: ignore[misc]
 
 
 def allow_open_files(settings: ApiSettings) -> None:
-    wanted = settings.max_readers + 2 * SPARE_CONNECTIONS
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    possible = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, possible), hard))
-    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < settings.max_readers:
+    if (limit := allow_files(settings.max_readers + 2 * SPARE_CONNECTIONS)) < settings.max_readers:
         log.warning("Only %d files may be open, fewer than --max-readers; raise ulimit -n", limit)
 
 

@@ -23,6 +23,7 @@ from tokenspool.units import show_seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SLOTS = 2048
+MAX_LEASE = 600
 OUTSIDE_ENGINES = ("vllm", "llama-server")
 QUANTIZATIONS = ("int8", "int4", "fp8")
 YEAR = 365 * 86400
@@ -44,7 +45,7 @@ class ServingSettings(ProcessSettings):
     lease: float = option(
         5,
         "how long it may be silent before its jobs and batches go to another process",
-        duration(1, 600),
+        duration(1, MAX_LEASE),
         metavar="TIME",
     )
     allow_data_loss: bool = option(

@@ -23,6 +23,11 @@ OPERATOR_KEYS = (
     "snapshot_space",
     "allow_data_loss",
 )
+# A joined machine takes these from the first. They say what is served, and none holds a secret.
+OF_THE_MODEL = (
+    *("model", "revision", "name", "task", "truncation", "matryoshka"),
+    *("engine", "adapter", "dtype", "quantize", "context"),
+)
 MAX_MODELS = 64
 MAX_TEXT = 1000
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", re.ASCII)

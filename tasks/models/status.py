@@ -1,8 +1,8 @@
 """Where a model stands, as the supervisor that loads it on demand reports that."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from tokenspool.tasks.redis.records import compact, load_record
 
@@ -31,6 +31,8 @@ class Status:
     is_placed: bool = False  # whether it has been given memory, though it may still be loading
     base: str | None = None  # for an adapter, the model with which it is loaded and removed
     order: int = 0  # the number of the last order that the supervisor has acted on
+    # The options with which a joined machine serves the same model.
+    options: dict[str, Any] = field(default_factory=dict)
 
     def of_adapter(self, base: str) -> Self:
         return replace(self, base=base)

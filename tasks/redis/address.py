@@ -10,6 +10,8 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedConnection
 
 from tokenspool.errors import StartError
+from tokenspool.tasks.sharing.address import SCHEME, JoinAddress
+from tokenspool.tasks.sharing.connection import JoinedConnection
 
 FORMS = (
     "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://..., unix:///PATH[?db=DB] or "
@@ -20,6 +22,7 @@ KINDS: dict[str, type] = {
     "rediss": redis.SSLConnection,
     "unix": redis.UnixDomainSocketConnection,
     "sentinel": SentinelManagedConnection,
+    "joined": JoinedConnection,
 }
 OTHER_SPELLINGS = {
     "valkey": "redis",
@@ -45,6 +48,9 @@ class RedisAddress:
 
     @classmethod
     def parse(cls, url: str) -> Self:
+        if url.startswith(SCHEME):
+            joined = JoinAddress.parse(url)
+            return cls("joined", str(joined.place), (joined.place,), "", {"address": joined})
         try:
             return cls._parse(url)
         except (ValueError, KeyError) as error:

@@ -32,7 +32,11 @@ def queue_of(worker: str) -> Queue:
 
 def create_celery(address: RedisAddress) -> Celery:
     app = Celery("tokenspool", set_as_current=False, fixups=[])
-    url = celery_url(address, quote(address.options["password"] or "", safe=""), with_tls=False)
+    if address.kind == "joined":
+        url = f"redis://{address.shown}"
+        app.conf.broker_transport = "tokenspool.tasks.sharing.transport:JoinedTransport"
+    else:
+        url = celery_url(address, quote(address.options["password"] or "", safe=""), with_tls=False)
     app.conf.update(
         # Not `broker_url`, which CELERY_BROKER_URL would overrule.
         broker_read_url=url,
@@ -79,6 +83,8 @@ def celery_url(address: RedisAddress, password: str = "PASSWORD", with_tls: bool
 
 
 def _tls_of(address: RedisAddress) -> dict[str, Any] | None:
+    if address.kind == "joined":
+        return address.options | {"protocol": 2}  # Kombu gives them to each connection.
     if not (tls := address.tls):
         return None
     return tls | {"ssl_cert_reqs": ssl.VerifyMode[f"CERT_{tls['ssl_cert_reqs'].upper()}"]}

@@ -24,6 +24,7 @@ from tokenspool.tasks.errors import DiskFullError, RedisAwayError, RedisDeniedEr
 from tokenspool.tasks.pacing import pace
 from tokenspool.tasks.redis.address import RedisAddress
 from tokenspool.tasks.redis.library import PREFIX, Library, build_library
+from tokenspool.tasks.sharing.connection import JoinedConnection
 
 Command = tuple[str | int | bytes, ...]
 
@@ -71,6 +72,8 @@ class RedisClient:
         self._gate = threading.Semaphore(MAX_CONNECTIONS)
         self._failed_at = 0.0
         self._failures: dict[str, tuple[float, str]] = {}
+        # Through a gateway, which allows only what tasks/sharing/rights.py lists.
+        self.is_joined = pool.connection_class is JoinedConnection
         self.disk = ""  # a folder on Redis's disk, where this process can see that
 
     @classmethod
@@ -101,19 +104,10 @@ class RedisClient:
             # Connecting is a step of its own, so a failure in it is known to have done nothing.
             connection = self.pool.get_connection()
             try:
-                try:
-                    return _call(connection, command)[0]
-                except ResponseError as error:
-                    if "Function not found" not in str(error):
-                        raise
-                _call(connection, ("FUNCTION", "LOAD", "REPLACE", self.library.code))
-                return _call(connection, command)[0]
+                return call_with_library(connection, command, self.library)
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 refused = isinstance(error, redis.BusyLoadingError)
                 raise self._away(error, may_have_run=not refused) from error
-            except ReadOnlyError:
-                connection.disconnect()  # The next connection asks Sentinel who the master is now.
-                raise
             finally:
                 self.pool.release(connection)
 
@@ -217,6 +211,8 @@ class RedisClient:
                 raise
 
     def _denied(self, what: str) -> RedisDeniedError:
+        if self.is_joined:
+            return RedisDeniedError(f"the first machine at {self.shown} refuses: {what}")
         return RedisDeniedError(
             f"the ACL of Redis at {self.shown} denies what jobs need ({what}); give the user {ACL}"
         )
@@ -227,8 +223,24 @@ class RedisClient:
         if self.disk and is_full(self.disk):
             message = f"Redis at {self.shown} cannot write to its disk: {self.disk} is full"
             return DiskFullError(message, may_have_run=may_have_run)
-        message = f"cannot reach Redis at {self.shown}: {first_line(error)}"
+        what = "join the first machine" if self.is_joined else "reach Redis"
+        message = f"cannot {what} at {self.shown}: {first_line(error)}"
         return RedisAwayError(message, may_have_run=may_have_run)
+
+
+def call_with_library(connection: Any, command: Command, library: Library) -> Any:
+    """Run a command, and load the library if Redis lacks the function that it calls."""
+    try:
+        try:
+            return _call(connection, command)[0]
+        except ResponseError as error:
+            if "Function not found" not in str(error):
+                raise
+        _call(connection, ("FUNCTION", "LOAD", "REPLACE", library.code))
+        return _call(connection, command)[0]
+    except ReadOnlyError:
+        connection.disconnect()  # The next connection asks Sentinel who the master is now.
+        raise
 
 
 def _call(connection: Any, *commands: Command) -> list[Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +16,7 @@ from tokenspool.tasks.jobs.spec import IMAGE_ABILITIES
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.token_bytes import TokenBytes
 from tokenspool.tasks.monitoring.readiness import Trouble
+from tokenspool.tasks.open_files import allow_files
 from tokenspool.workers.engine.text import Vocabulary
 from tokenspool.workers.outside.engines.interface import OutsideEngine, Served, Status, Tokens
 from tokenspool.workers.outside.engines.registry import ENGINES
@@ -49,7 +49,7 @@ def attach(
     model: Model, settings: WorkerSettings, on_wait: Callable[[Trouble], None]
 ) -> AttachedSource:
     """Attach to the engine at `settings.engine_url`, however long it takes to come up."""
-    _allow_many_connections()
+    allow_files(4 * MAX_SLOTS)
     tokenizer = Tokenizer.from_str(model.identity.tokenizer)
     token_bytes = TokenBytes(tokenizer)
     http = HttpClient(settings.engine_url, settings.engine_key)
@@ -170,9 +170,3 @@ def _model_name(path: str) -> str:
     if len(parts) >= 3 and parts[-2] == "snapshots":
         return parts[-3].rpartition("--")[2]
     return PurePath(path).name
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * MAX_SLOTS, hard)), hard))

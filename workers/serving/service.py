@@ -66,7 +66,9 @@ def serve(
     worker = f"{host}-{os.getpid()}-{secrets.token_hex(2)}"
     app = create_celery(RedisAddress.parse(settings.redis_url))
     dispatcher, store = Dispatcher(app), Store(redis)
-    leases = Leases(redis, source.model.queue, source.offer, worker, dispatcher.send)
+    # A joined worker may send no message. The others' heartbeats find the jobs that it hands back.
+    send = (lambda _: None) if redis.is_joined else dispatcher.send
+    leases = Leases(redis, source.model.queue, source.offer, worker, send)
     runner = source if isinstance(source, StreamingSource) else Runner(source)
     slots = Slots(source, runner, store, leases, settings.low_slots)
     # Why to stop: a fault, or None when asked to. A signal handler may use this kind of queue.
@@ -80,7 +82,7 @@ def serve(
     with suppress(RedisAwayError):  # The first beat then does it.
         _warn_of_rivals(Registry(redis), source.model)
         heartbeat.publish()
-        if adopted := adopt_jobs(redis, source.model, settings.model):
+        if not redis.is_joined and (adopted := adopt_jobs(redis, source.model, settings.model)):
             log.info("%d jobs that an earlier release accepted now wait for this model", adopted)
     if settings.celery_events:
         start_celery_events(settings, source, slots, store, leases)
@@ -89,7 +91,8 @@ def serve(
     _start("slots", slots.run, endings)
     _start("consumer", partial(consume, app, worker, slots.fill), endings)
     _start("heartbeat", heartbeat.run, endings)
-    start_reaper(redis, dispatcher, in_worker=True)
+    if not redis.is_joined:
+        start_reaper(redis, dispatcher, in_worker=True)
     log.info("Worker %s serves %s with %d slots", worker, source.model.name.id, source.slots)
 
     fault = _watch(runner, endings, settings.step_timeout)

@@ -58,16 +58,18 @@ def catch_stop_signals() -> Callable[[], bool]:
     return lambda: bool(caught)
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, option: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartError(
-                f"port {port} is in use on {host}; choose another with --port"
+                f"port {port} is in use on {host}; choose another with {option}"
             ) from error
         reason = (error.strerror or str(error)).partition(" (while")[0]
+        if error.errno == errno.EADDRNOTAVAIL:
+            reason += "; give an address of this machine, or 0.0.0.0 for all"
         raise StartError(f"cannot listen on {host}:{port}: {reason}") from error
 
 

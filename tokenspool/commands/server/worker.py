@@ -11,20 +11,21 @@ from typing import NoReturn
 
 from tokenspool.commands.server.processes import catch_stop_signals, command_line, own_environment
 from tokenspool.commands.server.store_access import not_running
-from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
+from tokenspool.commands.server.up.settings import JoinSettings, OnDemandSettings, UpSettings
 from tokenspool.commands.server.up.storage import running_redis
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments, to_environment
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.sharing.address import JoinAddress
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     others = ("devices", "config", "redis_memory")
-    add_options(parser, WorkerSettings, UpSettings, OnDemandSettings, without=others)
+    add_options(parser, WorkerSettings, JoinSettings, UpSettings, OnDemandSettings, without=others)
     parser.add_argument(
         "--on-demand",
         action="store_true",
@@ -41,13 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "examples:\n"
         "  tokenspool worker --redis-url redis://localhost --device 0\n"
         "  tokenspool worker --model model.gguf\n"
+        "  tokenspool worker --join tokenspool://NAME:SECRET@HOST:PORT/PIN\n"
         "  tokenspool worker --model HuggingFaceTB/SmolLM2-360M-Instruct\n\n"
-        "Without --redis-url, it joins the `tokenspool up` that runs in --data-dir."
+        "Without --redis-url or --join, it works for the `tokenspool up` that runs in --data-dir."
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = from_arguments(WorkerSettings, arguments)
+    if arguments.join:
+        return _join(settings, arguments)
     if not settings.redis_url:
         up = from_arguments(UpSettings, arguments)
         if not (url := running_redis(up.redis_folder)):
@@ -77,6 +81,18 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.clear()
     os.environ.update(variables)
     return _start_over(choice.settings, *["--or-builtin"] * choice.is_optional)
+
+
+def _join(settings: WorkerSettings, arguments: argparse.Namespace) -> int:
+    address = JoinAddress.parse(arguments.join)
+    for name in ("redis_url", "on_demand", "keep_alive", "model_dir", "celery_events", "publish"):
+        if getattr(arguments, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise StartError(f"{flag} needs all of Redis, so it cannot go with --join; drop one")
+    configure_logging("worker", settings.log_level, settings.log_format)
+    from tokenspool.commands.server.join import serve_joined
+
+    return serve_joined(replace(settings, redis_url=address.url), arguments)
 
 
 def _load_on_demand(settings: WorkerSettings, arguments: argparse.Namespace) -> int:

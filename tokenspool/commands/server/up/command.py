@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from tokenspool.commands.server.processes import catch_stop_signals
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.fork_server import ForkServer, fork_servers
-from tokenspool.commands.server.up.settings import OnDemandSettings, UpSettings
+from tokenspool.commands.server.up.settings import OnDemandSettings, ShareSettings, UpSettings
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import ApiSettings, WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.sharing.address import Place
 
 if TYPE_CHECKING:
     from tokenspool.tasks.models.registry import Registry
@@ -28,7 +29,13 @@ QUESTION = "Why is the sky blue?"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(
-        parser, UpSettings, OnDemandSettings, WorkerSettings, ApiSettings, without=["grace"]
+        parser,
+        UpSettings,
+        ShareSettings,
+        OnDemandSettings,
+        WorkerSettings,
+        ApiSettings,
+        without=["grace"],
     )
     parser.epilog = (
         "examples:\n"
@@ -36,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "  tokenspool up --model Qwen/Qwen3-8B --devices 0:32,1:8\n"
         "  tokenspool up --engine vllm --model Qwen/Qwen3-32B-FP8 --devices 0+1\n"
         "  tokenspool up --config models.toml\n"
+        "  tokenspool up --share 192.168.1.5:7000\n"
         "  tokenspool up --redis-url redis://:PASSWORD@redis.internal:6379"
     )
 
@@ -48,20 +56,26 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
     models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
     with fork_servers([each.settings for each in models.plans]) as servers:
-        _serve(api, models, servers, own.redis_memory)
+        _serve(api, models, servers, own.redis_memory, arguments.share)
     return 0
 
 
 def _serve(
-    api: ApiSettings, models: ModelList, servers: dict[bool, ForkServer], redis_memory: int | None
+    api: ApiSettings,
+    models: ModelList,
+    servers: dict[bool, ForkServer],
+    redis_memory: int | None,
+    share: Place | None,
 ) -> None:
     # Imported here, so that neither --help nor the workers' imports wait for it.
+    from tokenspool.commands.server.sharing import invitation
     from tokenspool.commands.server.up.engine import check_engine
     from tokenspool.commands.server.up.supervisor import Supervisor
+    from tokenspool.tasks.sharing.machines import Machines
 
     checked = [each._replace(settings=check_engine(each.settings)) for each in models.plans]
     models, should_stop = replace(models, plans=checked), catch_stop_signals()
-    with Supervisor(api, models, servers, redis_memory=redis_memory) as supervisor:
+    with Supervisor(api, models, servers, redis_memory=redis_memory, share=share) as supervisor:
         default = next((p.settings.served_name for p in models.plans if p.is_default), None)
         # On a Redis that others share, the default may be that of another `up`'s config.
         if default or not api.redis_url:
@@ -69,6 +83,8 @@ def _serve(
         if supervisor.wait_until_ready(should_stop):
             names, tasks = supervisor.models.served_names, _tasks(supervisor.registry)
             print(_welcome(supervisor.url, names, tasks, supervisor.needs_key), flush=True)
+            if share:
+                print(invitation(Machines(models.data_dir)), flush=True)
             supervisor.run_until(should_stop)
         log.info("Stopping")
 

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import signal
+import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from tokenspool.commands.server.up.preparation import Prepared, measure, prepare
 from tokenspool.commands.server.up.turns import Replica, Want
 from tokenspool.commands.server.up.workers import OtherEngineError, Workers
 from tokenspool.errors import StartError
+from tokenspool.tasks.models.options import OF_THE_MODEL
 from tokenspool.tasks.models.registry import Registry, WorkerRecord
 from tokenspool.tasks.models.status import Download, Status
 from tokenspool.tasks.models.supervision import Demand, Supervision
@@ -141,6 +143,8 @@ class ManagedModel:
         """Act on what has happened, and set each replica's want."""
         if demand.is_busy or demand.last_use != self._demand.last_use:
             self._used_at = now
+        if any(_is_elsewhere(each, self.name) for each in records):
+            demand = demand._replace(is_elsewhere=True)
         self._demand = demand
         self._waiting_since = min(self._waiting_since, now) if demand.waiting else math.inf
         if demand.order > self.order:
@@ -221,6 +225,7 @@ class ManagedModel:
             is_configured=self.options is None,
             is_placed=any(each.state in ("starting", "serving") for each in self.replicas),
             order=self._done_order,
+            options=self._options_for_others(),
         )
         if self.failure:
             return replace(status, state="failed", reason=self.failure)
@@ -242,6 +247,14 @@ class ManagedModel:
     def _download(self) -> Download | None:
         news = self._task and self._task.news
         return news if isinstance(news, Download) and news.done < news.total else None
+
+    def _options_for_others(self) -> dict[str, object]:
+        own = self.plans[0].settings
+        revision = self.prepared.plans[0].settings.revision if self.prepared else own.revision
+        path = os.path.abspath(os.path.expanduser(own.model))
+        model = path if os.path.exists(path) else own.model
+        options = vars(own) | {"model": model, "name": self.name, "revision": revision}
+        return {name: options[name] for name in OF_THE_MODEL if options[name]}
 
     def _obey(self, verb: str, now: float) -> None:
         if verb == "unload":
@@ -408,3 +421,9 @@ class ManagedModel:
             return math.inf
         asked = self._demand.keep_alive
         return self._used_at + (self.plans[0].keep_alive if asked is None else asked)
+
+
+def _is_elsewhere(worker: WorkerRecord, name: str) -> bool:
+    """Tell whether it serves the model on another machine. A joined one's supervisor is silent."""
+    host = worker.report.get("host")
+    return worker.is_live and worker.report.get("model") == name and host != socket.gethostname()

@@ -34,8 +34,15 @@ class ModelSupervisor:
     with the thread that started it.
     """
 
-    def __init__(self, model_list: ModelList, redis: RedisClient, servers: dict[bool, ForkServer]):
-        self._list, self._host = model_list, Host(Supervision(redis), Registry(redis), servers)
+    def __init__(
+        self,
+        model_list: ModelList,
+        redis: RedisClient,
+        servers: dict[bool, ForkServer],
+        store: Supervision | None = None,
+    ):
+        self._list = model_list
+        self._host = Host(store or Supervision(redis), Registry(redis), servers)
         self._configured = [ManagedModel(self._host, each) for each in model_list.by_name()]
         self._models = {model.name: model for model in self._configured}
         self._refused: dict[str, Status] = {}

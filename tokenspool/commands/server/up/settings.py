@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenspool.options import option, size
 from tokenspool.tasks.models.options import parse_keep_alive
+from tokenspool.tasks.sharing.address import Place
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,25 @@ class UpSettings:
     @property
     def redis_folder(self) -> Path:
         return self.folder / "redis"
+
+
+@dataclass(frozen=True)
+class ShareSettings:
+    share: Place | None = option(  # noqa: RUF009
+        None,
+        "the address of this machine at which others join it, over TLS, to run its jobs",
+        Place.parse,
+        metavar="HOST:PORT",
+    )
+
+
+@dataclass(frozen=True)
+class JoinSettings:
+    join: str = option(
+        "",
+        "run the jobs of another machine, whose `up --share` printed this",
+        metavar="ADDRESS",
+    )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import logging
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from tokenspool.commands.server.processes import (
     start_process,
     url_of,
 )
+from tokenspool.commands.server.sharing import open_share
 from tokenspool.commands.server.up.child import STOP_TIMEOUT, Child
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.fork_server import ForkServer
@@ -28,8 +30,10 @@ from tokenspool.commands.server.up.storage import OwnRedis, own_redis
 from tokenspool.errors import CANNOT_START, ChildStartError, StartError
 from tokenspool.options import to_environment
 from tokenspool.tasks.archive.address import sqlite_url
-from tokenspool.tasks.config.settings import ApiSettings
+from tokenspool.tasks.config.settings import ApiSettings, ProcessSettings
 from tokenspool.tasks.models.registry import Registry
+from tokenspool.tasks.sharing.address import Place
+from tokenspool.tasks.sharing.machines import Machines
 from tokenspool.tasks.start import connect_to_serve
 
 log = logging.getLogger(__name__)
@@ -55,12 +59,14 @@ class Supervisor:
         servers: dict[bool, ForkServer],
         *,
         redis_memory: int | None = None,
+        share: Place | None = None,
         output: int | None = None,
     ):
         """Send the API's output to the file descriptor `output`, if given."""
         self._api_settings, self._list, self._servers = api, models, servers
         self._data_dir, self._redis_memory = models.data_dir, redis_memory
-        self._output = output
+        self._output, self._share = output, share
+        self._gateway: Child[subprocess.Popen[bytes]] | None = None
         self._storage: OwnRedis | None = None
 
     def __enter__(self) -> Self:
@@ -92,6 +98,8 @@ class Supervisor:
         if self._storage:
             self._storage.keep_running()
         self._api.keep_running()
+        if self._gateway:
+            self._gateway.keep_running()
         self.models.keep_running()
 
     def _start(self) -> None:
@@ -115,6 +123,8 @@ class Supervisor:
             log.info("Redis is at %s", api.redis_url)
         # Its workers stop with it, so there is little for the API to wait for.
         self._start_api(replace(api, grace=0.5), listener)
+        if self._share:
+            self._start_gateway(api, self._share)
         self.models = ModelSupervisor(self._list.on_redis(api.redis_url), redis, self._servers)
         self._stack.callback(self.models.close)
 
@@ -132,6 +142,19 @@ class Supervisor:
         )
         self._api = Child("The API", launch)
         self._stack.callback(self._api.stop, STOP_TIMEOUT)
+
+    def _start_gateway(self, api: ApiSettings, place: Place) -> None:
+        listener = self._stack.enter_context(open_share(place, Machines(self._data_dir)))
+        options = [f"--share={place}", f"--data-dir={self._data_dir}"]
+        settings = ProcessSettings(api.redis_url, api.log_level, api.log_format)
+        launch = partial(
+            start_process,
+            [*command_line("gateway"), *options, f"--listen-fd={listener.fileno()}"],
+            env=own_environment() | to_environment(settings),
+            pass_fds=[listener.fileno()],
+        )
+        self._gateway = Child("The gateway", launch)
+        self._stack.callback(self._gateway.stop, STOP_TIMEOUT)
 
     def _check_api_start(self) -> None:
         if self._api.failures >= MAX_FAILURES_BEFORE_READY:

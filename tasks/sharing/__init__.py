@@ -1,0 +1,1 @@
+"""Letting other machines run jobs: their addresses, their rights, and the gateway between."""
