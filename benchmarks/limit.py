@@ -1,4 +1,11 @@
-"""The most tokens a second that this machine's memory and arithmetic allow on a workload."""
+"""The most tokens a second that this machine's memory and arithmetic allow on a workload.
+
+Both speeds are the best that torch or a small C loop reaches. A step takes the longer of reading
+its weights and KV and of its arithmetic, and a prompt takes its arithmetic. In a mixture, a token
+computes only its own experts, and a step reads those that its tokens would choose at random.
+Nothing is left for the server or the clients. The host's speed drifts, so a share of the limit is
+rough, and can pass 100%.
+"""
 
 import ctypes
 import math
