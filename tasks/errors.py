@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenspool.units import show_bytes
+from tokenspool.units import show_bytes, show_moment
 
 
 class RedisAwayError(Exception):
@@ -73,6 +73,24 @@ class StorageFullError(Exception):
         )
 
 
+class BudgetError(Exception):
+    """The API key's daily budget has no room for a request's tokens."""
+
+    def __init__(self, wanted: int, most: int, used: int, reserved: int, day: int):
+        self.resets_at = (day + 1) * 86400
+        self.fits_today, self.fits_a_day = used + wanted <= most, wanted <= most
+        self.most = most
+        cure = f"The budget starts again at {show_moment(self.resets_at)}."
+        if self.fits_today:
+            cure = f"Unfinished jobs have reserved {reserved:,}, so try again when some have ended."
+        elif not self.fits_a_day:
+            cure = "Ask for fewer, or have an admin raise the budget."
+        super().__init__(
+            f"This API key may use {most:,} tokens a day, and has used {used:,} today. This request"
+            f" needs {wanted:,}, for its prompt and max_tokens. {cure}"
+        )
+
+
 class KeyReusedError(Exception):
     """An idempotency key already names a job that was made from another request."""
 
@@ -103,6 +121,7 @@ REFUSALS: dict[str, type[Exception]] = {
     "queue_full": QueueFullError,
     "owner_full": OwnerFullError,
     "storage_full": StorageFullError,
+    "beyond_budget": BudgetError,
     "key_reused": KeyReusedError,
     "model_gone": ModelGoneError,
     "staged_lost": RedisAwayError,

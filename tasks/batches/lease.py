@@ -30,6 +30,7 @@ class Entry:
     end: int
     custom_id: str
     jobs: list[str] = field(default_factory=list)
+    cut_at: int = 0  # the tokens of its answer, when its key's budget last cut that short
     model: str = ""  # as the line names it
 
 
@@ -75,6 +76,10 @@ class BatchLease:
     def pin_model(self, name: str) -> str:
         """Fix the model of the lines that name none, and return the one that was fixed first."""
         return str(self._run("pin", name))
+
+    def note_wait(self, reason: dict[str, Any] | None, stops_window: bool = False) -> None:
+        """Say why the batch submits no lines, again and again while that lasts, or that it does."""
+        self._run("wait", json.dumps(reason), int(stops_window))
 
     def fail(self, faults: Sequence[dict[str, Any]]) -> None:
         self._run("fail", json.dumps(faults))

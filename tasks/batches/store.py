@@ -63,6 +63,7 @@ class Batch:
     created_at: int
     deadline: int
     paused_at: int | None
+    waiting_reason: dict[str, Any] | None
     moments: dict[str, int | None]
 
     @classmethod
@@ -99,6 +100,7 @@ class Batch:
             created_at=whole("created") // 1000,
             deadline=whole("deadline") // 1000,
             paused_at=whole("paused") // 1000 or None,
+            waiting_reason=json.loads(stored.get("waiting_reason", "null")),
             moments={name: whole(f"{name}_at") // 1000 or None for name in MOMENTS},
         )
 

@@ -62,6 +62,7 @@ class NewJob:
     webhook: Webhook | None = None
     link: Link | None = None
     vector_bytes: int = 0  # that an embedding or a reranking job will store
+    budgeted: int | None = None  # of its answer's tokens, to reserve of its key's budget at once
     # That it holds: those of its prompt, and any others of its request or link. Each is there once.
     images: list[ImageFile] = field(default_factory=list)
 

@@ -61,7 +61,8 @@ class Submission:
             images = ",".join(f"{each.digest}:{each.size}" for each in job.images)
             footprint = footprint_of(spec, [*texts, images], job.vector_bytes)
             holds = (int(bool(job.link)), images)
-            self._heads.append([*head, *needs, *holds, *footprint, len(fields)])
+            budgeted = job.budgeted or footprint.reserved_tokens
+            self._heads.append([*head, *needs, *holds, *footprint, budgeted, len(fields)])
             self.size += sum(map(len, texts))
             if not self.is_large:
                 self._fields.append([*chain.from_iterable(fields.items())])

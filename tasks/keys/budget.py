@@ -1,12 +1,17 @@
 """A key's daily budget of tokens, as it stands now. lua/usage.lua keeps the account."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from typing_extensions import TypedDict
 
-from tokenspool.tasks.redis.client import RedisClient
+from tokenspool.tasks.jobs.footprint import MAX_RESERVED_OPEN_ENDED
+from tokenspool.tasks.jobs.spec import JobSpec
+from tokenspool.tasks.redis.client import RedisClient, key
 
 DAY = 86400
+# So many jobs without max_tokens can start together, however small the budget is.
+OPEN_ENDED_AT_ONCE = 16
 
 
 class BudgetJson(TypedDict):
@@ -18,9 +23,20 @@ class BudgetJson(TypedDict):
 
 class Budget(NamedTuple):
     most: int | None
-    used: int  # by the jobs that have ended today
-    reserved: int  # by the open ones
-    day: int  # since 1970, in UTC
+    used: int = 0  # by the jobs that have ended today
+    reserved: int = 0  # by the open ones
+    day: int = 0  # since 1970, in UTC
+
+    @property
+    def unused(self) -> int | None:
+        return None if self.most is None else self.most - self.used
+
+    def to_reserve(self, spec: JobSpec) -> int | None:
+        """Say how much of its answer a job without max_tokens starts with. Others reserve all."""
+        if self.most is None or not spec.is_open_ended:
+            return None
+        start = min(MAX_RESERVED_OPEN_ENDED, self.most // OPEN_ENDED_AT_ONCE)
+        return min(spec.max_tokens, max(1, spec.min_tokens, start))
 
     def describe(self) -> BudgetJson:
         taken = self.used + self.reserved
@@ -30,6 +46,12 @@ class Budget(NamedTuple):
             "left_tokens": None if self.most is None else max(0, self.most - taken),
             "resets_at": (self.day + 1) * DAY,
         }
+
+
+def cut_at(redis: RedisClient, job_ids: Sequence[str]) -> int:
+    """Return the most tokens that one of these jobs had made when a budget ended it, or 0."""
+    found = redis.call_all([("HGET", key("job", each), "cut_at") for each in job_ids])
+    return max(int(each or 0) for each in found)
 
 
 def read_budget(redis: RedisClient, owner: str) -> Budget:

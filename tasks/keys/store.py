@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from tokenspool.tasks.jobs.spec import Priority
 from tokenspool.tasks.keys.budget import BudgetJson, read_budget
+from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact, load_record
 
@@ -23,7 +24,6 @@ MAX_NAME_CHARACTERS = 100
 MAX_JOBS = 10**8
 MAX_TOKENS_PER_DAY = 10**13
 MAX_MODELS = 100
-QUOTA_NOTICE = "The quota counts what the key stores from now on, and not what it keeps already."
 
 KeyStatus = Literal["active", "expired", "revoked"]
 
@@ -184,6 +184,19 @@ class Keys:
             "stored_bytes": self.stored_bytes(which),
             "today": read_budget(self._redis, which.id).describe(),
         }
+
+    def notice(self, old: ApiKey | None, new: ApiKey) -> str | None:
+        """Say what may surprise whoever made or changed a key."""
+        said = []
+        if old and old.max_storage is None and new.max_storage is not None:
+            said.append("The quota counts what the key stores from now on, not what it has now.")
+        if old and old.tokens_per_day is None and new.tokens_per_day is not None:
+            said.append("The budget counts all of today, but stops no job accepted before it.")
+        if new.models and new.models != (old and old.models):
+            catalog = Registry(self._redis).catalog()
+            if absent := [name for name in new.models if not catalog.meant_by(name)]:
+                said.append(f"No model here has these names now: {', '.join(absent)}.")
+        return " ".join(said) or None
 
     def _write(self, which: ApiKey, change: Callable[[ApiKey], ApiKey]) -> ApiKey:
         """Change a key as it is stored now, and start again if another change comes between."""

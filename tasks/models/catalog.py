@@ -1,5 +1,6 @@
 """The models that are known at one moment, and which of them a request means."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -24,6 +25,10 @@ class ModelChoiceError(Exception):
 
 class UnknownModelError(ModelChoiceError):
     pass
+
+
+class ModelNotAllowedError(UnknownModelError):
+    """The model is not among those of the caller's key."""
 
 
 class AmbiguousModelError(ModelChoiceError):
@@ -91,6 +96,7 @@ class Catalog:
     supervised: dict[str, Report] = field(default_factory=dict)  # the models that load on demand
     added: frozenset[str] = frozenset()  # the models that admins have added
     expected: frozenset[str] = frozenset()  # the models whose workers an autoscaler starts
+    allowed: Sequence[str] = ()  # the models of the key that it is shown to, if that has a list
 
     @property
     def names(self) -> list[str]:
@@ -114,6 +120,8 @@ class Catalog:
     def find(self, name: str | None) -> Listing:
         """Find a model by its name or the last part of it. With no name, find the default."""
         if not (self.models or self.loading or self.supervised):
+            if self.allowed:
+                raise self._not_allowed()
             raise ModelLoadingError("No worker has loaded a model yet. Try again shortly.")
         names = [self.whole_name(name)] if name else self._defaults()
         # Of several that are loading, all but one may turn out to do another task.
@@ -137,16 +145,35 @@ class Catalog:
 
     def for_task(self, task: Kind) -> "Catalog":
         """Leave out the models that are known to do another task."""
-        others = {name for name, each in self.models.items() if each.task != task}
+        return self._without({name for name, each in self.models.items() if each.task != task})
+
+    def only(self, allowed: Sequence[str] | None) -> "Catalog":
+        """Show a key its own models. If the default is not one, the first of its list stands in."""
+        if not (allowed and self.names):
+            return self
+        own = [name for each in allowed for name in self.meant_by(each)]
+        others = set(self.names) - set(own)
+        view = replace(self._without(others), added=self.added - others, allowed=allowed)
+        live = view.for_task("generate")._live()
+        defaults = [self.chosen, self.default, *(name for name in own if name in live)]
+        return replace(view, chosen=next((name for name in defaults if name in own), None))
+
+    def meant_by(self, name: str) -> list[str]:
+        """Return the known names that are this one, or else those whose last part it is."""
+        names = self.names
+        return [name] if name in names else [each for each in names if short_name(each) == name]
+
+    def _without(self, others: set[str]) -> "Catalog":
         models = {name: each for name, each in self.models.items() if name not in others}
         supervised = {name: each for name, each in self.supervised.items() if name not in others}
         return replace(self, models=models, loading=self.loading - others, supervised=supervised)
 
     def whole_name(self, name: str) -> str:
         """Find the known or loading model that a name means. Of several, a live one is meant."""
-        names = self.names
-        matches = [name] if name in names else [each for each in names if short_name(each) == name]
-        if not matches:
+        if not (matches := self.meant_by(name)):
+            if self.allowed and name not in self.allowed:
+                raise self._not_allowed()
+            names = self.names
             known = f"These are: {', '.join(names)}." if names else "None is."
             raise UnknownModelError(f"The model {name[:200]!a} is not served here. {known}")
         return _only([each for each in matches if each in self._live()] or matches)
@@ -206,6 +233,11 @@ class Catalog:
         """Show the models that take jobs, and if asked those that have never been loaded."""
         others = [name for name in self.names if with_unpublished and name not in self.models]
         return [*map(self.describe, self.ranked()), *map(self.describe_name, others)]
+
+    def _not_allowed(self) -> ModelNotAllowedError:
+        absent = "" if self.names else " None of them is served now."
+        message = f"This API key may use only these models: {', '.join(self.allowed)}.{absent}"
+        return ModelNotAllowedError(message)
 
     def _live(self) -> list[str]:
         return [name for name in self.models if self.is_served(name) or name in self.expected]

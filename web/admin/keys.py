@@ -112,7 +112,7 @@ def create() -> tuple[NewKeyJson, Literal[201]]:
     secret, made = keys.create(**asked.model_dump())
     if is_first:
         _wait_until_in_force()
-    notice = FIRST_KEY_NOTICE if is_first else None
+    notice = FIRST_KEY_NOTICE if is_first else keys.notice(None, made)
     return {"key": secret, **keys.describe(made), "notice": notice}, 201
 
 
@@ -137,8 +137,7 @@ def update(key_id: str) -> ChangedKeyJson:
     asked["name"] = asked["name"] or old.name
     new = keys.update(old, **{name: asked[name] for name in named})
     _wait_until_in_force()
-    has_new_quota = old.max_storage is None and new.max_storage is not None
-    return {**keys.describe(new), "notice": store.QUOTA_NOTICE if has_new_quota else None}
+    return {**keys.describe(new), "notice": keys.notice(old, new)}
 
 
 @routes.delete("/<key_id>")

@@ -10,9 +10,10 @@ from itertools import islice
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.batches.lease import BatchLease, Directive, Entry, Result
 from tokenspool.tasks.batches.store import Batch
-from tokenspool.tasks.errors import StorageFullError
+from tokenspool.tasks.errors import BudgetError, StorageFullError
 from tokenspool.tasks.jobs.job import OPEN, Job
 from tokenspool.tasks.jobs.store import Progress
+from tokenspool.web.batches.budget_wait import BudgetWait
 from tokenspool.web.batches.lines import LineRequest, read_request, split_lines
 from tokenspool.web.batches.processor import (
     HEAVY_BYTES,
@@ -42,6 +43,7 @@ class Feed:
         self._endpoint = batch.endpoint
         self._lease = lease
         self._processor = LineProcessor(services, batch, lease)
+        self._budget_wait = BudgetWait(batch, lease)
         self._flight = {entry.line: entry for entry in lease.flight()}
         self._unread = self._read(batch.line + 1, batch.offset)
         self._results: list[Result] = []
@@ -68,7 +70,7 @@ class Feed:
                 self._collect(heard, directive)
                 if directive != "run" or time.monotonic() >= self._survey_at:
                     self._survey(directive)
-                if directive == "run":
+                if directive == "run" and not self._budget_wait.holds_back:
                     self._top_up(ahead)
         except RetryLaterError:
             # So that the little room that there may be is used, and little work is wasted.
@@ -123,7 +125,13 @@ class Feed:
     def _finish(
         self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: Directive
     ) -> None:
-        if result := self._processor.result(entry, jobs, tokens, directive):
+        if directive not in STOPPED and (cut_at := self._processor.cut_at(entry)):
+            # It runs again once the budget has room for a longer answer.
+            for job_id in entry.jobs:
+                self._store.delete(job_id)
+            self._forget(entry)
+            entry.jobs, entry.cut_at = [], cut_at
+        elif result := self._processor.result(entry, jobs, tokens, directive):
             self._settle(result)
 
     def _top_up(self, ahead: int) -> None:
@@ -171,6 +179,14 @@ class Feed:
             if len(entries) > 1 or in_flight > 1 or self._results:
                 raise RetryLaterError from error
             self._settle(self._processor.refused(entries[0], error))
+        except BudgetError as error:
+            if len(entries) > 1 or error.fits_today:
+                raise RetryLaterError from error
+            if error.fits_a_day or not error.most:
+                self._budget_wait.begin(error)
+                raise RetryLaterError from error
+            self._settle(self._processor.refused(entries[0], error))
+        self._budget_wait.end()
         return made
 
     def _unsubmitted(self) -> Iterator[tuple[Entry, LineRequest]]:

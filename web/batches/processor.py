@@ -19,6 +19,8 @@ from tokenspool.tasks.errors import (
 from tokenspool.tasks.jobs.job import Job, NewJob
 from tokenspool.tasks.jobs.submits import Admission
 from tokenspool.tasks.jobs.view import LineView, View
+from tokenspool.tasks.keys.budget import Budget, cut_at
+from tokenspool.tasks.keys.store import ApiKey
 from tokenspool.tasks.models.catalog import ModelFailedError
 from tokenspool.tasks.redis.records import load_record
 from tokenspool.web.batches import wire
@@ -66,9 +68,18 @@ class LineProcessor:
         self._services, self._models = copy(services), services.models
         self._batch = batch
         self._endpoint = ENDPOINTS[batch.endpoint]
-        self._caller = load_record(Caller, batch.caller)
+        self._submitter = load_record(Caller, batch.caller)
         self._default = DefaultModel(services.models, batch, lease)
         self._suspects = Suspects(lease)
+
+    @property
+    def _key(self) -> ApiKey:
+        return self._services.keyring.key_of(self._batch.owner)
+
+    @property
+    def _caller(self) -> Caller:
+        """The batch's submitter, with the limits that its key has now."""
+        return Caller.of(key) if (key := self._key).id else self._submitter
 
     def look_at_models(self) -> None:
         """Read the models' catalog, once for the lines that are prepared next."""
@@ -89,7 +100,7 @@ class LineProcessor:
     def submit(self, lines: Sequence[Prepared]) -> None:
         """Store and dispatch the lines' jobs, or raise RetryLaterError if there is no room.
 
-        It raises StorageFullError if the batch's key has no room for them.
+        It raises StorageFullError or BudgetError if the batch's key has no room for them.
         Half of the queue, and of what a key may have open, is left for other requests.
         """
         max_queued, own = self._services.settings.max_queued, self._caller.max_open
@@ -104,6 +115,10 @@ class LineProcessor:
                 raise RetryLaterError from error
             except (ImageGoneError, FileGoneError) as error:  # Its line is refused next time.
                 raise RetryLaterError from error
+
+    def cut_at(self, entry: Entry) -> int:
+        """Return the tokens at which the key's budget ended one of a line's jobs, or 0."""
+        return 0 if self._key.tokens_per_day is None else cut_at(self._services.redis, entry.jobs)
 
     def result(
         self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: str
@@ -142,6 +157,7 @@ class LineProcessor:
 
     def _prepare(self, entry: Entry, request: LineRequest) -> Prepared:
         body, batch, settings = request.body, self._batch, self._services.settings
+        current_owner.set(batch.owner)
         check_values(body)
         if body.get("retention") is not None:
             raise invalid("retention", NO_RETENTION)
@@ -149,17 +165,20 @@ class LineProcessor:
             body = body | {"model": self._default.name()}
         if (own := self._caller.max_open) == 0:
             raise invalid(None, "This API key may run no job.")
-        current_owner.set(batch.owner)
         queue, jobs = self._endpoint.prepare(body, self._services, self._caller)
         if len(jobs) > (most := min(settings.max_queued, math.inf if own is None else own)):
             raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
-        jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings)
+        # A line can wait for a new day, so the whole budget bounds its answer.
+        budget = Budget(self._key.tokens_per_day)
+        jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings, budget)
         if headers := notices(jobs[0]):
             jobs[0].view = cast(View, {**jobs[0].view, **LineView(headers=headers)})
         # A result must wait for a feeder, however long the API is down.
         for job in jobs:
             job.view = cast(View, {**job.view, **LineView(batch_id=batch.id)})
             job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
+            if entry.cut_at:
+                job.budgeted = min(job.spec.max_tokens, 2 * entry.cut_at)
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)
 

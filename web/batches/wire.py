@@ -42,6 +42,7 @@ class BatchJson(TypedDict):
     object: Literal["batch"]
     status: str
     paused_at: int | None
+    waiting_reason: dict[str, Any] | None
     endpoint: str
     model: str | None
     completion_window: str
@@ -91,6 +92,7 @@ def show_batch(batch: Batch) -> BatchJson:
         # A pause is no status, since a client would take one that it does not know for an end.
         "status": batch.status,
         "paused_at": batch.paused_at,
+        "waiting_reason": batch.waiting_reason if batch.status == "in_progress" else None,
         "endpoint": batch.endpoint,
         "model": batch.model,
         "completion_window": batch.window,

@@ -13,16 +13,19 @@ MAX_ANSWER_LOGPROBS = 5_000_000
 MAX_PROMPT_LOGPROBS = 1_000_000
 
 
-def within_answer_limits(jobs: Sequence[NewJob]) -> list[NewJob]:
+def within_answer_limits(jobs: Sequence[NewJob], tokens_left: int | None = None) -> list[NewJob]:
     """Return one request's jobs, or raise a 400 if their answer could be too large.
 
     Jobs that name no `max_tokens` share what the limits allow, as they would a short context.
+    One limit is what a budget has left, for their prompts too.
     """
     scored = [_width(job.spec) * len(job.spec.prompt) * job.spec.prompt_logprobs for job in jobs]
     if max(scored) > MAX_PROMPT_LOGPROBS:
         raise _too_large("logprobs", max(scored), MAX_PROMPT_LOGPROBS, "logprobs for one prompt")
     widths = sum(_width(job.spec) for job in jobs)
     share = MAX_ANSWER_TOKENS // len(jobs)
+    if tokens_left is not None:
+        share = min(share, (tokens_left - sum(len(job.spec.prompt) for job in jobs)) // len(jobs))
     if widths:
         share = min(share, (MAX_ANSWER_LOGPROBS - sum(scored)) // widths)
     jobs = [_shortened(job, share) if job.spec.is_open_ended else job for job in jobs]

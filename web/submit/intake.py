@@ -16,6 +16,7 @@ from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.jobs.store import Submitted
 from tokenspool.tasks.jobs.submits import Admission, CallNote
 from tokenspool.tasks.jobs.view import TurnView, is_turn
+from tokenspool.tasks.keys.budget import Budget, read_budget
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.units import show_seconds
 from tokenspool.web.http.access.callers import caller
@@ -41,9 +42,8 @@ def accept(
     if any(PRIORITIES.index(j.priority) < PRIORITIES.index(who.highest_priority) for j in jobs):
         message = f"This API key's highest priority is {who.highest_priority}."
         raise invalid("priority", message, "priority_not_allowed")
-    jobs = ready_to_store(
-        jobs, who.owner, body.get("webhook_url") or settings.webhook_url, settings
-    )
+    webhook_url = body.get("webhook_url") or settings.webhook_url
+    jobs = ready_to_store(jobs, who.owner, webhook_url, settings, _budget_for(jobs, who.owner))
     admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body), note)
     try:
         submitted = services().store.submit(queue, jobs, admission)
@@ -87,12 +87,23 @@ def refuse_if_at_limit() -> None:
 
 
 def ready_to_store(
-    jobs: Sequence[NewJob], owner: str, webhook_url: object, settings: ApiSettings
+    jobs: Sequence[NewJob], owner: str, webhook_url: object, settings: ApiSettings, budget: Budget
 ) -> list[NewJob]:
     """Give a request's jobs their owner's prefix cache, their answer's limits and their webhook."""
     for job in jobs:
         job.spec.cache_scope = owner
-    return with_webhook(within_answer_limits(jobs), webhook_url, settings)
+    jobs = within_answer_limits(jobs, budget.unused)
+    for job in jobs:
+        job.budgeted = budget.to_reserve(job.spec)
+    return with_webhook(jobs, webhook_url, settings)
+
+
+def _budget_for(jobs: Sequence[NewJob], owner: str) -> Budget:
+    """Read the key's budget, if it has one and that is to bound an answer."""
+    shared = services()
+    has_budget = shared.keyring.key_of(owner).tokens_per_day is not None
+    is_open_ended = any(job.spec.is_open_ended for job in jobs)
+    return read_budget(shared.redis, owner) if has_budget and is_open_ended else Budget(None)
 
 
 def notices(job: NewJob) -> dict[str, str]:

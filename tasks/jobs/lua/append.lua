@@ -31,6 +31,23 @@ local function fills_quota(id, tokens, reserved)
   return false
 end
 
+-- A job with no max_tokens reserves more of its key's budget as it grows. If there is too little, it
+-- ends before the entry, which nobody has seen.
+local function exceeds_budget(id, tokens, budgeted)
+  local TOKENS_AHEAD = 64
+  if not budgeted or tokens <= tonumber(budgeted) then return false end
+  local owner = call('HGET', JOB .. id, 'owner')
+  local spare = tokens_left(owner) - (tokens - budgeted)
+  if spare < 0 then
+    finish(fetch(id), 'completed', 'length', nil, 'cut_at', tokens)
+    return true
+  end
+  local more = tokens - budgeted + math.min(spare, TOKENS_AHEAD)
+  reserve_tokens(owner, more)
+  call('HINCRBY', JOB .. id, 'budgeted', more)
+  return false
+end
+
 local function times_out(id)
   if not (any_overdue and is_overdue({deadline = call('HGET', JOB .. id, 'deadline')})) then
     return false
@@ -42,11 +59,12 @@ end
 -- An entry in the middle of an attempt, as nearly all are. Each field and number costs here.
 local function append_plain(id, lease, after, number, stored, text)
   local name = JOB .. id
-  local holder, logged, token_at, reserved = unpack(call('HMGET', name,
-    'lease', 'tokens', 'token_at', 'reserved'))
+  local holder, logged, token_at, reserved, budgeted = unpack(call('HMGET', name,
+    'lease', 'tokens', 'token_at', 'reserved', 'budgeted'))
   if holder ~= lease then return -1 end
   if logged ~= after then return tonumber(logged) end
   local last = number + 0
+  if exceeds_budget(id, last, budgeted) then return -1 end
   model = model or call('HGET', name, 'model')
   log_entry(id, number, stored, text, last - after, token_at)
   call('HSET', name, 'tokens', number, 'token_at', NOW)
@@ -82,6 +100,8 @@ local function append(id, lease, after, number, stored, text)
   if job.tokens ~= after then return tonumber(job.tokens) end
   if number ~= after then
     if after == '0' and not take_staged(id, staged) then return 0 end
+    if exceeds_budget(id, number + 0, job.budgeted) then return -1 end
+    job.budgeted = job.budgeted and call('HGET', JOB .. id, 'budgeted')
     local fields = job.tokens == job.tokens_before and first_fields(job, cached) or {}
     model, job.tokens, job.held = job.model, number, held
     log_entry(id, number, stored, text, number - after, job.token_at)

@@ -8,17 +8,19 @@ local function take_request()
   local request = {mode = take(), queue = take(), owner = take(), idempotency = take(),
     fingerprint = take(), max_queued = tonumber(take()), max_open = tonumber(take()),
     call = take(), process = take(), may_rejoin = take() == '1', bytes = 0, reserved = 0}
+  request.tokens = 0
   local ids = {}
   for i = 1, tonumber(take()) do
     local job = {id = take(), kind = take(), priority = take(), timeout = tonumber(take()),
       needs = take(), context = take(), prompt_tokens = take(), has_link = take() == '1',
-      images = take(), bytes = take(), token_bytes = take(), reserved = take(),
+      images = take(), bytes = take(), token_bytes = take(), reserved = take(), budgeted = take(),
       fields = tonumber(take()), queue = request.queue, owner = request.owner, tokens = 0, crashes = 0}
     job.first_field = taken + 1
     if request.mode == 'whole' then taken = taken + 2 * job.fields end
     job.last_field = taken
     request.bytes = request.bytes + job.bytes
     request.reserved = request.reserved + job.token_bytes * job.reserved
+    request.tokens = request.tokens + job.prompt_tokens + job.budgeted
     request[i], ids[i] = job, job.id
   end
   request.ids = table.concat(ids, ' ')
@@ -50,6 +52,10 @@ local function refusal_of(request)
   local known = within(memo, 'queues')
   known[queue] = known[queue] or {model = is_served(queue), size = call('ZCARD', key('waiting', queue))}
   if not known[queue].model then return {'model_gone'} end
+  if request.tokens > tokens_left(owner) then
+    local budget = budget_of(owner)
+    return {'beyond_budget', request.tokens, budget.most, budget.used, budget.reserved, today() + 0}
+  end
   if request.max_queued >= 0 and known[queue].size + #request > request.max_queued
       and not is_within_share(request) then
     return {'queue_full'}
@@ -100,6 +106,10 @@ local function store(job, model, is_staged)
     unpack(ARGV, job.first_field, job.last_field))
   if charge_storage(job.owner, name, job.bytes + job.token_bytes * job.reserved) then
     call('HSET', name, 'token_bytes', job.token_bytes, 'reserved', job.reserved)
+  end
+  if tokens_left(job.owner) < math.huge then
+    reserve_tokens(job.owner, job.prompt_tokens + job.budgeted)
+    call('HSET', name, 'budgeted', job.budgeted)
   end
   if job.timeout > 0 then
     call('HSET', name, 'deadline', now + job.timeout)

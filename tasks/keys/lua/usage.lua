@@ -18,11 +18,15 @@ local function budget_of(owner)
   return known[owner]
 end
 
--- Answers whether the key has a budget.
+-- What a key may still reserve. With no budget there is no end to it.
+local function tokens_left(owner)
+  local budget = owner ~= '' and budget_of(owner)
+  return budget and budget.most and budget.most - budget.used - budget.reserved or math.huge
+end
+
 local function reserve_tokens(owner, tokens)
   local budget = budget_of(owner)
-  if budget.most then budget.reserved, budget.is_changed = budget.reserved + tokens, true end
-  return budget.most ~= nil
+  budget.reserved, budget.is_changed = budget.reserved + tokens, true
 end
 
 -- Count a job's tokens as it ends, in place of what it had reserved. `jobs` is 0 if it was withdrawn.

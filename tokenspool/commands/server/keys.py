@@ -100,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _create(keys: Keys, arguments: argparse.Namespace, where: str) -> None:
     secret, key = keys.create(**_given(arguments))
     print(f"Created {key.id} in Redis at {where}. It is shown only this once.", file=sys.stderr)
+    if notice := keys.notice(None, key):
+        print(notice, file=sys.stderr)
     print(json.dumps({"key": secret, **keys.describe(key)}) if arguments.json else secret)
 
 
@@ -117,8 +119,8 @@ def _update(keys: Keys, arguments: argparse.Namespace, where: str) -> None:
     if not (changes := _given(arguments)):
         raise StartError("give something to change; see `tokenspool keys update --help`")
     new = keys.update(old := _find(keys, arguments.key, where), **changes)
-    if old.max_storage is None and new.max_storage is not None:
-        print(store.QUOTA_NOTICE, file=sys.stderr)
+    if notice := keys.notice(old, new):
+        print(notice, file=sys.stderr)
     _report(keys, new, "Updated", arguments)
 
 

@@ -76,14 +76,14 @@ def version() -> OllamaVersionJson:
 @routes.get("/tags")
 def tags() -> OllamaTagsJson:
     """List the models that take jobs."""
-    catalog = services().registry.catalog()
+    catalog = services().models.catalog()
     return {"models": [each.as_tag() for each in _described(catalog, catalog.ranked())]}
 
 
 @routes.get("/ps")
 def loaded() -> OllamaLoadedModelsJson:
     """List the models that are loaded."""
-    catalog = services().registry.catalog()
+    catalog = services().models.catalog()
     live = [each for each in catalog.ranked() if each.workers]
     return {"models": [each.as_loaded() for each in _described(catalog, live)]}
 
@@ -93,7 +93,7 @@ def loaded() -> OllamaLoadedModelsJson:
 def show() -> OllamaShowJson:
     """Describe a model."""
     asked, shared = validate(OllamaModelRequest, read_body()).asked, services()
-    catalog = shared.registry.catalog()
+    catalog = shared.models.catalog()
     [described] = _described(catalog, [catalog.find(whole_name(catalog, asked))])
     return described.in_full(shared.models.load(described.listing))
 

@@ -87,7 +87,7 @@ def embeddings() -> Deferred[OllamaEmbeddingJson]:
 
 def _answer(kind: type[AnswerRequest]) -> Deferred[OllamaAnswerJson] | Lines:
     body, shared = read_body(), services()
-    asked, catalog, store = validate(kind, body), shared.registry.catalog(), shared.store
+    asked, catalog, store = validate(kind, body), shared.models.catalog(), shared.store
     name = name_or_default(catalog, asked.model, "generate")
     name_ignored(asked.ignored(body))
     is_chat, shows_thinking = kind is OllamaChatRequest, asked.think is not False
@@ -129,7 +129,7 @@ def _embed(
     kind: type[VectorRequest], show: Callable[[str, Sequence[Job], Store], T]
 ) -> Deferred[T]:
     body, shared = read_body(), services()
-    asked, catalog, store = validate(kind, body), shared.registry.catalog(), shared.store
+    asked, catalog, store = validate(kind, body), shared.models.catalog(), shared.store
     name = name_or_default(catalog, asked.model, "embed")
     name_ignored(asked.ignored(body))
     shown = asked.model or name

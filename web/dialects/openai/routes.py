@@ -78,13 +78,13 @@ def completions() -> Deferred[CompletionJson] | Stream:
 @routes.get("/models")
 def models(*, all: bool = False) -> ModelsJson:
     """List the models that take jobs, or with `all` also those that have never been loaded."""
-    return {"object": "list", "data": services().registry.catalog().describe_all(all)}
+    return {"object": "list", "data": services().models.catalog().describe_all(all)}
 
 
 @routes.get("/models/<model:name>")
 def model(name: str) -> ModelJson:
     """Read a model."""
-    catalog = services().registry.catalog()
+    catalog = services().models.catalog()
     return catalog.describe(catalog.find(name))
 
 

@@ -73,7 +73,7 @@ def ready() -> dict[str, bool]:
 @routes.post("/repository/index")
 def index() -> list[wire.IndexEntryJson]:
     """List the models."""
-    catalog = services().registry.catalog().for_task("generate")
+    catalog = services().models.catalog().for_task("generate")
     return [wire.show_entry(each, catalog.is_served(each.name)) for each in catalog.ranked()]
 
 

@@ -6,6 +6,7 @@ from flask import g
 
 from tokenspool.tasks.jobs.job import JOB_ID, Job
 from tokenspool.tasks.jobs.spec import Priority
+from tokenspool.tasks.keys.store import ApiKey
 from tokenspool.web.http.request.errors import ApiError, quoted
 from tokenspool.web.http.services import services
 
@@ -17,6 +18,10 @@ class Caller:
     max_open: int | None = None
     highest_priority: Priority = "high"
     by_token: bool = False  # which opens only one job's stream, or only its cancel
+
+    @classmethod
+    def of(cls, key: ApiKey) -> "Caller":
+        return Caller(key.id, key.admin, key.max_jobs, key.highest_priority)
 
     def sees(self, owner: str) -> bool:
         return self.sees_all or owner == self.owner

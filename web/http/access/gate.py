@@ -97,7 +97,7 @@ def _identify(
 ) -> Caller:
     if secret and (key := keyring.find(secret)):
         keyring.note_client(client, key.id)
-        return Caller(key.id, key.admin, key.max_jobs, key.highest_priority)
+        return Caller.of(key)
     if not keyring.is_locked:
         if not keyring.is_for_all_users:
             refuse_other_users(client)

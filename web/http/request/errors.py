@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from werkzeug.exceptions import HTTPException
 
 from tokenspool.tasks.errors import (
+    BudgetError,
     FileGoneError,
     ImageGoneError,
     ModelGoneError,
@@ -22,6 +23,7 @@ from tokenspool.tasks.models.catalog import (
     AmbiguousModelError,
     ModelFailedError,
     ModelLoadingError,
+    ModelNotAllowedError,
     UnknownModelError,
     WrongTaskError,
 )
@@ -107,6 +109,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, StorageFullError):
         # Not a 429, which clients retry: waiting a moment does not help.
         return ApiError(403, "storage_full", str(error))
+    if isinstance(error, BudgetError):
+        status, code = (429, "budget_reserved") if error.fits_today else (403, "budget_exceeded")
+        return ApiError(status, code, str(error))
     if isinstance(error, KeyConflictError):
         return ApiError(409, error.code, str(error), None, {"x-should-retry": "false"})
     if isinstance(error, FileGoneError):
@@ -121,6 +126,8 @@ def as_api_error(error: Exception) -> ApiError:
         return invalid("model", f"{error}.")
     if isinstance(error, NotOnDemandError):
         return ApiError(409, "not_on_demand", str(error), None, {"x-should-retry": "false"})
+    if isinstance(error, ModelNotAllowedError):
+        return ApiError(403, "model_not_allowed", str(error), "model")
     if isinstance(error, UnknownModelError):
         return ApiError(404, "model_not_found", str(error), "model")
     if isinstance(error, AmbiguousModelError):

@@ -43,9 +43,13 @@ class Services:
         self.store = Store(self.redis, self.dispatcher.send, combined)
         self.registry = Registry(self.redis)
         self.on_demand = OnDemand(self.redis)
-        self.models = Models(self.registry, ImageReader(self.redis, settings))
-        self.relay = Relay(self.redis, self.store)
         self.keyring = Keyring(self.redis, settings)
+        self.models = Models(
+            self.registry,
+            ImageReader(self.redis, settings),
+            lambda owner: self.keyring.key_of(owner).models,
+        )
+        self.relay = Relay(self.redis, self.store)
         self.heartbeat = ApiHeartbeat(self.redis, self.relay)
 
     def start(self) -> None:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenspool.errors import first_line
 from tokenspool.tasks.errors import ModelGoneError
 from tokenspool.tasks.jobs.spec import Kind
-from tokenspool.tasks.models.catalog import Listing
+from tokenspool.tasks.models.catalog import Catalog, Listing
 from tokenspool.tasks.models.model import Model, Offer
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.web.http.request.errors import beyond_context, invalid
@@ -138,8 +138,14 @@ def _off_the_loop(characters: int, encode: Callable[[], list[T]]) -> list[T]:
 
 
 class Models:
-    def __init__(self, registry: Registry, images: ImageReader | None = None):
-        self._registry, self._images = registry, images
+    def __init__(
+        self,
+        registry: Registry,
+        images: ImageReader | None = None,
+        allowed: Callable[[str], Sequence[str] | None] = lambda owner: None,
+    ):
+        """`allowed` gives a key's list of models, if it has one."""
+        self._registry, self._images, self._allowed = registry, images, allowed
         self._catalog = combined(lambda asked: [registry.catalog()] * len(asked))
         self._loaded: dict[str, ServedModel] = {}  # by edition
         self._loading = Semaphore()
@@ -150,15 +156,19 @@ class Models:
         view._catalog = lambda _: catalog
         return view
 
+    def catalog(self) -> Catalog:
+        """Return the models that the key at work may use. Every job's model is found here."""
+        return self._catalog(None).only(self._allowed(current_owner.get()))
+
     def find(self, name: str | None, task: Kind = "generate") -> Listing:
-        return self._catalog(None).find_for(task, name)
+        return self.catalog().find_for(task, name)
 
     def choose(self, name: str | None, task: Kind = "generate") -> ServedModel:
         return self.load(self.find(name, task))
 
     def choose_any(self, name: str | None) -> ServedModel:
         """Choose a model of any task. With no name, one that generates comes first."""
-        catalog = self._catalog(None)
+        catalog = self.catalog()
         generating = catalog.for_task("generate")
         return self.load((generating if generating.models and not name else catalog).find(name))
 

@@ -50,7 +50,7 @@ def split_batches(requests: Iterator[Unsent], most_bytes: int | None = None) -> 
 def try_options(client: Client, job: dict[str, Any]) -> None:
     """Have the server judge the options, by a job that is deleted at once.
 
-    A server that is busy, or is loading its model, cannot say. A batch waits for it.
+    A server that is busy or loading, or has no budget left for the key, cannot say. A batch waits.
     """
     call = create_call("/v1/jobs", job | {"priority": "low"}, uuid.uuid4().hex)
     try:
@@ -60,7 +60,7 @@ def try_options(client: Client, job: dict[str, Any]) -> None:
     except ApiError as error:
         if error.status in (400, 404, 413):
             raise StartError(f"no row was sent: {reword_advice(error.message)}") from error
-        if error.status < 429:
+        if error.status < 429 and error.code != "budget_exceeded":
             raise
         return
     client.send(Call("DELETE", job_path(made["id"])))

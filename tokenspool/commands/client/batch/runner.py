@@ -145,6 +145,7 @@ class Runner:
 
     def _watch(self, parts: Iterator[Part], done: int) -> None:
         """Show the progress, save each batch as it ends, and send the parts that had to wait."""
+        told = None
         with _progress_bar(self._plan.size, done + self._count("completed", "failed")) as bar:
             while watched := [batch for batch in self.batches if not batch.is_collected]:
                 time.sleep(POLL_INTERVAL)
@@ -155,6 +156,11 @@ class Runner:
                 failed = self._count("failed")
                 notes = [f"{failed} failed"] if failed else []
                 notes += ["paused"] if any(batch.state.paused_at for batch in watched) else []
+                reasons = (batch.state.raw.get("waiting_reason") for batch in watched)
+                if (reason := next(filter(None, reasons), None)) and reason != told:
+                    bar.clear()
+                    tell((told := reason)["message"])
+                notes += ["waits for the budget"] if reason else []
                 bar.set_postfix_str(", ".join(notes), refresh=False)
                 bar.update(done + self._count("completed", "failed") - bar.n)
                 self._send(parts)
