@@ -3,7 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tokenspool.client.data import Batch, BatchResult, End, Event, Job, Ranked, Token, Usage
+from tokenspool.client.data import (
+    ApiKey,
+    Batch,
+    BatchResult,
+    DailyUsage,
+    End,
+    Event,
+    Job,
+    Model,
+    Ranked,
+    Token,
+    Usage,
+)
 from tokenspool.client.errors import (
     ApiError,
     BatchFailedError,
@@ -18,15 +30,18 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ApiError",
+    "ApiKey",
     "AsyncClient",
     "Batch",
     "BatchFailedError",
     "BatchResult",
     "Client",
+    "DailyUsage",
     "End",
     "Event",
     "Job",
     "JobFailedError",
+    "Model",
     "Ranked",
     "Token",
     "TokenspoolError",

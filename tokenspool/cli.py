@@ -31,6 +31,7 @@ COMMANDS = {
     "delete": ("client.delete", "erase jobs, with their prompts and text"),
     "jobs": ("client.jobs", "list jobs, newest first"),
     "batch": ("client.batch.command", "run a file of prompts and write the results"),
+    "usage": ("client.usage", "show the tokens used, by day, key and model"),
     "plan": ("server.plan.command", "work out what fits in a device's memory"),
     "sweep": ("server.sweep.command", "measure arrangements of workers and slots"),
     "models": ("server.models", "add, load, unload and remove models, and choose the default"),

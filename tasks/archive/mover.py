@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tokenspool.tasks.archive.binding import bind
 from tokenspool.tasks.archive.database import Database
+from tokenspool.tasks.archive.usage import move_usage
 from tokenspool.tasks.errors import DatabaseAwayError
 from tokenspool.tasks.redis.client import RedisClient
 
@@ -16,7 +17,7 @@ MOVE_EVERY = 1.0
 # database before it deletes in Redis. It may be killed at any point, and runs in many processes.
 # It is given --archive-after, in seconds.
 Move = Callable[[RedisClient, Database, float], bool]
-MOVES: list[Move] = []
+MOVES: list[Move] = [move_usage]
 
 
 class Mover:

@@ -38,6 +38,13 @@ class Budget(NamedTuple):
         start = min(MAX_RESERVED_OPEN_ENDED, self.most // OPEN_ENDED_AT_ONCE)
         return min(spec.max_tokens, max(1, spec.min_tokens, start))
 
+    def to_reserve_for_line(self, spec: JobSpec, cut_at: int) -> int | None:
+        """Say the same for a batch's line. It reserves more, since a cut wastes all its work."""
+        if self.most is None or not spec.is_open_ended:
+            return None
+        start = max(self.most // OPEN_ENDED_AT_ONCE, min(MAX_RESERVED_OPEN_ENDED, self.most // 4))
+        return min(spec.max_tokens, max(1, spec.min_tokens, start, 2 * cut_at))
+
     def describe(self) -> BudgetJson:
         taken = self.used + self.reserved
         return {

@@ -101,7 +101,9 @@ class Registry:
         }
         reports = {name: Report(status, order) for name, status, order in supervised}
         coming = frozenset(loading).union(expected - models.keys())
-        return Catalog(models, coming, chosen or None, reports, *map(frozenset, (added, expected)))
+        return Catalog(
+            models, coming, chosen or None, reports, frozenset(added), frozenset(expected)
+        )
 
     def choose_default(self, name: str | None) -> None:
         """Send the requests that name no model to this one. None undoes the choice."""

@@ -7,17 +7,20 @@ from typing import IO, Any, Self, Unpack
 
 import httpx2
 
-from tokenspool.client import batches, calls, pooling
+from tokenspool.client import admin, batches, calls, pooling
 from tokenspool.client.batches import Requests
 from tokenspool.client.calls import BaseClient, Call, OnPrompt, OnStatus, job_path
 from tokenspool.client.data import (
+    ApiKey,
     Batch,
     BatchFields,
     BatchResult,
+    DailyUsage,
     EmbeddingFields,
     Event,
     Job,
     JobFields,
+    Model,
     RerankFields,
 )
 from tokenspool.client.images import ImageSource
@@ -158,6 +161,39 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
                 await self._fetch(call, file)
                 for result in batches.read_results(file):
                     yield result
+
+    async def usage(self, **wanted: Unpack[admin.UsageFilter]) -> admin.UsageRows:
+        return list(map(DailyUsage.load, (await self._send(admin.usage_call(wanted)))["data"]))
+
+    async def current_key(self) -> ApiKey:
+        return ApiKey.load(await self._send(admin.key_call("GET", "current")))
+
+    async def list_keys(self) -> admin.Keys:
+        return list(map(ApiKey.load, (await self._send(admin.key_call("GET")))["data"]))
+
+    async def create_key(self, name: str, **limits: Unpack[admin.KeyFields]) -> ApiKey:
+        return ApiKey.load(await self._send(admin.key_call("POST", None, {"name": name, **limits})))
+
+    async def get_key(self, id_or_name: str) -> ApiKey:
+        return ApiKey.load(await self._send(admin.key_call("GET", id_or_name)))
+
+    async def update_key(self, id_or_name: str, **changes: Unpack[admin.KeyChanges]) -> ApiKey:
+        return ApiKey.load(await self._send(admin.key_call("PATCH", id_or_name, changes)))
+
+    async def revoke_key(self, id_or_name: str) -> ApiKey:
+        return ApiKey.load(await self._send(admin.key_call("DELETE", id_or_name)))
+
+    async def list_models(self) -> admin.Models:
+        return list(map(Model.load, (await self._send(admin.list_models_call()))["data"]))
+
+    async def add_model(self, model: str, **options: Any) -> Model:
+        return Model.load(await self._send(admin.add_model_call({"model": model, **options})))
+
+    async def load_model(self, name: str) -> Model:
+        return Model.load(await self._send(admin.steer_model_call(name, "load")))
+
+    async def unload_model(self, name: str) -> Model:
+        return Model.load(await self._send(admin.steer_model_call(name, "unload")))
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -7,17 +7,20 @@ from typing import IO, Any, Self, Unpack
 
 import httpx2
 
-from tokenspool.client import batches, calls, pooling
+from tokenspool.client import admin, batches, calls, pooling
 from tokenspool.client.batches import Requests
 from tokenspool.client.calls import BaseClient, Call, OnPrompt, OnStatus, job_path
 from tokenspool.client.data import (
+    ApiKey,
     Batch,
     BatchFields,
     BatchResult,
+    DailyUsage,
     EmbeddingFields,
     Event,
     Job,
     JobFields,
+    Model,
     RerankFields,
 )
 from tokenspool.client.images import ImageSource
@@ -164,6 +167,46 @@ class Client(BaseClient[httpx2.Client]):
             with tempfile.TemporaryFile() as file:
                 self.fetch(call, file)
                 yield from batches.read_results(file)
+
+    def usage(self, **wanted: Unpack[admin.UsageFilter]) -> admin.UsageRows:
+        """Return the tokens used, by day, key and model. Only an admin sees other keys'."""
+        return list(map(DailyUsage.load, (self.send(admin.usage_call(wanted)))["data"]))
+
+    def current_key(self) -> ApiKey:
+        """Return this client's own key, with its limits and what is left of today's budget."""
+        return ApiKey.load(self.send(admin.key_call("GET", "current")))
+
+    def list_keys(self) -> admin.Keys:
+        return list(map(ApiKey.load, (self.send(admin.key_call("GET")))["data"]))
+
+    def create_key(self, name: str, **limits: Unpack[admin.KeyFields]) -> ApiKey:
+        """Make a key. Its secret is in `key`, this once."""
+        return ApiKey.load(self.send(admin.key_call("POST", None, {"name": name, **limits})))
+
+    def get_key(self, id_or_name: str) -> ApiKey:
+        return ApiKey.load(self.send(admin.key_call("GET", id_or_name)))
+
+    def update_key(self, id_or_name: str, **changes: Unpack[admin.KeyChanges]) -> ApiKey:
+        """Change what is given, and leave the rest. None lifts a limit."""
+        return ApiKey.load(self.send(admin.key_call("PATCH", id_or_name, changes)))
+
+    def revoke_key(self, id_or_name: str) -> ApiKey:
+        return ApiKey.load(self.send(admin.key_call("DELETE", id_or_name)))
+
+    def list_models(self) -> admin.Models:
+        """Return the models that this key may use, also those that have yet to be loaded."""
+        return list(map(Model.load, (self.send(admin.list_models_call()))["data"]))
+
+    def add_model(self, model: str, **options: Any) -> Model:
+        """Add a model, with a worker's options. It is downloaded and loaded after this returns."""
+        return Model.load(self.send(admin.add_model_call({"model": model, **options})))
+
+    def load_model(self, name: str) -> Model:
+        """Have a model loaded, without waiting for it."""
+        return Model.load(self.send(admin.steer_model_call(name, "load")))
+
+    def unload_model(self, name: str) -> Model:
+        return Model.load(self.send(admin.steer_model_call(name, "unload")))
 
     def send(self, call: Call) -> Any:
         """Send a request that is safe to repeat, with retries, and return its JSON response."""

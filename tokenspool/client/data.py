@@ -177,6 +177,7 @@ class Batch(ResponseObject):
     error_file_id: str | None
     created_at: int
     paused_at: int | None
+    waiting_reason: dict[str, Any] | None  # while its key's budget is spent
 
     @property
     def has_ended(self) -> bool:
@@ -200,3 +201,47 @@ class BatchResult(ResponseObject):
     def job(self) -> Job | None:
         """The body as a job, for a request to /v1/jobs that succeeded."""
         return Job.load(self.body) if self.body and "attempts" in self.body else None
+
+
+@dataclass(frozen=True)
+class DailyUsage(ResponseObject):
+    """What one key used of one model on one day. `key` is None for --api-key, and with no keys."""
+
+    day: str
+    key: str | None
+    key_name: str | None
+    model: str
+    jobs: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class ApiKey(ResponseObject):
+    id: str | None
+    name: str | None
+    status: Literal["active", "expired", "revoked"]
+    admin: bool
+    created_at: float | None
+    expires_at: float | None
+    max_jobs: int | None
+    max_storage: int | None
+    highest_priority: str
+    tokens_per_day: int | None
+    models: list[str] | None
+    today: dict[str, int | None]
+    notice: str | None  # of what may surprise whoever has just made or changed it
+    key: str | None = field(repr=False)  # the secret, only when it has just been made
+
+
+@dataclass(frozen=True)
+class Model(ResponseObject):
+    id: str
+    task: str
+    state: str
+    reason: str | None
+    default: bool
+    workers: int
+    queued: int
+    max_model_len: int

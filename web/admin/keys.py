@@ -116,14 +116,14 @@ def create() -> tuple[NewKeyJson, Literal[201]]:
     return {"key": secret, **keys.describe(made), "notice": notice}, 201
 
 
-@routes.get("/<key_id>")
+@routes.get("/<path:key_id>")
 def get(key_id: str) -> ApiKeyJson:
     """Read a key, by its id or name; for admins."""
     keys = _keys()
     return keys.describe(_find(keys, key_id))
 
 
-@routes.patch("/<key_id>")
+@routes.patch("/<path:key_id>")
 @takes(KeyChanges)
 def update(key_id: str) -> ChangedKeyJson:
     """Change a key, whose secret stays the same; for admins."""
@@ -140,7 +140,7 @@ def update(key_id: str) -> ChangedKeyJson:
     return {**keys.describe(new), "notice": keys.notice(old, new)}
 
 
-@routes.delete("/<key_id>")
+@routes.delete("/<path:key_id>")
 def revoke(key_id: str) -> ApiKeyJson:
     """Revoke a key for good. It stays in the list; for admins."""
     keys = _keys()

@@ -4,13 +4,14 @@ import csv
 import io
 import re
 from datetime import UTC, date, datetime, timedelta
+from itertools import islice
 from typing import Annotated, Literal
 
 from flask import Blueprint, Response
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from tokenspool.tasks.keys.usage import Selection, add_up, read_tallies
+from tokenspool.tasks.keys.usage import Selection, Tally, add_up, read_tallies
 from tokenspool.tasks.pacing import paced
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request import query
@@ -20,6 +21,7 @@ from tokenspool.web.http.services import services
 routes = Blueprint("usage", __name__)
 
 DEFAULT_DAYS = 30
+MAX_ROWS = 100_000
 # A spreadsheet takes a cell that starts so for a formula, a number or a date.
 NOT_TEXT = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]|[\d.][\d\s.,:/%eE+\-]*$")  # noqa: RUF001
 
@@ -34,6 +36,7 @@ Day = Annotated[date, BeforeValidator(_as_day)]
 Start = Annotated[Day | None, Field(description=f"In UTC. Default: {DEFAULT_DAYS} days in all.")]
 End = Annotated[Day | None, Field(description="The last day, which is included. Default: today.")]
 KeyName = Annotated[str, Field(description="A key's id or name.")]
+ModelName = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 Csv = Annotated[Response, "text/csv"]
 
 
@@ -61,7 +64,7 @@ def usage(
     start: Start = None,
     end: End = None,
     key: KeyName = "",
-    model: str = "",
+    model: ModelName = "",
     format: Literal["json", "csv"] = "json",
 ) -> UsageReportJson | Csv:
     """Read the tokens used, by day, key and model. Only an admin sees other keys'."""
@@ -71,7 +74,7 @@ def usage(
     if start > end:
         raise invalid("start", f"start is {start}, which is after end: {end}.")
     keyring, wanted = services().keyring, Selection(start, end, _owners(key), model or None)
-    sums = add_up(read_tallies(services().redis, wanted))
+    sums = add_up(_tallies(wanted))
     rows: list[DailyUsageJson] = [
         {
             "day": group.day.isoformat(),
@@ -89,6 +92,18 @@ def usage(
         saved_as = {"Content-Disposition": f'attachment; filename="usage-{start}-{end}.csv"'}
         return Response(_as_csv(rows), mimetype="text/csv", headers=saved_as)
     return {"object": "list", "start": str(start), "end": str(end), "data": rows}
+
+
+def _tallies(wanted: Selection) -> list[Tally]:
+    """Read Redis first, since a day is in the archive before it leaves there."""
+    found = list(islice(read_tallies(services().redis, wanted), MAX_ROWS + 1))
+    if database := services().database:
+        from tokenspool.tasks.archive.usage import archived_tallies  # SQLAlchemy is slow to import.
+
+        found += archived_tallies(database, wanted, MAX_ROWS + 1)
+    if len(found) > MAX_ROWS:
+        raise invalid("start", f"That is over {MAX_ROWS:,} rows. Ask for fewer days, or one key.")
+    return [each for each in found if wanted.has(each.group)]
 
 
 def _owners(id_or_name: str) -> frozenset[str] | None:

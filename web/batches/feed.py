@@ -191,7 +191,7 @@ class Feed:
 
     def _unsubmitted(self) -> Iterator[tuple[Entry, LineRequest]]:
         for entry in [entry for entry in self._flight.values() if not entry.jobs]:
-            yield next(self._read(entry.line, entry.start))
+            yield entry, next(self._read(entry.line, entry.start))[1]
         # Not `yield from`, which would close the reader along with this.
         while found := next(self._unread, None):
             yield found

@@ -177,8 +177,7 @@ class LineProcessor:
         for job in jobs:
             job.view = cast(View, {**job.view, **LineView(batch_id=batch.id)})
             job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
-            if entry.cut_at:
-                job.budgeted = min(job.spec.max_tokens, 2 * entry.cut_at)
+            job.budgeted = budget.to_reserve_for_line(job.spec, entry.cut_at)
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)
 

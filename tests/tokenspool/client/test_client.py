@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import uuid
+from datetime import date
 
 import pytest
 
@@ -20,6 +21,9 @@ from tokenspool import (
 )
 from tokenspool.client import calls
 from tokenspool.client.data import JobFields
+from tokenspool.tasks import start
+from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.supervision import Supervision
 from tokenspool.web.dialects.jobs.request import JobRequest
 
 
@@ -240,3 +244,34 @@ def test_importing_the_client_loads_nothing_of_the_server():
         "print(*{'torch', 'flask', 'redis', 'tasks', 'web', 'workers'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
+
+
+def test_an_admin_manages_keys_and_models_and_a_key_reads_its_usage(deployment, connect):
+    url = deployment.simple("--api-key", "admin-key").url
+    admin = connect(url, "admin-key")
+    made = admin.create_key(
+        "a.n/n", tokens_per_day=50, models=["typo"], expires_at=date(2099, 1, 1)
+    )
+    assert ("typo" in made.notice, made.expires_at, made.key in repr(made)) == (
+        True,
+        4070908800,
+        False,
+    )
+    assert admin.update_key(made.id, models=None).models is None
+    ann = connect(url, made.key)
+    ann.wait(ann.submit([1, 2], max_tokens=40).id)
+    with pytest.raises(ApiError, match="has used 42"):
+        ann.submit([1, 2], max_tokens=40)
+    [used] = ann.usage(start=date(2020, 1, 1))
+    assert (used.key_name, used.completion_tokens, admin.usage(key="a.n/n")) == (
+        "a.n/n",
+        40,
+        [used],
+    )
+    assert ann.current_key().today == admin.get_key("a.n/n").today
+    assert admin.revoke_key(made.id) == admin.list_keys()[0]
+
+    supervisor = Supervision(start.connect(deployment.redis_url))
+    supervisor.report({"scripted": Status("loaded", is_configured=True, order=10**15)})
+    assert admin.load_model("scripted").id == admin.unload_model("scripted").id == "scripted"
+    assert admin.add_model("org/new", name="new").id == admin.list_models()[-1].id == "new"

@@ -1,8 +1,13 @@
 import csv
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
+from benchmarks.rig import wait_for
+from tokenspool.tasks.archive.database import Database
+from tokenspool.tasks.archive.usage import archived_tallies
+from tokenspool.tasks.keys.usage import Selection
 from tokenspool.web.admin.usage import _text
 
 
@@ -47,3 +52,16 @@ def test_a_spreadsheet_reads_a_keys_name_as_text(locked, user):
     assert (row["key_name"], row["completion_tokens"]) == ('\'=SUM("é",1)', "2")
     risky, plain = ["+1", " -x", "@a", "007", "1e5", "3/4"], ["e", "a=b", "7B-chat"]
     assert list(map(_text, risky + plain)) == [f"'{each}" for each in risky] + plain
+
+
+def test_usage_without_keys_is_read_from_the_archive_once_redis_has_none(deployment, database_url):
+    http = deployment.simple("--database-url", database_url, "--archive-after", "0")
+    http.run("a", max_tokens=3)
+    [row], redis = rows(http), deployment.server.client
+    assert (row["key"], row["jobs"], row["completion_tokens"]) == (None, 1, 3)
+    with closing(Database(database_url)) as database:
+        wait_for(lambda: archived_tallies(database, Selection(), 1))
+    assert rows(http) == [row]
+    redis.delete(*redis.keys("tokenspool:*usage*"))
+    assert rows(http, model="scripted") == [row]
+    assert rows(http, model="ripted") == []

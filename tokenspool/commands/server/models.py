@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from tqdm import tqdm
 
+from tokenspool.client.admin import add_model_call, list_models_call, steer_model_call
 from tokenspool.client.blocking import Client
 from tokenspool.client.calls import Call
 from tokenspool.commands.client.connection import add_connection, connect
@@ -69,16 +70,16 @@ class ApiAdmin:
         self._send = client.send
 
     def list_models(self) -> list[ModelJson]:
-        return list(self._send(Call("GET", "/v1/models?all=true"))["data"])
+        return list(self._send(list_models_call())["data"])
 
     def add(self, options: dict[str, Any]) -> str:
-        return str(self._send(Call("POST", "/v1/models", {"json": options}))["id"])
+        return str(self._send(add_model_call(options))["id"])
 
     def load(self, name: str) -> str:
-        return str(self._send(Call("POST", f"{_path_of(name)}/load"))["id"])
+        return str(self._send(steer_model_call(name, "load"))["id"])
 
     def unload(self, name: str) -> str:
-        return str(self._send(Call("POST", f"{_path_of(name)}/unload"))["id"])
+        return str(self._send(steer_model_call(name, "unload"))["id"])
 
     def remove(self, name: str) -> RemovedModelJson:
         return cast(RemovedModelJson, self._send(Call("DELETE", _path_of(name))))

@@ -3,6 +3,7 @@ import os
 import re
 import stat
 import subprocess
+from itertools import chain
 
 import pytest
 
@@ -55,11 +56,26 @@ def test_keys_are_created_listed_and_revoked(deployment, command):
     assert again["key"] not in listed
 
 
+def test_a_key_is_updated_and_each_limit_is_lifted_again(deployment, command):
+    where = ("--redis-url", deployment.redis().url, "--json")
+    made = json.loads(command("keys", "create", "ann", "--max-jobs", 5, *where)[1])
+    given = {"--tokens-per-day": "2e6", "--models": "a, b", "--expires": "2099-01-01"}
+    given |= {"--max-storage": "1kB", "--highest-priority": "low"}
+    _, shown, said = command("keys", "update", "ann", "--admin", *chain(*given.items()), *where)
+    expected = {"tokens_per_day": 2_000_000, "models": ["a", "b"], "expires_at": 4070908800}
+    assert json.loads(shown).items() >= (expected | {"max_jobs": 5, "admin": True}).items()
+    assert "from now on" in said
+    lifting = [f"{flag}=none" for flag in given]
+    shown = command("keys", "update", "ann", "--no-admin", *lifting, *where)[1]
+    assert json.loads(shown) | {"key": made["key"]} == made
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["keys", "create", "a\nb"], "printable"),
         (["keys", "create", "a", "--max-jobs", "-1"], "from 0"),
+        (["keys", "create", "a", "--expires", "2020-01-01"], "next 100 years"),
         (["keys", "list"], "set --data-dir or --redis-url"),
         (["up", "--api-key", "two words"], "no space"),
         (["up", "--cors-origin", "https://a.example/path"], "not an origin"),

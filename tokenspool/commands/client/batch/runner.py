@@ -156,7 +156,7 @@ class Runner:
                 failed = self._count("failed")
                 notes = [f"{failed} failed"] if failed else []
                 notes += ["paused"] if any(batch.state.paused_at for batch in watched) else []
-                reasons = (batch.state.raw.get("waiting_reason") for batch in watched)
+                reasons = (batch.state.waiting_reason for batch in watched)
                 if (reason := next(filter(None, reasons), None)) and reason != told:
                     bar.clear()
                     tell((told := reason)["message"])
