@@ -90,6 +90,7 @@ class Server(BaseApplication):  # type: ignore[misc]
         self._settings, self._archive_id = settings, archive_id
         self._options = {
             "bind": f"fd://{listener.detach()}",
+            "workers": settings.api_processes or 1,
             "worker_class": Worker,
             "logger_class": OurLogger,
             "worker_connections": settings.max_readers + SPARE_CONNECTIONS,

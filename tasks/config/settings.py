@@ -104,6 +104,13 @@ class ApiSettings(ServingSettings):
         size(),
         metavar="SIZE",
     )
+    api_processes: int | None = option(
+        None,
+        "processes that serve the port, each on one core"
+        " (default: 1; for `up` beside a GPU, one for every four cores, at most 4)",
+        whole(1, 64),
+        metavar="N",
+    )
     max_readers: int = option(
         10_000, "open streams and waits in one API process", whole(1, 10**6), metavar="N"
     )

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from benchmarks.rig import ROOT
+from benchmarks.rig import ROOT, wait_for
 from tokenspool.web.server import Parent
 
 
@@ -63,3 +64,18 @@ def test_full_collections_pause_while_many_streams_are_open_and_resume_after():
     printed = subprocess.check_output([sys.executable, "-c", COUNT_FULL_COLLECTIONS], cwd=ROOT)
     crowded, empty = map(int, printed.split())
     assert crowded == 0 < empty
+
+
+def test_several_processes_share_the_port_and_each_serves_the_jobs_of_all(deployment):
+    deployment.redis()
+    api = deployment.api("--api-processes", "2")
+    deployment.scripted_worker()
+    http = deployment.client(api).until_ready()
+    wait_for(lambda: "tokenspool_api_processes 2" in http.get("/metrics").text)
+    job = http.post("/v1/jobs", json={"prompt": "a", "max_tokens": 3}).json()
+    _, first, second = api.family()
+    for serving, other in (second, first), (first, second):
+        serving.resume()
+        other.suspend()
+        shown = httpx.get(f"{api.url}/v1/jobs/{job['id']}?wait=20", timeout=30, trust_env=False)
+        assert shown.json()["status"] == "completed"

@@ -47,10 +47,7 @@ def health() -> HealthJson:
 def ready() -> ReadyJson:
     """Whether Redis takes new jobs and a model can run them."""
     served = ready_models(services())
-    # Read the tokenizers now, so that the first job does not wait for that.
-    for each in served:
-        if each.workers:
-            services().models.load(each)
+    services().models.preload()
     return {"status": "ready", "models": sorted(each.name for each in served)}
 
 

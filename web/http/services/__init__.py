@@ -61,6 +61,8 @@ class Services:
         repeat(StorageWatch(self.redis, self.settings).look, LOOK_EVERY)
         if names := self.settings.expect_model:
             repeat(lambda: self.registry.expect(names), REPORT_EVERY)
+        if (self.settings.api_processes or 1) > 1:  # A probe of /ready reaches only one of them.
+            repeat(self.models.preload, REPORT_EVERY)
         start_reaper(self.redis, self.dispatcher)
         if self.database:
             from tokenspool.tasks.archive.mover import Mover

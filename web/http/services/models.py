@@ -1,7 +1,7 @@
 """The models that are served, and turning text into their token ids."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import copy
 from functools import cached_property, partial
 from itertools import takewhile
@@ -171,6 +171,13 @@ class Models:
         catalog = self.catalog()
         generating = catalog.for_task("generate")
         return self.load((generating if generating.models and not name else catalog).find(name))
+
+    def preload(self) -> None:
+        """Read the tokenizers of the models that have a worker, so that no job waits for that."""
+        for listing in self._registry.catalog().ranked()[:MAX_CACHED_MODELS]:
+            if listing.workers:
+                with suppress(ModelGoneError):
+                    self.load(listing)
 
     def load(self, listing: Listing) -> ServedModel:
         """Return a listed model. Its tokenizer and template are read once for each edition."""

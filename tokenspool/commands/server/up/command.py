@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING
 from tokenspool.commands.server.processes import catch_stop_signals
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.fork_server import ForkServer, fork_servers
-from tokenspool.commands.server.up.settings import OnDemandSettings, ShareSettings, UpSettings
+from tokenspool.commands.server.up.settings import (
+    OnDemandSettings,
+    ShareSettings,
+    UpSettings,
+    default_api_processes,
+)
 from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.config.logs import configure_logging
@@ -54,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     own, worker = from_arguments(UpSettings, arguments), from_arguments(WorkerSettings, arguments)
     if own.redis_memory and api.redis_url:
         raise StartError("--redis-memory is for `up`'s own Redis; with --redis-url, set maxmemory")
+    api = replace(api, api_processes=api.api_processes or default_api_processes())
     models = ModelList.of(worker, own, from_arguments(OnDemandSettings, arguments))
     with fork_servers([each.settings for each in models.plans]) as servers:
         _serve(api, models, servers, own.redis_memory, arguments.share)

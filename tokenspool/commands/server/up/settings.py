@@ -6,6 +6,9 @@ from pathlib import Path
 from tokenspool.options import option, size
 from tokenspool.tasks.models.options import parse_keep_alive
 from tokenspool.tasks.sharing.address import Place
+from tokenspool.workers.hardware import count_cores, has_gpu_driver
+
+CORES_PER_API_PROCESS, MAX_API_PROCESSES = 4, 4
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,9 @@ class OnDemandSettings:
     model_dir: tuple[str, ...] = option(
         (), "a folder whose models admins may add through the API", metavar="FOLDER"
     )
+
+
+def default_api_processes() -> int:
+    """A GPU ends short jobs faster than one process takes them. A CPU's engine needs every core."""
+    spare = count_cores() // CORES_PER_API_PROCESS if has_gpu_driver() else 1
+    return max(1, min(spare, MAX_API_PROCESSES))
