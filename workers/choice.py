@@ -112,16 +112,16 @@ def _slowness(settings: WorkerSettings, files: Path) -> str | None:
     from tokenspool.workers.checkpoints.task import task_of
 
     if task_of(settings, files) != "generate":
-        from tokenspool.workers.engine.source import refusals_explained
+        from tokenspool.workers.engine.loading.opening import refusals_explained
         from tokenspool.workers.pooling.encoder import read_config
 
         with refusals_explained(settings):
             read_config(files)
         return None
 
+    from tokenspool.workers.engine.loading.opening import CPU, choose_devices, open_model
     from tokenspool.workers.engine.loading.snapshot import Snapshot
     from tokenspool.workers.engine.models.fused import can_fuse
-    from tokenspool.workers.engine.source import CPU, choose_devices, open_model
 
     if (devices := choose_devices(settings.device)) == [CPU] and Snapshot(files, settings).exists():
         return None

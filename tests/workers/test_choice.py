@@ -14,7 +14,7 @@ from tokenspool.errors import StartError
 from tokenspool.tasks.config.engine_address import parse_adapter
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.workers.choice import choose_after_refusal, choose_engine
-from tokenspool.workers.engine import source
+from tokenspool.workers.engine.loading import opening
 from tokenspool.workers.engine.loading.selfcheck import SelfCheck
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
@@ -122,7 +122,9 @@ def test_a_failed_self_check_goes_to_vllm_unless_float16_is_at_fault(tiny_model,
 
     def after_loading(**options):
         with pytest.raises(StartError) as refusal:
-            source._prepare(tiny_model, replace(settings, **options), [torch.device("cpu")], 1)
+            opening.prepare_model(
+                tiny_model, replace(settings, **options), [torch.device("cpu")], 1
+            )
         return choose_after_refusal(replace(settings, kernels="auto"), tiny_model, refusal.value)
 
     monkeypatch.setattr("gc.collect", lambda: 0)

@@ -27,8 +27,12 @@ from tokenspool.workers.checkpoints.task import task_of
 from tokenspool.workers.engine.loading.errors import UnsupportedModelError
 from tokenspool.workers.engine.loading.gpu_faults import check_devices
 from tokenspool.workers.engine.loading.loader import LoadOptions
+from tokenspool.workers.engine.loading.opening import (
+    choose_devices,
+    refusals_explained,
+    set_up_thread,
+)
 from tokenspool.workers.engine.memory.budget import GIB
-from tokenspool.workers.engine.source import choose_devices, refusals_explained, set_up_thread
 from tokenspool.workers.hardware import count_cores
 from tokenspool.workers.pooling.batcher import Batcher
 from tokenspool.workers.pooling.encoder import (

@@ -17,6 +17,7 @@ from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.workers.checkpoints.files import find_model
 from tokenspool.workers.engine import source as builtin
+from tokenspool.workers.engine.loading import opening
 from tokenspool.workers.engine.models.fused import FusedModel
 from tokenspool.workers.engine.source import BuiltinSource
 
@@ -130,8 +131,8 @@ def test_a_model_that_is_slow_on_a_gpu_gets_a_warning(
 ):
     devices = [torch.device("cuda:1"), torch.device("cuda:2")]
     model = SimpleNamespace(name=forward, kernels=SimpleNamespace(name=kernels, device=devices[0]))
-    monkeypatch.setattr(builtin, "load_from", lambda *_: builtin.LoadedModel(model, 64, 300, (), 0))
-    builtin._prepare(tiny_model, WorkerSettings(model=str(tiny_model)), devices, 1)
+    monkeypatch.setattr(opening, "load_from", lambda *_: opening.LoadedModel(model, 64, 300, (), 0))
+    opening.prepare_model(tiny_model, WorkerSettings(model=str(tiny_model)), devices, 1)
     assert ("will be slow here" in caplog.text) == is_slow
 
 
@@ -188,7 +189,7 @@ def test_a_kernel_that_ends_the_cuda_context_is_refused_in_one_line(tiny_model, 
     monkeypatch.setattr(builtin, "choose_devices", lambda _: [torch.device("cuda:0")])
     monkeypatch.setattr(builtin, "check_devices", lambda _: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(builtin, "load_from", fail)
+    monkeypatch.setattr(opening, "load_from", fail)
     with pytest.raises(StartError, match=r"^cuda:0 failed: .*illegal memory access; try --kernels"):
         start(tiny_model)
 

@@ -16,8 +16,7 @@ from tests.tiny_models import save_tiny_model
 from tests.workers.engine.rig import KERNEL_DIR
 from tests.workers.engine.test_source_start import _no_collection, generate  # noqa: F401
 from tokenspool.tasks.config.settings import WorkerSettings
-from tokenspool.workers.engine import source as source_module
-from tokenspool.workers.engine.loading import snapshot
+from tokenspool.workers.engine.loading import opening, snapshot
 from tokenspool.workers.engine.loading.snapshot_files import may_have_snapshot
 from tokenspool.workers.engine.memory.host import HostMeter
 from tokenspool.workers.engine.source import BuiltinSource
@@ -26,13 +25,13 @@ from tokenspool.workers.engine.source import BuiltinSource
 class Cache:
     def __init__(self, folder, monkeypatch):
         self.folder, self.loads, self._writers = folder, 0, []
-        load, save = source_module.load_from, snapshot.Snapshot.save
+        load, save = opening.load_from, snapshot.Snapshot.save
 
         def counted(*arguments):
             self.loads += 1
             return load(*arguments)
 
-        monkeypatch.setattr(source_module, "load_from", counted)
+        monkeypatch.setattr(opening, "load_from", counted)
         monkeypatch.setattr(
             snapshot.Snapshot, "save", lambda *own: self._writers.append(save(*own))
         )
