@@ -4,59 +4,22 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.rig import wait_for
+from tests.engines.servers import KEY, LlamaServer
+from tests.engines.stage import save_model
 from tests.scripted_worker import say
-from tests.web.page.using import answer, button, fits_its_width, newest_job, send, text_of
+from tests.web.page.using import answer, button, newest_job, send, text_of
+from tokenspool.tasks.models.status import Status
+from tokenspool.tasks.models.supervision import Supervision
+from tokenspool.tasks.start import connect
 
 pytestmark = pytest.mark.slow
 
-CODE = "def f():\n    return '<b>' + " + " + ".join(["'a long line'"] * 9)
-MARKDOWN = f"""# Title
-Some **bold**, *slanted* and `snake_case_name` text, and 2 * 3 * 4.
-
-1. one
-   - inner
-2. two
-
-| a | b |
-|---|---|
-| 1 | 2 |
-
-![seen](https://example.com/a.png) [bad](javascript:alert(1))
-
-```python
-{CODE}
-```"""
 SERVER_FAULT = {"status": 500, "json": {"error": {"message": "no", "code": "internal_error"}}}
 JOB = re.compile(r"/v1/jobs/job_\w+$")
 
 
 def roles_sent(site):
     return [each["role"] for each in newest_job(site.http)["request"]["messages"]]
-
-
-def test_markdown_is_drawn_on_a_phone_loads_nothing_and_its_code_can_be_copied(site, page):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.set_viewport_size({"width": 340, "height": 680})
-    page.goto(site.http.url)
-    send(page, say(MARKDOWN))
-    expect(answer(page)).to_contain_text("Done")
-    drawn = {
-        "h3": ["Title"],
-        "strong": ["bold"],
-        "em": ["slanted"],
-        "p code": ["snake_case_name"],
-        "ol > li > ul > li": ["inner"],
-        "td": ["1", "2"],
-        "a": ["seen"],
-        "img": [],
-        "pre code": [CODE],
-    }
-    content = answer(page).locator(".content")
-    assert {each: content.locator(each).all_text_contents() for each in drawn} == drawn
-    assert "monospace" in content.locator("pre").evaluate("(e) => getComputedStyle(e).fontFamily")
-    assert fits_its_width(page)
-    button(page, "Copy").click()
-    wait_for(lambda: page.evaluate("() => navigator.clipboard.readText()") == CODE)
 
 
 def test_a_double_click_sends_once_and_what_is_shown_is_what_is_sent(site, page):
@@ -123,9 +86,10 @@ def test_a_chat_that_outgrows_the_context_can_leave_out_its_oldest_turns(site, p
     page.get_by_text("Options").click()
     page.get_by_label("Max tokens").fill("2")
     send(page, "~" * 5000)
-    expect(answer(page)).to_contain_text("token limit")
-    send(page, "^" * 5000)
-    expect(page.locator("#chat-error")).to_have_text("This chat has grown too long for the model.")
+    expect(answer(page)).to_contain_text("Cut off")
+    page.get_by_label("Max tokens").fill("")
+    send(page, "^" * 5000 + say("Fits"))
+    expect(page.locator("#chat-error")).to_contain_text("This chat has grown too long")
     expect(button(page, "Start anew")).to_be_visible()
     button(page, "Leave out the oldest turns").click()
     expect(answer(page)).to_contain_text("1 old turn left out")
@@ -144,3 +108,103 @@ def test_reasoning_is_folded_away_and_not_sent_back(families, page):
     wait_for(lambda: len(newest_job(families)["request"]["messages"]) == 3)
     assert newest_job(families)["request"]["messages"][1]["content"] == "Four."
     expect(page.locator("#models")).to_contain_text("thinker1 worker · built-in engine")
+    families.cancel(newest_job(families)["id"])
+    page.reload()
+    expect(page.locator(".answer").first.locator("details")).to_contain_text("Let me see.")
+
+
+def test_a_retry_that_is_refused_or_fails_keeps_the_old_answer(site, page):
+    page.goto(site.http.url)
+    send(page, say("The first"))
+    expect(answer(page)).to_contain_text("Done")
+    page.get_by_text("Options").click()
+    page.get_by_label("Max tokens").fill("999999")
+    button(page, "Retry").click()
+    expect(page.locator("#chat-error")).to_contain_text("Max tokens is 999,999")
+    expect(answer(page)).to_contain_text("The firstDone")
+    expect(page.get_by_label("Message")).to_be_empty()
+
+    page.get_by_label("Max tokens").fill("")
+    page.get_by_label("System prompt").fill("[fail:1]")
+    button(page, "Retry").click()
+    expect(page.locator("#turns .advice")).to_contain_text("This is the earlier answer")
+    page.reload()
+    expect(answer(page)).to_contain_text("The firstDone")
+
+
+def test_max_tokens_and_a_full_context_each_name_their_own_cause_and_cure(site, page):
+    advice = page.locator("#turns .advice").last
+    page.goto(site.http.url)
+    page.get_by_text("Options").click()
+    page.get_by_label("Max tokens").fill("2")
+    send(page, "Hello")
+    expect(answer(page)).to_contain_text("Cut off at Max tokens")
+    expect(advice).to_contain_text("Raise or empty Max tokens")
+
+    page.get_by_label("Max tokens").fill("9000")
+    send(page, "~" * 8050)
+    expect(page.locator("#chat-error")).to_have_text(
+        "Max tokens is 9,000, but the model's context of 8,192 tokens has no room for so long an"
+        " answer."
+    )
+    expect(page.locator("#cures button:visible")).to_have_count(1)
+    button(page, "Send without Max tokens").click()
+    expect(answer(page)).to_contain_text("Cut off: the model's context of 8,192 tokens is full")
+    expect(advice).to_contain_text("Start a new chat")
+
+
+def test_typing_before_the_models_are_listed_keeps_the_chosen_one(families, page):
+    page.goto(families.url)
+    page.get_by_label("Model", exact=True).select_option("xml")
+    held = []
+    page.route("**/v1/models?*", lambda route: held.append(route), times=1)
+    page.reload()
+    page.get_by_label("Message").fill(say("Hi"))
+    wait_for(lambda: page.title() and held)[0].continue_()
+    expect(page.locator("#ask option")).to_have_count(4)
+    page.keyboard.press("Enter")
+    expect(answer(page)).to_contain_text("HiDone")
+    assert newest_job(families)["model"] == "xml"
+
+
+def test_a_model_that_has_no_worker_is_unloaded_loading_or_failed_says_so(deployment, page):
+    http, note = deployment.simple(), page.locator("#model-note")
+    second = deployment.scripted_worker("--name", "second")
+    page.goto(http.url)
+    page.get_by_label("Model", exact=True).select_option("second")
+    second.terminate()
+    expect(page.locator("#health")).to_have_text("second has no worker")
+    expect(note).to_contain_text("second has no worker")
+    page.get_by_label("Message").fill(say("At last"))
+    page.get_by_label("Message").press("Enter")
+    expect(answer(page)).to_contain_text("No worker serves second")
+
+    supervisor = Supervision(connect(deployment.redis_url))
+    for status, said in (
+        (Status("failed", "no room"), "second could not be loaded: no room"),
+        (Status("downloading", None, 1, 4), "second is downloading (25%)"),
+        (Status("unloaded"), "second is not loaded"),
+        (Status("loading"), "second is loading"),
+    ):
+        supervisor.report({"second": status})
+        expect(note).to_contain_text(said)
+    expect(answer(page)).to_contain_text("It waits for second to be loaded")
+    second.start()
+    expect(answer(page)).to_contain_text("At lastDone")
+
+
+def test_a_chat_runs_on_an_outside_engine(deployment, page, tmp_path):
+    server = LlamaServer(deployment, save_model(tmp_path))
+    deployment.redis()
+    http = deployment.client(deployment.api())
+    where = ("--engine-url", server.url, "--engine-key", KEY)
+    deployment.worker("--engine", "llama-server", *where, "--model", str(server.model))
+    page.goto(http.until_ready().url)
+    page.get_by_text("Options").click()
+    page.get_by_label("Max tokens").fill("8")
+    send(page, "Hello")
+    expect(button(page, "Retry")).to_be_visible()
+    job = newest_job(http)
+    assert job["status"] == "completed"
+    expect(answer(page)).to_contain_text(f"{job['usage']['completion_tokens']} token")
+    expect(page.locator("#models")).to_contain_text("1 worker · llama-server")

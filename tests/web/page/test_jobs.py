@@ -1,8 +1,10 @@
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.rig import wait_for
 from tests.scripted_worker import say
 from tests.web.page.using import answer, button, send, use_key
 from tokenspool.tasks.keys.store import Keys
@@ -121,3 +123,110 @@ def test_nothing_of_a_key_stays_in_any_tab_once_it_is_replaced_or_revoked(deploy
         expect(tab.get_by_role("dialog")).to_be_visible()
         expect(tab.locator("main")).not_to_contain_text("Private")
     assert secret not in page.evaluate("() => JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_an_open_job_says_why_it_waits_and_its_figures_are_live(site, page):
+    def figure(pattern):
+        return float(re.search(pattern, facts.text_content())[1])
+
+    facts = page.locator("#job-facts")
+    ahead = site.http.submit("[hold:1]", priority="high")
+    job_id = site.http.submit("[pace:0.02]", priority="low")
+    page.goto(f"{site.http.url}/#/jobs/{job_id}")
+    expect(facts).to_contain_text("It waits for a free slot")
+    waited = figure(r"([\d.]+) s in the queue")
+    wait_for(lambda: figure(r"([\d.]+) s in the queue") > waited)
+    site.http.cancel(ahead)
+    expect(facts).to_contain_text(re.compile("first token after.*tokens/s"))
+    expect(facts).not_to_contain_text("Waiting")
+
+    urgent = site.http.submit("[hold:1]", priority="high")
+    for told in (facts, answer(page, "#job")):
+        expect(told).to_contain_text("It gave its slot to a more urgent job")
+    expect(facts).to_contain_text("paused for")
+    own_rate = site.http.job(job_id)["timings"]["tokens_per_second"]
+    wait_for(lambda: figure(r"([\d.]+) tokens/s") < 0.8 * own_rate)
+    for each in (job_id, urgent):
+        site.http.cancel(each)
+
+
+def test_a_batchs_line_leads_to_its_batch_also_once_it_has_ended(site, page):
+    ahead = site.http.submit("[hold:1]")
+    line = json.dumps({"custom_id": "a", "body": {"prompt": f"[pace:0.2] {say('Paris it is')}"}})
+    file = site.http.post("/v1/files", files={"file": line}, data={"purpose": "batch"}).json()
+    asked = {"input_file_id": file["id"], "endpoint": "/v1/jobs", "completion_window": "24h"}
+    batch_id = site.http.post("/v1/batches", json=asked).json()["id"]
+    page.goto(f"{site.http.url}/#/jobs")
+    page.locator("#job-list a", has_text="in a batch").click()
+    link = page.locator("#job-facts a")
+    expect(link).to_have_text(batch_id)
+    site.http.cancel(ahead)
+    expect(link).to_have_text("its batch")
+    expect(answer(page, "#job")).to_contain_text("Paris it is")
+    page.reload()
+    expect(link).to_have_attribute("href", f"#/batches/{batch_id}")
+    site.http.delete(f"/v1/batches/{batch_id}").raise_for_status()
+    expect(page.locator("#job-error")).to_contain_text("There is no such job")
+
+
+def test_a_search_finds_the_jobs_that_have_its_words_or_its_phrase(site, page):
+    for number in [*range(100, 160), 41, 41, 41]:
+        site.http.submit(f"filler {number}", max_tokens=1)
+    site.http.run("41 is no filler", max_tokens=1)
+    page.goto(f"{site.http.url}/#/jobs")
+    for search, found in (("filler 41", ["41 is no filler"]), ('"filler 41"', [])):
+        page.get_by_label("Search").fill(search)
+        page.keyboard.press("Enter")
+        expect(page.locator("#job-list .gist")).to_have_text(found + ["filler 41"] * 3)
+
+
+def test_an_admin_sees_and_filters_by_owner_model_and_priority(deployment, page):
+    url = deployment.simple("--api-key", "admin").url
+    deployment.scripted_worker("--name", "second")
+    secrets = {name: Keys(connect(deployment.redis_url)).create(name)[0] for name in ("al", "bo")}
+    al, bo = (
+        deployment.client(deployment.first_api, headers={"X-Api-Key": secret})
+        for secret in secrets.values()
+    )
+    wait_for(lambda: len(al.workers()) == 2)
+    al.run("one", model="scripted", max_tokens=1)
+    bo.run("two", model="second", max_tokens=1)
+    bo.run("three", model="scripted", max_tokens=1, priority="low")
+    page.goto(f"{url}/#/jobs")
+    use_key(page, "admin")
+    gists = page.locator("#job-list .gist")
+    expect(page.locator("#job-list .facts").first).to_contain_text("bo · scripted · low priority")
+    for name, value, left in (
+        ("Owner", "bo", ["three", "two"]),
+        ("Of the model", "scripted", ["three"]),
+        ("Owner", "", ["three", "one"]),
+        ("Priority", "normal", ["one"]),
+    ):
+        page.locator("#jobs").get_by_label(name).select_option(value)
+        expect(gists).to_have_text(left)
+    page.reload()
+    expect(page.get_by_label("Of the model")).to_have_value("scripted")
+
+    button(page, "API key").click()
+    use_key(page, secrets["al"])
+    expect(page.locator("#whose")).to_have_text("al")
+    expect(gists).to_have_text(["one"])
+    expect(page.locator("#jobs").get_by_label("Owner")).to_be_hidden()
+
+
+def test_an_embedding_and_a_reranking_job_show_their_kind_inputs_and_progress(deployment, page):
+    http = deployment.simple(worker=("--task", "embed", "--hold"))
+    deployment.scripted_worker("--task", "rerank")
+    wait_for(lambda: len(http.workers()) == 2)
+    texts = ["The Longest one of them", "a shorter one", "stop"]
+    http.post("/v1/embeddings", json={"input": texts, "background": True}).raise_for_status()
+    http.post("/v1/rerank", json={"query": "Which?", "documents": texts[:1]}).raise_for_status()
+    page.goto(f"{http.url}/#/jobs")
+    expect(page.locator("#job-list .gist")).to_have_text(["Which?", texts[0]])
+    expect(page.locator("#job-list li").first).to_contain_text("1 of 1 document scored")
+    page.locator("#job-list a").last.click()
+    expect(page.locator("#job-facts")).to_contain_text("EmbeddingsProgress2 of 3 inputs embedded")
+    assert turns(page) == [(f"input {n} of 3", text) for n, text in enumerate(texts, 1)]
+    expect(answer(page, "#job")).to_be_hidden()
+    button(page, "Cancel").click()
+    expect(page.locator("#job-facts")).to_contain_text("cancelled")

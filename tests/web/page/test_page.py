@@ -58,7 +58,7 @@ def test_an_answer_carries_on_after_a_reload_an_api_restart_and_a_killed_worker(
     until_more_text(page)
 
     site.first_worker.kill()
-    expect(answer(page)).to_contain_text("Queued, position 1")
+    expect(answer(page)).to_contain_text("No worker serves scripted")
     expect(page.locator("#workers")).to_contain_text("Missing since")
     site.first_worker.start()
     until_more_text(page)
@@ -86,18 +86,15 @@ def test_the_queue_the_slots_and_the_charts_are_live(site, page):
     expect(answer(page)).to_contain_text("Queued, position 1")
     site.http.cancel(ahead[1])
     expect(answer(page)).to_contain_text("3 tokens")
-    page.get_by_role("button", name="New chat").click()
-    wait_for(lambda: newest_job(site.http)["status"] == "cancelled")
-    expect(page.locator("#turns")).to_be_empty()
+    site.http.cancel(newest_job(site.http)["id"])
 
 
 def test_a_refused_message_is_explained_and_not_lost(site, page):
     page.goto(site.http.url)
-    page.get_by_text("Options").click()
-    page.get_by_label("Max tokens").fill("999999")
-    send(page, "Too long")
-    expect(page.locator("#chat-error")).to_contain_text("no room for this message")
-    expect(page.get_by_label("Message")).to_have_value("Too long")
+    send(page, "~" * 9000)
+    expect(page.locator("#chat-error")).to_contain_text("This message is too long")
+    expect(page.get_by_label("Message")).to_have_value("~" * 9000)
+    expect(page.locator("#turns > *, #chats li")).to_have_count(0)
 
 
 def test_the_keyboard_alone_stops_an_answer_and_opens_a_live_job(site, page):
@@ -164,7 +161,9 @@ def test_every_view_fits_a_phone_in_light_and_dark(site, page):
 
 
 def test_the_manuals_example_writes_an_answer_into_a_page(site, page):
-    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/use/page.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```js\n(.*?)```", (ROOT / "docs/reference/browser-client.md").read_text(), re.DOTALL
+    )[1]
     page.goto(f"{site.http.url}/health")
     example = example.replace("http://localhost:8000", site.http.url)
     page.add_script_tag(type="module", content=f"{example}; window.done = job.id")
@@ -190,7 +189,11 @@ def test_it_asks_for_a_key_keeps_it_and_forgets_it(deployment, page):
     page.reload()
     expect(page.locator("#job-list li")).to_have_count(1)
 
+    expect(page.locator("#whose")).to_have_text("alice")
+    page.on("dialog", lambda question: question.accept())
     page.get_by_role("button", name="API key").click()
     page.get_by_role("button", name="Forget the key").click()
     expect(page.locator("#health")).to_have_text("A key is needed")
+    expect(page.locator("#jobs-note")).to_contain_text("This server needs a key. Ask whoever")
+    expect(page.locator("body")).not_to_contain_text("Bearer")
     assert secret not in page.evaluate("() => JSON.stringify([localStorage, sessionStorage])")

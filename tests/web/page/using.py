@@ -1,5 +1,7 @@
 """What a person does at the page, and sees."""
 
+import mimetypes
+
 import pytest
 from playwright.sync_api import expect
 
@@ -51,3 +53,10 @@ def button(page, name):
 def use_key(page, key):
     page.get_by_role("dialog").get_by_label("Key", exact=True).fill(key)
     page.keyboard.press("Enter")
+
+
+def choose_image(page, data, name="a.png"):
+    with page.expect_file_chooser() as chooser:
+        button(page, "Add image").click()
+    kind = mimetypes.guess_type(name)[0]
+    chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})

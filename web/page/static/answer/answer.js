@@ -1,10 +1,12 @@
 // One job's answer as it is written, with a line under it that says how it is going.
 
+import { copyButton } from "../drawing/copy.js";
 import { make, write } from "../drawing/elements.js";
 import { counted, number } from "../drawing/wording.js";
 import { client } from "../server/key.js";
-import { persist, sleep } from "../server/poll.js";
+import { persist, poll, sleep } from "../server/poll.js";
 import { streamingTurn } from "../server/tabs.js";
+import { interruption, isContinuation } from "./progress.js";
 import { Reply } from "./reply.js";
 
 const RATE_OVER_MS = 3000;
@@ -16,62 +18,65 @@ const START_AGAIN = ["log_rewritten", "beyond_log"];
 export class Answer {
   #reply = new Reply();
   #note = make("span", {});
-  #link = make("a", { hidden: true }, "Open the job");
   #arrivals = [];
   #tokens = 0;
+  #job = null; // as it was last read
   #state = {}; // the fields of the last status event
   #isCut = false;
   isStopping = false;
-  #footer = make("p", { className: "faint" }, this.#note, " ", this.#link);
-  element = make("div", { className: "answer" }, this.#reply.element, this.#footer);
+  #copy = copyButton("Copy answer", () => this.message.content);
+  footer = make("p", { className: "faint row" }, this.#note, this.#copy);
+  element = make("div", { className: "answer" }, this.#reply.element, this.footer);
 
-  constructor({ text, reasoning, isPlain = false, note = "", jobId } = {}) {
-    this.#reply.set({ content: text, reasoning }, isPlain);
-    this.say(note);
-    if (jobId) this.linkTo(jobId);
+  get message() {
+    return this.#reply.message;
   }
 
-  /** What the constructor needs to show it again. */
-  get outcome() {
-    const { content, reasoning } = this.#reply.message;
-    return { text: content, reasoning, note: this.#note.textContent };
+  /** Show what `outcomeOf` makes of a job that has ended. */
+  show({ message = {}, isPlain = false, note = "", isError = false }) {
+    this.isStopping = false;
+    this.#reply.set(message, isPlain);
+    this.say(note, isError);
   }
 
   say(note, isError = false) {
     write(this.#note, this.isStopping ? "Stopping…" : note);
     this.#note.className = isError ? "error" : "";
-  }
-
-  linkTo(jobId) {
-    Object.assign(this.#link, { href: `#/jobs/${jobId}`, hidden: false });
+    this.#copy.hidden = !this.message.content;
   }
 
   /** Cancel the job, however many tries that takes. */
   stop(jobId) {
     this.isStopping = true;
     this.say("");
-    // Whatever refuses a cancel also ends `follow`, which says why.
+    // Whatever refuses a cancel also ends `follow`.
     if (jobId) persist(() => client.cancel(jobId)).catch(() => {});
   }
 
-  /** Show the job until it ends. `onJob` hears of it whenever its status may have changed. */
-  async follow(jobId, { signal, onJob = () => {} }) {
+  /** Show the job until it ends, and return it. `onJob` hears of it about once a second. */
+  async follow(jobId, { signal: outer, onJob }) {
+    const following = new AbortController();
+    const signal = AbortSignal.any([outer, following.signal]);
     const onRetry = () => this.#redraw({}, true);
-    const read = () => persist(() => client.get(jobId, { signal, onRetry }), onRetry);
-    const timer = setInterval(() => this.#isBusy && this.#redraw(), REDRAW_MS);
+    const hear = (job) => (onJob?.(job), (this.#job = job));
+    const glance = () => client.get(jobId, { signal, retry: false }).then(hear, () => {});
+    const timer = setInterval(() => this.#isBusy && !signal.aborted && this.#redraw(), REDRAW_MS);
+    // A stream tells neither why a job waits nor its timings. A tab without one reads the job below.
+    const isWanted = () => this.#job && (onJob || this.#state.status === "queued");
+    poll(() => isWanted() && !streamingTurn().aborted && glance(), LOOK_IN_MS, signal);
     this.element.ariaBusy = true;
     try {
       for (;;) {
-        const job = await read();
-        onJob(job);
-        if (job.finished_at) return this.#finish(job);
+        const job = hear(await persist(() => client.get(jobId, { signal, onRetry }), onRetry));
+        if (job.finished_at) return job;
         if (!this.#tokens) this.#reply.set({}, isContinuation(job));
         const { status, queue_position, prompt_progress } = job;
         this.#redraw({ status, queue_position, prompt_progress }, false);
-        await this.#stream(job, signal, () => read().then(onJob, () => {}));
+        await this.#stream(job, signal, glance);
         if (streamingTurn().aborted) await whileUnseen(signal);
       }
     } finally {
+      following.abort();
       clearInterval(timer);
       this.isStopping = false;
       this.element.ariaBusy = false;
@@ -97,6 +102,9 @@ export class Answer {
           this.#redraw(event, false);
         } else if (event.event === "reconnecting") {
           this.#redraw({}, true);
+        } else if (event.event === "end") {
+          this.#reply.add(event.delta);
+          this.#reply.drawSoon();
         }
       }
     } catch (error) {
@@ -116,12 +124,6 @@ export class Answer {
     if (token.id > written) this.#arrivals.push(performance.now());
   }
 
-  #finish(job) {
-    this.isStopping = false;
-    this.#reply.set(job.message ?? { content: job.text }, isContinuation(job));
-    this.say(ending(job), job.status === "failed");
-  }
-
   #redraw(state = {}, isCut = this.#isCut) {
     Object.assign(this.#state, state);
     this.#isCut = isCut;
@@ -131,7 +133,10 @@ export class Answer {
   #going() {
     const { status, queue_position, prompt_progress } = this.#state;
     if (!status) return "Waiting for the server's storage…";
-    if (status === "queued") return `Queued, position ${number(queue_position)}`;
+    if (status === "queued") {
+      const place = [`Queued, position ${number(queue_position)}`, interruption(this.#job)];
+      return this.#job.waiting_reason?.message ?? place.filter(Boolean).join(". ");
+    }
     if (!this.#tokens) return prompt_progress ? `Reading… ${share(prompt_progress)}` : "Reading…";
     const now = performance.now();
     const recent = (this.#arrivals = this.#arrivals.filter((at) => now - at < RATE_OVER_MS));
@@ -143,22 +148,7 @@ export class Answer {
 
 const share = ({ processed, total }) => `${number((100 * processed) / total)}%`;
 
-const isContinuation = ({ request }) => "prompt" in request || "text_input" in request;
-
 async function whileUnseen(signal) {
   do await sleep(LOOK_IN_MS);
   while (document.hidden && !signal.aborted);
-}
-
-function ending(job) {
-  if (job.error) return `Failed: ${job.error.message}`;
-  const tokens = job.usage.completion_tokens;
-  const rate = job.timings.tokens_per_second;
-  return [
-    { cancelled: "Stopped", length: "Reached the token limit" }[job.finish_reason] ?? "Done",
-    counted(tokens, "token"),
-    ...(rate ? [`${rate.toFixed(1)} tokens/s`] : []),
-    ...(job.attempts > 1 ? [`${job.attempts} attempts`] : []),
-    ...(job.dropped_turns ? [`${counted(job.dropped_turns, "old turn")} left out`] : []),
-  ].join(" · ");
 }

@@ -1,39 +1,25 @@
 // A model's Markdown as elements. Its text only ever becomes text nodes, and nothing is loaded.
 
 import { copyButton } from "../drawing/copy.js";
-import { make } from "../drawing/elements.js";
+import { find, make, patch } from "../drawing/elements.js";
+import { spans } from "./spans.js";
 
-// Deeper quotes, lists and emphasis stay as they were written.
+// Deeper quotes and lists stay as they were written.
 const MAX_DEPTH = 8;
-const FENCE = /^( {0,8})(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const FENCE = /^( {0,8})(`{3,}(?=[^`]*$)|~{3,})\s*(.*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( {0,3})([-*+]|\d{1,9}[.)]) +/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// Each span has a longest length, so that a text of unclosed marks takes no quadratic time.
-const SPAN = new RegExp(
-  [
-    /\\(?<escaped>[*_`~|#[\]])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,1000}?)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]{0,500})\]\((?<address>https?:\/\/[^\s()]{1,2000})\)/,
-    /\*\*(?<strong>[^\s*].{0,1000}?)(?<!\s)\*\*(?!\*)/,
-    /~~(?<del>[^\s~].{0,1000}?)~~/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,1000}?)(?<![\s*])\k<mark>(?![\w*])/,
-  ]
-    .map(({ source }) => source)
-    .join("|"),
-  "g",
-);
 
-/** Show `text` in `element`. Blocks that have not changed are left alone, with any selection. */
+/** Show `text` in `element`. Only what has changed is touched. */
 export function drawMarkdown(element, text) {
   const found = blocks(text.split(/\r?\n/), 0);
   found.forEach(({ source, draw }, index) => {
     const old = element.children[index];
     if (old?.source === source) return;
-    const fresh = Object.assign(draw(), { source });
-    old ? old.replaceWith(fresh) : element.append(fresh);
+    (old ? patch(old, draw()) : element.appendChild(draw())).source = source;
   });
   while (element.children.length > found.length) element.lastChild.remove();
 }
@@ -92,7 +78,8 @@ function code(lines, at) {
     const text = lines.slice(at + 1, end).map((line) => unindented(line, indent.length));
     const shown = make("code", {}, text.join("\n"));
     const name = make("span", { className: "faint" }, language);
-    const caption = make("figcaption", { className: "row" }, name, copyButton(shown));
+    const copy = copyButton("Copy", (button) => find("code", button.closest("figure")).textContent);
+    const caption = make("figcaption", { className: "row" }, name, copy);
     return make("figure", {}, caption, make("pre", { tabIndex: 0 }, shown));
   };
   return [end + 1, draw];
@@ -114,20 +101,22 @@ function list(lines, at, depth) {
     const start = end;
     end = until(lines, start + 1, isOutside);
     const rest = lines.slice(start + 1, end).map((line) => unindented(line, item[0].length));
-    items.push([lines[start].slice(item[0].length), ...rest]);
+    items.push([item[2], lines[start].slice(item[0].length), ...rest]);
   }
-  const draw = () => {
-    const drawn = items.map((item) => make("li", {}, ...nested(item, depth)));
-    return isNumbered ? make("ol", { start: parseInt(marker) }, ...drawn) : make("ul", {}, ...drawn);
+  // A number is text, since the browser would count by itself.
+  const drawItem = ([mark, ...rest]) => {
+    const shown = make("span", {}, isNumbered ? `${mark} ` : "• ");
+    return make("li", {}, shown, make("div", {}, ...nested(rest, depth)));
   };
-  return [end, draw];
+  return [end, () => make(isNumbered ? "ol" : "ul", {}, ...items.map(drawItem))];
 }
 
 function table(lines, at) {
   const end = until(lines, at + 2, (line) => !line.includes("|"));
   const row = (line, tag) => {
     const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-    return make("tr", {}, ...cells.map((cell) => make(tag, {}, spans(cell.trim()))));
+    const texts = cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
+    return make("tr", {}, ...texts.map((text) => make(tag, {}, spans(text))));
   };
   const draw = () => {
     const rows = lines.slice(at + 2, end).map((line) => row(line, "td"));
@@ -135,26 +124,4 @@ function table(lines, at) {
     return make("div", { className: "wide", tabIndex: 0 }, whole);
   };
   return [end, draw];
-}
-
-function spans(text, depth = 0) {
-  const all = new DocumentFragment();
-  let at = 0;
-  for (const match of depth < MAX_DEPTH ? text.matchAll(SPAN) : []) {
-    all.append(text.slice(at, match.index), span(match.groups, depth + 1));
-    at = match.index + match[0].length;
-  }
-  all.append(text.slice(at));
-  return all;
-}
-
-/** An image becomes a link too, since loading it would tell its host what was written. */
-function span({ escaped, code, label, address, strong, del, em }, depth) {
-  if (escaped) return escaped;
-  if (code) return make("code", {}, code);
-  if (address) {
-    const link = { href: address, title: address, target: "_blank", rel: "noreferrer" };
-    return make("a", link, spans(label || address, depth));
-  }
-  return make(strong ? "strong" : del ? "del" : "em", {}, spans(strong ?? del ?? em, depth));
 }

@@ -1,25 +1,31 @@
-// A button that copies an element's text.
+// A button that copies a text.
 
 import { make, write } from "./elements.js";
 
 const SAID_FOR_MS = 2000;
 
-export function copyButton(source) {
-  const button = make("button", { type: "button", className: "small" }, "Copy");
+/** `textOf` is called with the button when it is pressed. */
+export function copyButton(name, textOf) {
+  const button = make("button", { type: "button", className: "small" }, name);
   button.addEventListener("click", async () => {
-    write(button, (await copy(source)) ? "Copied" : "Selected: copy it yourself");
-    setTimeout(() => write(button, "Copy"), SAID_FOR_MS);
+    write(button, (await copy(textOf(button))) ? "Copied" : "The browser forbids copying");
+    setTimeout(() => write(button, name), SAID_FOR_MS);
   });
   return button;
 }
 
-async function copy(source) {
+async function copy(text) {
   try {
-    await navigator.clipboard.writeText(source.textContent);
+    await navigator.clipboard.writeText(text);
     return true;
   } catch {
     // On plain http there is no navigator.clipboard.
-    getSelection().selectAllChildren(source);
-    return document.execCommand("copy");
+    document.oncopy = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    const isCopied = document.execCommand("copy");
+    document.oncopy = null;
+    return isCopied;
   }
 }

@@ -2,34 +2,55 @@
 
 import { watchBatches } from "../batches/batches.js";
 import { badge, find, keepRows, make, write } from "../drawing/elements.js";
-import { counted, time } from "../drawing/wording.js";
+import { time } from "../drawing/wording.js";
 import { explain } from "../server/errors.js";
-import { client } from "../server/key.js";
+import { client, user } from "../server/key.js";
 import { poll } from "../server/poll.js";
+import { models, onModels } from "../server/state.js";
+import { outputOf } from "./facts.js";
 import { turnsOf } from "./transcript.js";
 
 const EVERY_MS = 1500;
 // A search reads many jobs, so it is repeated less often.
 const SEARCH_EVERY_MS = 10_000;
 const GIST_CHARACTERS = 200;
+const FILTERS = ["search", "status", "owner", "model", "priority"];
 
 const list = find("#job-list");
 const form = find("#job-filter");
 const note = find("#jobs-note");
-let place = new URLSearchParams(); // status, search, and each newer page's end as an `after`
+let place = new URLSearchParams(); // the filters, and each newer page's end as an `after`
 let next = null;
 
 export function showJobs(signal, _path, query) {
   // A batch's jobs are erased as they end, so only its own row shows how far it is.
   watchBatches(find("#jobs"), signal);
   place = query;
-  const [status, search] = ["status", "search"].map((name) => query.get(name) ?? "");
-  form.elements.status.value = status;
-  form.elements.search.value = search;
+  offerModels();
+  offer("owner", []);
+  offerOwners(signal).catch(() => {});
+  for (const name of FILTERS) form.elements[name].value = query.get(name) ?? "";
   find("#older").disabled = true;
   find("#newer").disabled = !query.has("after");
-  const asked = new URLSearchParams({ status, search, after: query.getAll("after").at(-1) ?? "" });
-  poll(() => refresh(asked, signal), search ? SEARCH_EVERY_MS : EVERY_MS, signal);
+  const asked = new URLSearchParams([...query].filter(([name]) => FILTERS.includes(name)));
+  asked.set("after", query.getAll("after").at(-1) ?? "");
+  poll(() => refresh(asked, signal), query.has("search") ? SEARCH_EVERY_MS : EVERY_MS, signal);
+}
+
+const offerModels = () => offer("model", models?.map(({ id }) => id) ?? []);
+
+async function offerOwners(signal) {
+  const keys = (await user).admin ? (await client.request("/v1/keys", { signal })).data : [];
+  offer("owner", keys.map(({ name }) => name));
+}
+
+/** A filter keeps the value that the address has, even if that is not among the choices. */
+function offer(name, values) {
+  const select = form.elements[name];
+  const ids = [...new Set(["", ...values, place.get(name) ?? ""])];
+  const newOption = ({ id }) => new Option(id || `Any ${name}`, id, false, id === place.get(name));
+  keepRows(select, ids.map((id) => ({ id })), newOption, () => {});
+  select.hidden = ids.length === 1;
 }
 
 async function refresh(asked, signal) {
@@ -51,16 +72,16 @@ async function refresh(asked, signal) {
 function update(row, job) {
   const position = job.queue_position ? ` #${job.queue_position}` : "";
   badge(find(".badge", row), job.status, job.status + position);
-  const tokens = counted(job.usage.completion_tokens, "token");
-  write(find(".faint", row), `${tokens} · ${time(job.created_at)}`);
+  const facts = [job.owner, job.model, `${job.priority} priority`, job.batch_id && "in a batch"];
+  write(find(".facts", row), [...facts, outputOf(job)].filter(Boolean).join(" · "));
 }
 
 function newRow(job) {
-  const gist = turnsOf(job).at(-1)?.text.slice(0, GIST_CHARACTERS) || job.id;
-  const cells = [["badge"], ["gist", gist], ["faint"]].map(([className, text = ""]) =>
-    make("span", { className }, text),
-  );
-  return make("li", { id: job.id }, make("a", { href: `#/jobs/${job.id}` }, ...cells));
+  const gist = turnsOf(job).at(job.inputs ? 0 : -1)?.text.slice(0, GIST_CHARACTERS) || job.id;
+  const texts = { badge: "", gist, faint: time(job.created_at), "faint facts": "" };
+  const cells = Object.entries(texts).map(([className, text]) => make("span", { className }, text));
+  const href = `#/jobs/${job.id}${job.batch_id ? `?batch=${job.batch_id}` : ""}`;
+  return make("li", { id: job.id }, make("a", { href }, ...cells));
 }
 
 function go(pairs) {
@@ -72,6 +93,7 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   go([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
 });
-form.elements.status.addEventListener("change", () => form.requestSubmit());
+form.addEventListener("change", ({ target }) => target.matches("select") && form.requestSubmit());
+onModels(offerModels);
 find("#newer").addEventListener("click", () => go([...place].slice(0, -1)));
 find("#older").addEventListener("click", () => go([...place, ["after", next]]));

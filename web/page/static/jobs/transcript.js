@@ -1,6 +1,9 @@
 // What a job was asked, as {role, text} turns, whichever dialect made it.
 
-export function turnsOf({ request }) {
+import { number } from "../drawing/wording.js";
+
+export function turnsOf({ request, inputs }) {
+  if (inputs) return inputsOf(request, inputs);
   const system = request.instructions ?? request.system;
   const asked = request.messages ?? request.input ?? request.prompt ?? request.text_input ?? "";
   const isChat = Array.isArray(asked) && asked.some((item) => item?.role ?? item?.type);
@@ -9,6 +12,13 @@ export function turnsOf({ request }) {
     ...(system ? [{ role: "system", text: textOf(system) }] : []),
     ...(isChat ? asked.flatMap((item) => turnsIn(item)) : [{ role: alone, text: textOf(asked) }]),
   ];
+}
+
+/** Of an embedding or a reranking job, the server keeps only the start of the first few texts. */
+function inputsOf({ query }, { excerpts, total }) {
+  const role = (index) => `${query ? "document" : "input"} ${index + 1} of ${number(total)}`;
+  const turns = excerpts.map((text, index) => ({ role: role(index), text }));
+  return query ? [{ role: "query", text: query }, ...turns] : turns;
 }
 
 /** The turns of a message, of one of its parts, or of an item of the Responses API. */
@@ -32,6 +42,7 @@ function turnsIn(item, role = item.role) {
 
 function textOf(value) {
   if (Array.isArray(value)) return value.map(textOf).join(typeof value[0] === "number" ? " " : "\n");
+  if (["image", "image_url", "input_image"].includes(value?.type)) return "[An image]";
   if (typeof value !== "object") return String(value ?? "");
   return value?.text ?? value?.refusal ?? (value ? JSON.stringify(value) : "");
 }

@@ -1,15 +1,15 @@
 // The figures beside every view. When the server does not answer, they are marked as old.
 
-import { offerModels } from "../chat/chat.js";
 import { badge, find, write } from "../drawing/elements.js";
 import { number, time } from "../drawing/wording.js";
 import { explain } from "../server/errors.js";
 import { askForKey, client } from "../server/key.js";
 import { poll } from "../server/poll.js";
+import { remember, stateOf } from "../server/state.js";
 import { Chart } from "./chart.js";
 import { drawModels, drawWorkers } from "./workers.js";
 
-const HEALTH = { ok: "Ready", degraded: "A model has no worker", no_worker: "No worker" };
+const PATHS = ["/v1/status", "/v1/workers", "/v1/models?all=true"];
 const SILENT = "The server is not answering";
 // Over a longer time, as in a hidden tab, one rate would say little.
 const MAX_SECONDS_BETWEEN_LOOKS = 15;
@@ -26,10 +26,10 @@ async function look() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   const ask = (path) => client.request(path, { retry: false, signal });
   try {
-    const [status, workers] = await Promise.all([ask("/v1/status"), ask("/v1/workers")]);
-    badge(find("#health"), status.status, HEALTH[status.status] ?? status.status);
-    offerModels(status.models.filter(({ task }) => task === "generate"));
-    drawModels(status.models, workers.data);
+    const [status, workers, models] = await Promise.all(PATHS.map(ask));
+    remember(models.data, status.time);
+    badge(find("#health"), ...healthOf(status, models.data));
+    drawModels(models.data, workers.data);
     drawWorkers(workers.data, status.missing_workers);
     drawCharts(status);
     seenAt = Date.now() / 1000;
@@ -41,6 +41,17 @@ async function look() {
     markAsOld(Boolean(seenAt));
     if (error.status === 401) askForKey(error);
   }
+}
+
+/** The server's own status stays "ok" until a job waits for the model that has no worker. */
+function healthOf({ status }, models) {
+  const inState = (...states) => models.filter((model) => states.includes(stateOf(model)));
+  const [coming] = inState("loading", "downloading");
+  const [away, ...more] = inState("no worker", "failed");
+  if (status === "no_worker" && coming) return [status, `${coming.id} is ${coming.state}`];
+  if (!away) return [status, status === "no_worker" ? "No worker" : "Ready"];
+  const fault = away.state === "failed" ? "could not be loaded" : "has no worker";
+  return ["degraded", `${away.id} ${fault}${more.length ? ` (and ${more.length} more)` : ""}`];
 }
 
 function markAsOld(isOld) {

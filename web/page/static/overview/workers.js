@@ -2,15 +2,21 @@
 
 import { find, make } from "../drawing/elements.js";
 import { bytes, counted, number, time } from "../drawing/wording.js";
+import { stateOf } from "../server/state.js";
 
 const engineOf = ({ engine }) => ({ builtin: "built-in engine", vllm: "vLLM" })[engine] ?? engine;
 
 export function drawModels(models, workers) {
-  const items = models.map(({ model, default: isDefault }) => {
-    const own = workers.filter((worker) => worker.model === model);
-    const facts = [counted(own.length, "worker"), ...new Set(own.map(engineOf))];
-    const line = [...facts, isDefault && "the default"].filter(Boolean).join(" · ");
-    return make("li", {}, make("h3", {}, model), make("p", { className: "faint" }, line));
+  const items = models.map((model) => {
+    const own = workers.filter((worker) => worker.model === model.id);
+    const facts = [
+      own.length ? counted(own.length, "worker") : stateOf(model),
+      ...new Set(own.map(engineOf)),
+      model.takes_images && "takes images",
+      model.default && "the default",
+    ];
+    const line = facts.filter(Boolean).join(" · ");
+    return make("li", {}, make("h3", {}, model.id), make("p", { className: "faint" }, line));
   });
   const none = make("li", { className: "faint" }, "None has been served yet.");
   find("#models").replaceChildren(...(items.length ? items : [none]));

@@ -3,7 +3,7 @@
 const BY_CODE = {
   file_not_found: "The file is no longer on the server. It may have expired.",
   internal_error: "Something went wrong on the server. Its log has the cause.",
-  invalid_api_key: "This key is not known here. It may have been revoked.",
+  invalid_api_key: "This key is not known here. It may have expired or been revoked.",
   job_not_found: "There is no such job. It may have expired or been deleted.",
   missing_api_key: "This server needs a key. Ask whoever runs it, and enter yours under API key.",
   model_not_found: "That model is not served any more. Choose another.",

@@ -1,46 +1,65 @@
 // The page's client, and the dialog that gives it a key. All tabs use the same key.
 
-import { Client, newIdempotencyKey } from "../../client.js";
+import { Client } from "../../client.js";
 import { find, write } from "../drawing/elements.js";
+import { number } from "../drawing/wording.js";
 import { explain } from "./errors.js";
 import { persist } from "./poll.js";
-import { savedChat, savedKey, savedKeyMark, savedRefusal } from "./saved.js";
+import { savedDraft, savedKey, savedRefusal } from "./saved.js";
 
 export const client = new Client({ key: savedKey.read() });
-// It changes with the key. A tab's chat is kept under it, so that no chat outlasts its key.
-export const keyMark = savedKeyMark.read();
-
-// Resolves to {name, admin} of the key in use, once the server has said. With no key on a server
-// that needs none, the name is null and the user is an admin.
+// The browser's database of this key's chats.
+export const chatsName = `tokenspool.chats.${fingerprint(client.key ?? "")}`;
+// Resolves to /v1/keys/current, with its `name` and `admin`, or to {} if the key is refused.
 export const user = persist(() => client.request("/v1/keys/current")).catch(() => ({}));
 
 const dialog = find("#key-dialog");
 const form = find("form", dialog);
+const refused = savedRefusal.read();
 let hasAsked = false;
 
-/** A key that is refused is forgotten. The dialog opens by itself once, so it can be closed. */
+/** Too short to give the key away. On plain http there is no crypto.subtle. */
+function fingerprint(key) {
+  return [...key].reduce((sum, each) => Math.imul(sum ^ each.charCodeAt(0), 0x1000193) >>> 0, 0);
+}
+
+/** The dialog opens by itself once, so it can be closed. */
 export function askForKey(error) {
   if (hasAsked) return;
   hasAsked = true;
-  if (client.key) return use(null, explain(error));
-  write(find(".error", form), savedRefusal.read() ?? "");
-  savedRefusal.write(null);
-  dialog.showModal();
+  if (!client.key) return dialog.showModal();
+  // Another tab may have changed the key just now.
+  if (savedKey.read() !== client.key) return startAgain();
+  // Its chats are only put away, since an admin can give a key that has expired more time.
+  useKey(null, { reason: explain(error), chatsName });
 }
 
-function use(key, refusal = null) {
-  // Another tab may have changed the key just now.
-  if (key !== client.key && savedKeyMark.read() === keyMark) {
-    savedKey.write(key);
-    savedKeyMark.write(newIdempotencyKey());
-  }
+export function useKey(key, refusal = null) {
   savedRefusal.write(refusal);
+  savedKey.write(key);
   startAgain();
 }
 
 function startAgain() {
-  if (savedKeyMark.read() !== keyMark) savedChat.write(null);
+  if (savedKey.read() !== client.key) savedDraft.write(null);
   location.reload();
+}
+
+async function forget() {
+  if (!confirm("Forget the key, and delete its chats from this browser?")) return;
+  await new Promise((resolve) => {
+    const request = indexedDB.deleteDatabase(refused?.chatsName ?? chatsName);
+    request.onsuccess = request.onerror = request.onblocked = resolve;
+  }).catch(() => {});
+  useKey(null);
+}
+
+function showUser({ name, admin, keys_required, tokens_per_day, today }) {
+  if (!keys_required) return;
+  const whose = name ? name + (admin ? " (admin)" : "") : "admin";
+  const left = tokens_per_day == null ? "" : ` It has ${number(today.left_tokens)} tokens left today.`;
+  write(find("#whose"), whose);
+  write(find("#key-state"), `The key in use is ${name ? `${name}'s` : "the server's own"}.${left}`);
 }
 
 form.addEventListener("submit", async (event) => {
@@ -48,16 +67,18 @@ form.addEventListener("submit", async (event) => {
   const key = form.elements.key.value.trim();
   try {
     await new Client({ key }).request("/v1/workers", { retry: false });
-    use(key);
+    useKey(key);
   } catch (error) {
     write(find(".error", form), explain(error));
   }
 });
-form.elements.forget.addEventListener("click", () => use(null));
+form.elements.forget.addEventListener("click", forget);
 form.elements.close.addEventListener("click", () => dialog.close());
-form.elements.forget.hidden = !client.key;
+form.elements.forget.hidden = !client.key && !refused;
+write(find(".error", form), refused?.reason ?? "");
 find("#change-key").addEventListener("click", () => dialog.showModal());
+user.then(showUser);
 // A page that comes back from the browser's history has heard no storage event.
 for (const event of ["storage", "pageshow"]) {
-  addEventListener(event, () => savedKeyMark.read() !== keyMark && startAgain());
+  addEventListener(event, () => savedKey.read() !== client.key && startAgain());
 }

@@ -1,4 +1,4 @@
-// What the page keeps in the browser. Where storage is full or forbidden, it works without.
+// What the page keeps in the browser, besides chats. Where that is forbidden, it works without.
 
 function slot(storage, name) {
   return {
@@ -20,8 +20,7 @@ function slot(storage, name) {
 }
 
 export const savedKey = slot("localStorage", "tokenspool.key");
-// Each tab has its own chat.
-export const savedChat = slot("sessionStorage", "tokenspool.chat");
-export const savedKeyMark = slot("localStorage", "tokenspool.keyMark");
-// Why the key was forgotten, for after the reload.
-export const savedRefusal = slot("sessionStorage", "tokenspool.refusal");
+// The key that the server last refused, as {reason, chatsName}, until another is used.
+export const savedRefusal = slot("localStorage", "tokenspool.refusal");
+// Each tab has its own.
+export const savedDraft = slot("sessionStorage", "tokenspool.draft");
