@@ -7,6 +7,8 @@ from typing import Any
 
 from benchmarks.rig import Rig
 from benchmarks.serving import (
+    affinity,
+    affinity_costs,
     attached,
     conversion,
     fair_share,
@@ -41,6 +43,8 @@ MEASURES: dict[str, Callable[[Rig, float], Any]] = {
     "outage": recovery.outage,
     "preemption": recovery.preemption,
     "fair-share": fair_share.fair_share,
+    "affinity": affinity.affinity,
+    "affinity-costs": affinity_costs.affinity_costs,
     "deep-queue": load.deep_queue,
     "unmet-queue": load.unmet_queue,
     "conversion": conversion.conversion,

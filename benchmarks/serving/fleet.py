@@ -55,7 +55,7 @@ class Member:
 
     def _take(self, room: Room, may_preempt: bool = False) -> int:
         prefix = f"{next(self._numbers):012}"
-        claims, made_way, _ = self._leases.claim(prefix, room, room.slots, may_preempt)
+        claims, made_way, *_ = self._leases.claim(prefix, room, room.slots, may_preempt)
         self.held ^= {*made_way, *(each.lease for each in claims)}
         return len(claims)
 

@@ -43,6 +43,7 @@ class Claimed(NamedTuple):
     claims: list[Claim]
     made_way: list[str]  # the leases that ended for them
     has_more: bool  # one call does only so much
+    next_look: float  # seconds until it may take a job that is left to another worker, or 0
 
 
 class Append(NamedTuple):
@@ -92,13 +93,15 @@ class Leases:
         self._who = (queue, worker, str(offer))
 
     def claim(self, prefix: str, room: Room, most: int, may_preempt: bool = False) -> Claimed:
-        """Lease up to `most` jobs to free slots. Each lease is `prefix` and a number.
+        """Lease to free slots the jobs whose home the worker is, and up to `most` others.
 
-        With `may_preempt`, also lease those to which the worker's own jobs owe their slots.
+        Each lease is `prefix` and a number. With `may_preempt`, also lease those to which the
+        worker's running jobs owe their slots.
         """
         how = (room.slots, most, room.low_slots, int(room.has_uncleared), int(may_preempt))
         while True:
-            found, made_way, has_more = self._redis.run("jobs/claim", *self._who, prefix, *how)
+            answer = self._redis.run("jobs/claim", *self._who, prefix, *how)
+            found, made_way, has_more, next_look_ms = answer
             # A call may only pass over overdue jobs, or list a deep queue under a new offer.
             if found or made_way or not has_more:
                 break
@@ -106,7 +109,7 @@ class Leases:
             Claim(job_id, lease, attempt, int(priority), int(tokens), int(float(crashes)), spec)
             for job_id, lease, attempt, priority, tokens, crashes, spec in found
         ]
-        return Claimed(claims, made_way, bool(has_more))
+        return Claimed(claims, made_way, bool(has_more), next_look_ms / 1000)
 
     def append(self, appends: Sequence[Append]) -> Appended:
         """Log and publish tokens, and end the jobs that have a finish reason."""

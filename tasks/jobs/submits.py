@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from tokenspool.tasks.jobs.footprint import footprint_of
 from tokenspool.tasks.jobs.job import NewJob
+from tokenspool.tasks.jobs.prefixes import hash_prefixes
 from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.redis.client import Command, RedisClient, key
 
@@ -60,7 +61,7 @@ class Submission:
             needs = (",".join(spec.needs), spec.context_needed, len(spec.prompt))
             images = ",".join(f"{each.digest}:{each.size}" for each in job.images)
             footprint = footprint_of(spec, [*texts, images], job.vector_bytes)
-            holds = (int(bool(job.link)), images)
+            holds = (int(bool(job.link)), images, hash_prefixes(spec))
             budgeted = job.budgeted or footprint.reserved_tokens
             self._heads.append([*head, *needs, *holds, *footprint, budgeted, len(fields)])
             self.size += sum(map(len, texts))

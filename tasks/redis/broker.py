@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 TASK = "tokenspool.generate"
 
-# Pairs of a worker, and the number of jobs that it is to claim.
+# Pairs of a worker, and the number of jobs that it is to claim besides those whose home it is.
 Messages = Iterable[tuple[str, int]]
 
 

@@ -22,6 +22,8 @@ SHARED = (
     "keys/usage",
     "images/holders",
     "jobs/lanes",
+    "jobs/affinity",
+    "jobs/dispatch",
     "jobs/transitions",
     "jobs/calls",
     "batches/prelude",

@@ -56,12 +56,13 @@ class Slots:
         self.on_start: Callable[[Attempt], None] = lambda attempt: None
         self.on_end: Callable[[Attempt], None] = lambda attempt: None
         self._starters = ThreadPoolExecutor(source.slots, "start")
-        # The attempts that are over, and None for each heartbeat that has heard of waiting jobs.
+        # The attempts that are over, and None for each time that it has heard of waiting jobs.
         self._news: SimpleQueue[list[Attempt] | None] = SimpleQueue()
         self._lock = threading.Lock()  # for changing `attempts`
         self._claiming = ""  # what the leases of the claim that is under way begin with
         self._suspect: Attempt | None = None
         self._is_draining = False
+        self._look_at = 0.0
 
     @property
     def free(self) -> int:
@@ -84,7 +85,7 @@ class Slots:
             while has_more and self._is_open and (self.free or may_preempt):
                 self._claiming = secrets.token_urlsafe(9)
                 try:
-                    claims, made_way, has_more = self._leases.claim(
+                    claims, made_way, has_more, next_look = self._leases.claim(
                         self._claiming, self._room(), left, may_preempt
                     )
                     self._free([self.attempts[each] for each in made_way if each in self.attempts])
@@ -93,6 +94,15 @@ class Slots:
                 finally:
                     self._claiming = ""
                 left -= len(claims) - len(made_way)
+                if next_look and self.free:
+                    self._look_in(next_look)
+
+    def _look_in(self, seconds: float) -> None:
+        """Claim again when a job is no longer left to another worker. A heartbeat would be late."""
+        now = time.monotonic()
+        if not now < self._look_at <= now + seconds:
+            self._look_at = now + seconds
+            threading.Timer(seconds, self.look_for_jobs).start()
 
     def end(self, attempts: list[Attempt]) -> None:
         """Have these attempts' slots freed and filled again. Any thread may call it."""

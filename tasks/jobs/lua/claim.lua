@@ -4,7 +4,10 @@
 -- those the one that has waited longest. A key that more urgent jobs keep out is lent their priority
 -- after a while. Where no slot is free, the lane that is furthest above its share gives one back.
 --
--- Answers the jobs, the leases that made way for them, and whether to ask again at once.
+-- Within a lane, affinity.lua chooses. The jobs whose home this worker is do not count among `most`.
+--
+-- Answers the jobs, the leases that made way for them, whether to ask again at once, and in how
+-- many milliseconds a job that is left to another worker may be taken, or 0.
 
 -- How long more urgent jobs of other keys may keep a key from every slot, by its priority.
 local PATIENCE_MS, LENT_MS = {10000, 60000}, 10000
@@ -112,8 +115,8 @@ local function urgency_of(lane)
   return lane.is_kept_out and most_urgent or lane.priority
 end
 
--- The lane whose turn it is, among those that this worker can serve, and the id of its first job.
-local function next_lane(takes_low)
+-- The lane whose turn it is, among those that this worker can serve, and the id of its next job.
+local function next_lane(takes_low, only_own)
   while true do
     local best
     for _, lane in ipairs(lanes) do
@@ -123,8 +126,10 @@ local function next_lane(takes_low)
       end
     end
     if not best then return end
-    local id = call('ZRANGE', key('lane', queue, offer.text, best.name), 0, 0)[1]
-    if id then return best, id end
+    if best.size > 0 then
+      local id, is_own = affinity.choose(queue, key('lane', queue, offer.text, best.name), worker, only_own)
+      if id then return best, id, is_own end
+    end
     best.is_spent = true
   end
 end
@@ -140,15 +145,14 @@ local function serve(lane, id)
   if lane.is_kept_out and not is_lent(lane) then
     call('SET', key('lent', queue, lane.name), NOW, 'PX', LENT_MS)
   end
-  lane.slots, lane.is_kept_out = lane.slots + 1, false
+  lane.size, lane.slots, lane.is_kept_out = lane.size - 1, lane.slots + 1, false
   if lane.priority == LOW then low_room = low_room - 1 end
   return true
 end
 
 local function has_room_elsewhere(job)
   for _, other in ipairs(workers_with_room(queue, 8)) do
-    local may_refuse = other.low_slots and tonumber(job.priority) == LOW
-    if other.id ~= worker and not may_refuse and meets(other.offer, job) then return true end
+    if other.id ~= worker and not may_refuse(other, job) and meets(other.offer, job) then return true end
   end
 end
 
@@ -218,10 +222,11 @@ end
 
 local function fill_free_slots()
   local passed = 0
-  while #started < math.min(room, most) do
-    local lane, id = next_lane(low_room > 0)
+  while #started < room do
+    local lane, id, is_own = next_lane(low_room > 0, most <= 0)
     if not lane then return false end
-    passed = passed + (serve(lane, id) and 0 or 1)
+    if not serve(lane, id) then passed = passed + 1
+    elseif not is_own then most = most - 1 end
     if bytes > MAX_BYTES or passed == MAX_JOBS_PER_CALL then return true end
   end
 end
@@ -256,4 +261,4 @@ if not (again or is_held_up) then
 end
 if #started > 0 then call('ZADD', LEASES, now + LEASE_MS, worker) end
 call('ZADD', key('free', queue), 'XX', is_held_up and 0 or room - #started + #made_way, worker)
-return {started, made_way, again and 1 or 0}
+return {started, made_way, again and 1 or 0, memo.next_look or 0}

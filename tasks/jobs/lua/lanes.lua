@@ -22,6 +22,11 @@ local function is_suspect(job)
   return tonumber(job.crashes) >= CRASHES_OF_A_SUSPECT
 end
 
+-- A worker with `--low-slots` may have no room for a low job, though it has a free slot.
+local function may_refuse(worker, job)
+  return worker.low_slots and tonumber(job.priority) == LOW
+end
+
 local function score_of(job)
   return string.format('%d', job.priority * BAND + job.order)
 end
@@ -123,39 +128,4 @@ local function position_of(job)
     end
   end
   return place
-end
-
--- Up to `most` of the workers that have free slots, those with most first.
-local function workers_with_room(queue, most)
-  local found = call('ZREVRANGEBYSCORE', key('free', queue), '+inf', 1, 'WITHSCORES', 'LIMIT', 0, most)
-  local workers = {}
-  for i = 1, #found, 2 do
-    local worker = hash(key('worker', found[i]), {'offer', 'low_slots'})
-    worker.id, worker.free, worker.promised = found[i], tonumber(found[i + 1]), 0
-    if worker.offer then workers[#workers + 1], worker.offer = worker, parse_offer(worker.offer) end
-  end
-  return workers
-end
-
--- Share out the jobs that have come to wait in this call among the workers' free slots. Answers
--- each worker that is to get a Celery message, with how many jobs it is to claim.
-local function messages_to_send()
-  local MAX_WORKERS, messages = 32, {}
-  for queue, jobs in pairs(memo.arrived or {}) do
-    local workers = workers_with_room(queue, math.min(MAX_WORKERS, #jobs + 3))
-    for _, job in ipairs(#workers > 0 and jobs or {}) do
-      local best
-      for _, worker in ipairs(workers) do
-        if worker.free > (best and best.free or 0) and meets(worker.offer, job) then best = worker end
-      end
-      if best then best.free, best.promised = best.free - 1, best.promised + 1 end
-    end
-    for _, worker in ipairs(workers) do
-      if worker.promised > 0 then
-        call('ZADD', key('free', queue), worker.free, worker.id)
-        messages[#messages + 1] = {worker.id, worker.promised}
-      end
-    end
-  end
-  return messages
 end

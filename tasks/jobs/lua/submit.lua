@@ -13,7 +13,8 @@ local function take_request()
   for i = 1, tonumber(take()) do
     local job = {id = take(), kind = take(), priority = take(), timeout = tonumber(take()),
       needs = take(), context = take(), prompt_tokens = take(), has_link = take() == '1',
-      images = take(), bytes = take(), token_bytes = take(), reserved = take(), budgeted = take(),
+      images = take(), prefixes = take(),
+      bytes = take(), token_bytes = take(), reserved = take(), budgeted = take(),
       fields = tonumber(take()), queue = request.queue, owner = request.owner, tokens = 0, crashes = 0}
     job.first_field = taken + 1
     if request.mode == 'whole' then taken = taken + 2 * job.fields end
@@ -116,6 +117,8 @@ local function store(job, model, is_staged)
     call('ZADD', key('deadlines'), now + job.timeout, job.id)
   end
   if job.has_link then add_link(job) end
+  job.seeks_home = job.prefixes ~= '' and affinity.is_needed(job.queue)
+  if job.seeks_home then call('HSET', name, 'prefixes', job.prefixes) end
   add_waiting(job)
 end
 

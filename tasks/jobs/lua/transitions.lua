@@ -13,7 +13,7 @@ local STATE = {
   'status', 'kind', 'queue', 'model', 'owner', 'priority', 'order', 'created', 'deadline',
   'retention', 'lease', 'worker', 'attempts', 'history', 'crashes', 'cleared_in', 'tokens',
   'tokens_before', 'token_at', 'attempt_at', 'prompt_tokens', 'cached', 'held', 'idempotency',
-  'needs', 'context', 'follows', 'token_bytes', 'reserved', 'budgeted', 'webhook',
+  'needs', 'context', 'follows', 'token_bytes', 'reserved', 'budgeted', 'webhook', 'prefixes',
 }
 -- What `meets` and `position_of` read of a job.
 local PLACE = {
@@ -133,6 +133,7 @@ end)
 -- The arguments after `problem` are more fields to set, and their values.
 local function finish(job, status, reason, problem, ...)
   local id, expires = job.id, string.format('%d', now + job.retention)
+  if job.prefixes then affinity.note(job) end
   let_go(job, reason == 'timeout' and reason or status)
   if job.deadline then call('ZREM', key('deadlines'), id) end
   move(job, status, 'lease', '', 'history', job.history, 'finished', NOW, 'expires', expires,
@@ -201,7 +202,7 @@ local function requeue(job, why)
   count('attempts_' .. why, job.model, 1)
   let_go(job, why)
   move(job, 'queued', 'lease', '', 'history', job.history, 'crashes', job.crashes,
-    'prompt_progress', '')
+    'prompt_progress', '', 'home', '')
   if tonumber(job.crashes) >= MAX_CRASHES then
     return finish(job, 'failed', 'error', failure('too_many_attempts', 'Its worker or engine died'
       .. ' or hung in ' .. MAX_CRASHES .. ' or more attempts in a row, so the job itself is the likely cause.'))
