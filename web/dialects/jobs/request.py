@@ -1,5 +1,6 @@
 """A /v1/jobs body, and the job that it asks for."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import Priority
+from tokenspool.web.chat.job import job_of
 from tokenspool.web.chat.request import ChatFields, ChatMessage
 from tokenspool.web.chat.turn.plan import Turn
 from tokenspool.web.http.request.errors import invalid
@@ -19,7 +21,7 @@ from tokenspool.web.http.request.fields import (
     TopLogprobs,
 )
 from tokenspool.web.http.services.models import ServedModel
-from tokenspool.web.submit.specs import NOT_ECHOED, make_spec, resolved_fields
+from tokenspool.web.submit.specs import make_spec
 from tokenspool.web.submit.structured import ResponseFormat, asked_schema, format_grammar
 
 
@@ -63,19 +65,8 @@ def make_job(
         (0 if asked.logprobs else None) if isinstance(asked.logprobs, bool) else asked.logprobs
     )
     spec = make_spec(model, turn.prompt, asked, param, logprobs=logprobs, **turn.spec_fields)
-    echo = {
-        name: value for name, value in body.items() if value is not None and name not in NOT_ECHOED
-    }
-    return NewJob(
-        spec,
-        retention,
-        request=turn.images.without_data(echo) | resolved_fields(spec),
-        images=turn.images.files,
-        metadata=asked.metadata or {},
-        priority=asked.priority or "normal",
-        timeout=asked.timeout,
-        view=turn.view if asked.messages else {},
-    )
+    job = job_of(turn, spec, asked, body, retention, asked.priority)
+    return job if asked.messages else replace(job, view={})
 
 
 def _from_prompt(asked: JobRequest, model: ServedModel, owner: str) -> Turn:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.pacing import paced
+from tokenspool.web.chat.job import job_of
 from tokenspool.web.chat.message import Image, joined
 from tokenspool.web.chat.plan import ConversationRequest, plan_chat, usual_room, with_begun_answer
 from tokenspool.web.chat.request import ToolCall
@@ -20,7 +21,7 @@ from tokenspool.web.dialects.openai.fields import unsupported
 from tokenspool.web.http.request.errors import beyond_context, invalid
 from tokenspool.web.http.request.fields import MAX_MESSAGES, Strict, TopLogprobs
 from tokenspool.web.http.services.models import ServedModel
-from tokenspool.web.submit.specs import NOT_ECHOED, check_vocabulary, make_spec, resolved_fields
+from tokenspool.web.submit.specs import check_vocabulary, make_spec
 from tokenspool.web.submit.structured import ANY_OBJECT, JsonSchema, checked_grammar, json_rule
 
 Chat = list[dict[str, Any]]
@@ -223,15 +224,4 @@ def make_job(
     sampling = asked.options.sampling()
     logprobs = asked.top_logprobs if asked.logprobs or asked.top_logprobs else None
     spec = make_spec(model, turn.prompt, sampling, param, logprobs=logprobs, **turn.spec_fields)
-    known = type(asked).model_fields.keys() - {*NOT_ECHOED, "context"}
-    echo = {name: value for name, value in body.items() if value is not None and name in known}
-    return NewJob(
-        spec,
-        retention,
-        request=turn.images.without_data(echo) | resolved_fields(spec),
-        images=turn.images.files,
-        metadata=asked.metadata or {},
-        priority=asked.priority or "normal",
-        timeout=asked.timeout,
-        view=turn.view,
-    )
+    return job_of(turn, spec, asked, body, retention, asked.priority, unechoed=["context"])
