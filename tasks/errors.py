@@ -43,6 +43,12 @@ class WrongDatabaseError(DatabaseAwayError):
     reason = "This API process does not have the archive's database"
 
 
+class CallInDoubtError(RedisAwayError):
+    """A request equals a call whose API process may be dead, or may only be reconnecting."""
+
+    reason = "Redis has only just come back"
+
+
 class RedisFullError(Exception):
     """Redis is too near its memory limit to take another job."""
 
@@ -125,6 +131,7 @@ REFUSALS: dict[str, type[Exception]] = {
     "key_reused": KeyReusedError,
     "model_gone": ModelGoneError,
     "staged_lost": RedisAwayError,
+    "in_doubt": CallInDoubtError,
     "gone": FileGoneError,
     "not_input": NotInputError,
 }

@@ -2,14 +2,22 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from flask import Response, after_this_request, g, request
 
 from tokenspool.tasks.config.settings import ApiSettings
-from tokenspool.tasks.errors import KeyReusedError, OwnerFullError, QueueFullError, RedisAwayError
+from tokenspool.tasks.errors import (
+    CallInDoubtError,
+    KeyReusedError,
+    OwnerFullError,
+    QueueFullError,
+    RedisAwayError,
+)
 from tokenspool.tasks.grammars.notes import GrammarNotes
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.spec import PRIORITIES
@@ -26,6 +34,7 @@ from tokenspool.web.relay.webhooks.guard import with_webhook
 from tokenspool.web.submit.answer_limits import within_answer_limits
 
 MAX_KEY_CHARACTERS = 1024
+DOUBT_SECONDS, ASK_EVERY = 10, 0.25
 LOOSENED_HEADER = "X-Schema-Loosened"
 LEFT_OUT_HEADER = "X-Tools-Left-Out"
 # A header that is too long makes nginx answer 502.
@@ -46,7 +55,7 @@ def accept(
     jobs = ready_to_store(jobs, who.owner, webhook_url, settings, _budget_for(jobs, who.owner))
     admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body), note)
     try:
-        submitted = services().store.submit(queue, jobs, admission)
+        submitted = _submit(queue, jobs, admission)
     except QueueFullError:
         message = (
             f"The model's queue is full: {settings.max_queued} jobs may wait. Try again later."
@@ -63,6 +72,16 @@ def accept(
     if headers := notices(jobs[0]):
         _add_headers(headers)
     return submitted
+
+
+def _submit(queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
+    """Submit. Just after an outage, a retry waits to learn whether its first call still lives."""
+    store, until = services().store, time.monotonic() + DOUBT_SECONDS
+    while time.monotonic() < until:
+        with suppress(CallInDoubtError):
+            return store.submit(queue, jobs, admission)
+        time.sleep(ASK_EVERY)
+    return store.submit(queue, jobs, admission)
 
 
 def retention_of(asked: float | None, settings: ApiSettings) -> float:

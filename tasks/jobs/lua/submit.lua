@@ -48,8 +48,8 @@ local function refusal_of(request)
     end
   end
   if call('EXISTS', JOB .. request[1].id) == 1 then return {'repeat', request.ids} end
-  local orphans = request.may_rejoin and rejoin(request)
-  if orphans then return {'repeat', orphans} end
+  local rejoined = request.may_rejoin and rejoin(request)
+  if rejoined then return rejoined end
   local known = within(memo, 'queues')
   known[queue] = known[queue] or {model = is_served(queue), size = call('ZCARD', key('waiting', queue))}
   if not known[queue].model then return {'model_gone'} end

@@ -44,6 +44,7 @@ local function notice_closed()
       has_witness = true
     end
   end
+  if #closed > 0 and not has_witness then call('HSET', key('store'), 'back_at', NOW) end
   for _, worker in ipairs(has_witness and closed or {}) do
     local due = call('HGET', key('worker', worker), 'next_beat') or now + GRACE_MS
     call('ZADD', LEASES, 'XX', 'LT', math.max(now + GRACE_MS, due + LATE_MS), worker)
@@ -52,6 +53,7 @@ end
 
 -- Nobody reaped for a while, so nobody could renew either: Redis was away, or its clock jumped.
 local was_away = since < 0 or since > GAP_MS
+if was_away and store.watched_at then call('HSET', key('store'), 'back_at', NOW) end
 -- A clock that was set back would make every wait longer by as much.
 for _, name in ipairs(since < 0 and WAITS or {}) do
   local waits = call('ZRANGEBYSCORE', key(name), now + LEASE_MS, '+inf', 'WITHSCORES')

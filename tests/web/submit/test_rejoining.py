@@ -1,7 +1,7 @@
 """A client's own retry, after the API process that held its call was killed."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -99,6 +99,29 @@ def test_a_process_that_seemed_dead_does_not_cancel_the_job_that_a_retry_has_rej
     assert running(own.http) == {first.headers["X-Job-Id"]} == {retry.headers["X-Job-Id"]}
     retry.close()
     wait_for(lambda: not (running(own.http) or notes(own)))
+
+
+def test_just_after_an_outage_an_equal_request_does_not_share_a_live_calls_job(own):
+    api, redis = own.api(), own.server.client
+    slow, body = own.client(api).until_ready(), {"messages": user("[hold:3]")}
+    first = opened(slow, body, 0)
+    [process] = {each for name in redis.keys("tokenspool:calls:*") for each in redis.hvals(name)}
+    # The first call's process is the last to subscribe again.
+    api.signal_all(signal.SIGSTOP)
+    redis.client_kill_filter(_type="pubsub")
+    wait_for(lambda: not redis.hexists("tokenspool:present", process))
+    wait_for(lambda: redis.hlen("tokenspool:present") == 2)
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(opened, own.http, body, 1)
+        wait([asking], timeout=0.3)
+        api.signal_all(signal.SIGCONT)
+        second = asking.result()
+    assert second.headers["X-Job-Id"] != first.headers["X-Job-Id"]
+    second.close()
+    wait_for(lambda: running(own.http) == {first.headers["X-Job-Id"]})
+    first.close()
+    wait_for(lambda: not (running(own.http) or notes(own)))
+    api.terminate()
 
 
 def test_a_key_at_its_limit_rejoins_its_own_job_and_another_key_does_not(redis_program):
