@@ -100,7 +100,14 @@ def test_the_document_is_valid_and_has_every_route_and_no_other(document):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("Job", tokenspool.Job), ("JobUsage", tokenspool.Usage), ("Batch", tokenspool.Batch)],
+    [
+        ("Job", tokenspool.Job),
+        ("JobUsage", tokenspool.Usage),
+        ("Batch", tokenspool.Batch),
+        ("NewKey", tokenspool.ApiKey),
+        ("DailyUsage", tokenspool.DailyUsage),
+        ("Model", tokenspool.Model),
+    ],
 )
 def test_every_attribute_of_the_python_client_is_a_field_that_the_server_promises(name, kind):
     promised = describe(create_app(Mock()))["components"]["schemas"][name]["required"]
