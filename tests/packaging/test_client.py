@@ -100,6 +100,7 @@ class TestInstalled:
             "delete",
             "jobs",
             "batch",
+            "usage",
         }
         for name in names:
             done = run(light.command, name, "--help", check=False)

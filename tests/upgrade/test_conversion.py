@@ -120,6 +120,7 @@ def test_a_quota_a_table_and_a_prompt_s_logprobs_are_kept(mixed, old, new):
 
     ann = client_with(mixed, serving(mixed, new)[1], secret)
     assert ann.post("/v1/completions", **asked).json()["choices"] == scored["choices"]
+    assert ann.get("/v1/keys/current").json()["usage"]["jobs"] == 2
     assert ann.get(path).content == results.content
     assert batching.upload(ann, "x" * 600_000).json()["error"]["code"] == "storage_full"
     ann.delete(f"/v1/batches/{batch['id']}").raise_for_status()
