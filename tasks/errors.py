@@ -101,6 +101,10 @@ class KeyReusedError(Exception):
     """An idempotency key already names a job that was made from another request."""
 
 
+class KeyArchivedError(Exception):
+    """An idempotency key may name a job that has moved to the archive."""
+
+
 class ModelGoneError(Exception):
     """The model was removed or replaced between being chosen and being used."""
 
@@ -129,6 +133,7 @@ REFUSALS: dict[str, type[Exception]] = {
     "storage_full": StorageFullError,
     "beyond_budget": BudgetError,
     "key_reused": KeyReusedError,
+    "key_archived": KeyArchivedError,
     "model_gone": ModelGoneError,
     "staged_lost": RedisAwayError,
     "in_doubt": CallInDoubtError,

@@ -27,6 +27,8 @@ MAX_SECONDS_BETWEEN_LOOKS = 5
 YOUNG = 20_000
 _, MIDDLE, DEFAULT_FULL = gc.get_threshold()
 READERS_PER_COLLECTION = 10
+# What a stopping process spends on dropping erased text from the archive. The next does the rest.
+ERASING_SECONDS = 1
 
 
 class OurLogger(Logger):  # type: ignore[misc]
@@ -66,6 +68,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
             deadline = time.monotonic() + services.settings.grace
             while self.requests and time.monotonic() < deadline:
                 gevent.sleep(0.02)
+            if services.mover:
+                gevent.spawn(services.mover.finish).join(ERASING_SECONDS)
         os._exit(0)
 
 

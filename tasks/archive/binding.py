@@ -61,6 +61,10 @@ def prepare_archive(redis: RedisClient, url: str, forget: str = "") -> tuple[str
         try:
             bind(redis, database)
             log.info("The archive is at %s", database.shown)
+            if not was_bound and database.has_jobs():
+                log.warning(
+                    "This Redis did not know that archive. Its jobs are served from now on."
+                )
         except DatabaseAwayError as error:
             if isinstance(error, WrongDatabaseError) or not was_bound:
                 raise

@@ -17,7 +17,7 @@ from sqlalchemy.dialects import sqlite as sqlite_dialect
 from tokenspool.errors import first_line
 from tokenspool.tasks.archive import schema, sqlite
 from tokenspool.tasks.archive.address import SQLITE
-from tokenspool.tasks.archive.tables import ARCHIVE
+from tokenspool.tasks.archive.tables import ARCHIVE, JOBS
 from tokenspool.tasks.errors import DatabaseAwayError, WrongDatabaseError
 from tokenspool.tasks.pacing import pace
 
@@ -105,6 +105,10 @@ class Database:
         with self.reading():
             pass
 
+    def has_jobs(self) -> bool:
+        with self.reading() as connection:
+            return connection.scalar(select(JOBS.c.id).limit(1)) is not None
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -146,7 +150,7 @@ class Database:
         schema.migrate(connection)
         if not (found := connection.scalar(select(ARCHIVE.c.id))):
             found = secrets.token_hex(8)
-            connection.execute(ARCHIVE.insert().values(id=found, erasures=0))
+            connection.execute(ARCHIVE.insert().values(id=found, erasures=0, merged=0, merge_at=0))
         connection.commit()
         if driver:
             del driver.patience

@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from tokenspool.tasks.archive.binding import bind
 from tokenspool.tasks.archive.database import Database
+from tokenspool.tasks.archive.erasure import erase
+from tokenspool.tasks.archive.moves import move_files, move_jobs
+from tokenspool.tasks.archive.scrubber import Scrubber
 from tokenspool.tasks.archive.usage import move_usage
-from tokenspool.tasks.errors import DatabaseAwayError
+from tokenspool.tasks.errors import DatabaseAwayError, RedisAwayError
 from tokenspool.tasks.redis.client import RedisClient
 
 log = logging.getLogger(__name__)
@@ -17,12 +21,13 @@ MOVE_EVERY = 1.0
 # database before it deletes in Redis. It may be killed at any point, and runs in many processes.
 # It is given --archive-after, in seconds.
 Move = Callable[[RedisClient, Database, float], bool]
-MOVES: list[Move] = [move_usage]
+MOVES: list[Move] = [erase, move_jobs, move_files, move_usage]
 
 
 class Mover:
     def __init__(self, redis: RedisClient, database: Database, after: float):
         self._redis, self._database, self._after = redis, database, after
+        self._scrubber = Scrubber(database)
         self._is_behind = self._is_away = False
         self._has_begun = False
 
@@ -49,4 +54,11 @@ class Mover:
     def round(self) -> bool:
         """Do each move once, and return whether more is waiting."""
         bind(self._redis, self._database)
-        return sum(move(self._redis, self._database, self._after) for move in MOVES) > 0
+        are_behind = [move(self._redis, self._database, self._after) for move in MOVES]
+        return self._scrubber.look() or any(are_behind)
+
+    def finish(self) -> None:
+        """Leave no erased text behind, before the process stops."""
+        with suppress(RedisAwayError):
+            while erase(self._redis, self._database) or self._scrubber.look(at_once=True):
+                pass

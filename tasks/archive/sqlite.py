@@ -37,9 +37,7 @@ def connect(file: Path) -> sqlite3.Connection:
 class OnThread:
     """Stands for a connection or a cursor. Only SQLite's own work leaves the event loop."""
 
-    BLOCKING = frozenset(
-        ("execute", "executemany", "fetchone", "fetchmany", "fetchall", "commit", "rollback")
-    )
+    BLOCKING = frozenset(("execute", "executemany", "fetchone", "fetchmany", "fetchall", "commit"))
 
     def __init__(self, real: Any, thread: ThreadPool):
         self._real, self._thread = real, thread
@@ -63,6 +61,10 @@ class ConnectionOnThread(OnThread):
 
     def cursor(self) -> OnThread:
         return OnThread(self._real.cursor(), self._thread)
+
+    def rollback(self) -> None:
+        if self._real.in_transaction or len(self._thread):
+            _call(self._thread, self._real.rollback)
 
     def close(self) -> None:
         _call(self._thread, self._real.close)

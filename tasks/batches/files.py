@@ -1,9 +1,13 @@
-"""Files, kept in Redis as lists of chunks so that any API process can serve any of them."""
+"""Files, kept in Redis as lists of chunks so that any API process can serve any of them.
+
+The chunks of a complete file move to the archive. Its record stays here.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokenspool.tasks.archive.store import Archive, reader_of
 from tokenspool.tasks.errors import FileGoneError, StorageFullError, raise_refusal
 from tokenspool.tasks.jobs.job import new_id
 from tokenspool.tasks.redis.client import RedisClient, key
@@ -60,8 +64,8 @@ class Upload:
 
 
 class Files:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(self, redis: RedisClient, archive: Archive | None = None):
+        self._redis, self._archive = redis, archive
 
     def get(self, file_id: str) -> File | None:
         with self._redis.commands() as client:
@@ -75,17 +79,25 @@ class Files:
 
     def read(self, file: File, offset: int = 0) -> Iterator[bytes]:
         """Yield the content that the file had when looked up. Only an upload takes an offset."""
+        first, skipped = divmod(offset, CHUNK_BYTES)
+        for chunks in self.chunks(file, first):
+            yield b"".join(chunks)[skipped:]
+            skipped = 0
+
+    def chunks(self, file: File, first: int = 0) -> Iterator[list[bytes]]:
+        """Yield a few at a time. The file may move to the archive meanwhile."""
         usual = 4 * CHUNK_BYTES * file.chunks // max(1, file.size)
         step = max(1, min(usual, RESULTS_PER_READ)) if file.purpose == "batch_output" else 1
-        first, skipped = divmod(offset, CHUNK_BYTES)
         for index in range(first, file.chunks, step):
-            last = min(index + step, file.chunks) - 1
+            places = range(index, min(index + step, file.chunks))
             with self._redis.commands() as client:
-                command = ("LRANGE", key("chunks", file.id), index, last)
+                command = ("LRANGE", key("chunks", file.id), index, places[-1])
                 chunks = client.execute_command(*command, NEVER_DECODE=True)
-            if not chunks:
+            if not any(chunks) and (reader := reader_of(self._archive)):
+                chunks = reader.pieces(f"chunks:{file.id}", places)
+            if not chunks or not any(chunks):
                 raise FileGoneError
-            yield b"".join(chunks)[skipped if index == first else 0 :]
+            yield chunks
 
     def delete(self, file_id: str, uploader: str = "") -> str | None:
         """Delete a file. If a batch is using it, keep it and return the batch's id.

@@ -4,10 +4,12 @@ An image is a hash of its measures and its file, in pieces so that no command ho
 It is staged under a name that expires, and submit.lua stores it with the first job that holds it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from tokenspool.tasks.archive.store import Archive, reader_of
 from tokenspool.tasks.errors import ImageGoneError
 from tokenspool.tasks.redis.client import RedisClient, key
 
@@ -21,30 +23,46 @@ class ImageFile:
     width: int  # when it is upright
     height: int
     size: int  # in bytes
-    # Gives the file. An image that a request names only by its digest has none.
+    # Gives the file, or raises ImageGoneError.
     read: Callable[[], bytes] | None = field(default=None, repr=False, compare=False)
 
 
 class Images:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(self, redis: RedisClient, archive: Archive | None = None):
+        self._redis, self._archive = redis, archive
 
     def find(self, owner: str, digest: str) -> ImageFile | None:
+        """Find an image in Redis."""
         found = self._redis.call("HMGET", key("image", owner, digest), "width", "height", "size")
-        return ImageFile(digest, int(found[0]), int(found[1]), int(found[2])) if found[0] else None
+        return self._image(owner, digest, found) if found[0] else None
+
+    def find_anywhere(self, owner: str, digest: str) -> ImageFile | None:
+        """Find it in the archive too. A job that holds it brings it back to Redis."""
+        if (image := self.find(owner, digest)) or not (reader := reader_of(self._archive)):
+            return image
+        found = reader.image(f"image:{owner}:{digest}")
+        return found and self._image(owner, digest, found)
 
     def read(self, owner: str, digest: str) -> bytes:
         """Return an image's file as it was sent."""
-        if not (image := self.find(owner, digest)):
+        if not (image := self.find_anywhere(owner, digest)):
             raise ImageGoneError
-        pieces: list[Any] = []
-        for start in _starts(image):
+        return b"".join(self.pieces(owner, image))
+
+    def pieces(self, owner: str, image: ImageFile) -> Iterator[bytes]:
+        name = key("image", owner, image.digest)
+        for number, start in enumerate(_starts(image)):
             with self._redis.commands() as client:
-                name = key("image", owner, digest)
-                pieces.append(client.execute_command("HGET", name, start, NEVER_DECODE=True))
-        if None in pieces:
-            raise ImageGoneError
-        return b"".join(pieces)
+                piece = client.execute_command("HGET", name, start, NEVER_DECODE=True)
+            if piece is None and (reader := reader_of(self._archive)):
+                piece = b"".join(reader.pieces(f"image:{owner}:{image.digest}", [number]) or ())
+            if not piece:
+                raise ImageGoneError
+            yield piece
+
+    def _image(self, owner: str, digest: str, measures: Sequence[Any]) -> ImageFile:
+        width, height, size = map(int, measures)
+        return ImageFile(digest, width, height, size, partial(self.read, owner, digest))
 
     def stage(self, job_id: str, image: ImageFile) -> None:
         """Write an image for the submit whose first job this is."""

@@ -25,6 +25,7 @@ from tokenspool.tasks.webhooks.webhook import Webhook
 Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 OPEN = ("queued", "running")
+ENDED = ("completed", "failed", "cancelled")
 # With `store: false`, a job is kept only for its own call to read.
 UNSTORED_SECONDS = 60
 JOB_ID = re.compile(r"job_[0-9a-f]{40}")
@@ -65,6 +66,8 @@ class NewJob:
     budgeted: int | None = None  # of its answer's tokens, to reserve of its key's budget at once
     # That it holds: those of its prompt, and any others of its request or link. Each is there once.
     images: list[ImageFile] = field(default_factory=list)
+    # It does not move to the archive: its batch will erase it, or its call shorten its retention.
+    stays: bool = False
 
     def as_submitted(self, job_id: str, model: str) -> "Job":
         """Show the job as it was stored, for when Redis went away before it was read back."""
@@ -83,6 +86,7 @@ class NewJob:
             "view": dump_large(self.view).decode(),
             "retention": math.ceil(self.retention * 1000),
             **(self.webhook.stored_fields() if self.webhook else {}),
+            **({"stays": 1} if self.stays else {}),
             **(self.link.stored_fields() if self.link else {}),
         }
 

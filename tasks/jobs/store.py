@@ -1,16 +1,27 @@
-"""The store as the API uses it: submit, read, list, cancel and delete jobs."""
+"""The store as the API uses it: submit, read, list, cancel and delete jobs.
+
+A read tries Redis, and then the archive. A job is in the archive before it leaves Redis, so a read
+in that order never misses one.
+"""
 
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
+from tokenspool.tasks.archive.store import Archive, reader_of
 from tokenspool.tasks.combining import Combine, one_by_one
-from tokenspool.tasks.errors import RedisAwayError, RedisFullError, raise_refusal
+from tokenspool.tasks.errors import (
+    KeyArchivedError,
+    KeyReusedError,
+    RedisAwayError,
+    RedisFullError,
+    raise_refusal,
+)
 from tokenspool.tasks.images.store import Images
 from tokenspool.tasks.jobs.events import (
     End,
@@ -78,15 +89,36 @@ class Store:
         redis: RedisClient,
         send: Callable[[Messages], None] = lambda messages: None,
         combine: Combine = one_by_one,
+        archive: Archive | None = None,
     ):
         """`send` has workers told of new jobs."""
-        self._redis, self._send = redis, send
+        self._redis, self._send, self._archive = redis, send, archive
         self._submit, self._get = combine(self._submit_some), combine(self._get_some)
-        self.vectors = VectorStore(redis)
-        self.images = Images(redis)
+        self.vectors = VectorStore(redis, archive)
+        self.images = Images(redis, archive)
 
     def submit(self, queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
         """Store all of the jobs or none."""
+        try:
+            return self._store(queue, jobs, admission)
+        except KeyArchivedError:
+            earlier = self._archived_under(admission.idempotency)
+        if not earlier:
+            return self._store(queue, jobs, replace(admission, is_unarchived=True))
+        if earlier["fingerprint"] != admission.fingerprint:
+            raise KeyReusedError
+        return Submitted(earlier["ids"].split(), is_repeat=True)
+
+    def _archived_under(self, idempotency: str) -> dict[str, Any] | None:
+        job_id = (reader := reader_of(self._archive)) and reader.first_job_under(idempotency)
+        record = job_id and self._archived_records([job_id]).get(job_id)
+        return record if record and record["ids"] else None
+
+    def _archived_records(self, job_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+        reader = reader_of(self._archive, *job_ids) if job_ids else None
+        return reader.records(job_ids) if reader else {}
+
+    def _store(self, queue: str, jobs: Sequence[NewJob], admission: Admission) -> Submitted:
         submission = Submission(queue, jobs, admission)
         if not submission.is_large:
             return _submitted(
@@ -132,7 +164,7 @@ class Store:
         return list(outcomes)
 
     def get(self, job_id: str) -> Job | None:
-        return self._job_of(job_id, self._get(job_id))
+        return self._job_of(job_id, self._get(job_id)) or next(self._archived([job_id]))
 
     def get_all(self, job_ids: Sequence[str]) -> Iterator[Job | None]:
         """Yield these jobs. Only a few are in memory at a time."""
@@ -141,8 +173,15 @@ class Store:
             return
         while job_ids:
             found = self._get_some(job_ids)
-            yield from map(self._job_of, job_ids, found)
+            moved = self._archived([i for i, each in zip(job_ids, found, strict=False) if not each])
+            for job_id, each in zip(job_ids, found, strict=False):
+                # A large job is read in two steps, and may move between them.
+                yield (self._job_of(job_id, each) or self.get(job_id)) if each else next(moved)
             job_ids = job_ids[len(found) :]
+
+    def _archived(self, job_ids: Sequence[str]) -> Iterator[Job | None]:
+        reader = reader_of(self._archive, *job_ids)
+        yield from reader.jobs(job_ids) if reader else [None] * len(job_ids)
 
     def _get_some(self, job_ids: Sequence[str]) -> list[list[Any]]:
         fields = (len(STORED_FIELDS), *STORED_FIELDS)
@@ -165,7 +204,8 @@ class Store:
         return replace(job, waiting_reason=explain_wait(job.model, context, needs, status, offers))
 
     def spec(self, job_id: str) -> JobSpec | None:
-        stored = self._field(job_id, "spec")
+        """Read what a worker is given. The archive does not keep that."""
+        stored = self._redis.call("HGET", key("job", job_id), "spec")
         return JobSpec.loads(stored) if stored else None
 
     def links(self, job_id: str) -> Iterator[tuple[str, str]]:
@@ -176,15 +216,22 @@ class Store:
         while job_id and (page := self._redis.run("jobs/links", job_id)):
             yield from page
             job_id = page[-1][0]
+        if job_id and (reader := reader_of(self._archive)):
+            yield from reader.links(job_id)
 
     def finished_at(self, job_id: str) -> float | None:
-        stored = self._field(job_id, "finished")
+        status, stored = self._redis.call("HMGET", key("job", job_id), "status", "finished")
+        if not status:
+            stored = self._archived_records([job_id]).get(job_id, {}).get("finished")
         return int(stored) / 1000 if stored else None
 
     def prompt_logprobs(self, job_id: str) -> Iterator[list[TokenLogprob]]:
         """Yield the prompt's logprobs from its second token on. They come with the first token."""
-        stored = self._redis.call("GET", key("scores", job_id)) or "[]"
-        at = 1
+        asked = [("GET", key("scores", job_id)), ("EXISTS", key("job", job_id))]
+        stored, is_here = self._redis.call_all(asked)
+        if not is_here and (reader := reader_of(self._archive)):
+            stored = b"".join(reader.pieces(f"scores:{job_id}", [0]) or ()).decode()
+        stored, at = stored or "[]", 1
         # A row at a time, since all of them take ten times the memory, and seconds, as objects.
         decode = json.JSONDecoder().raw_decode
         while (start := stored.find("[", at)) > 0:
@@ -194,17 +241,26 @@ class Store:
 
     def read(self, job_id: str, first: int = 1, limit: int = EVENTS_PER_PAGE) -> LogPage | None:
         if not (found := self._redis.run("jobs/read", job_id, first, limit)):
-            return None
+            return self._read_archived(job_id, first, limit)
         status, position, tokens, owner, joined, prompt = found
         parts = json.loads(joined)
-        events = list(chain.from_iterable(map(load_entry, parts[::2], parts[1::2])))
-        skipped = first - events[0].id if events else 0
         return LogPage(
             _progress(status, position, tokens),
             owner,
-            events[skipped:][:limit],
+            _events(zip(parts[::2], parts[1::2], strict=True), first, limit),
             load_prompt_progress(prompt, int(tokens)),
         )
+
+    def _read_archived(self, job_id: str, first: int, limit: int) -> LogPage | None:
+        reader = reader_of(self._archive, job_id)
+        if not reader or not (record := reader.records([job_id]).get(job_id)):
+            return None
+        progress = _progress(record["status"], 0, record["tokens"])
+        has_events = limit and first <= progress.last_event_id
+        entries = reader.entries(job_id, first, first + limit - 1) if has_events else []
+        if has_events and not entries:
+            return None
+        return LogPage(progress, record["owner"], _events(entries, first, limit))
 
     def events(self, job_id: str) -> Iterator[Event]:
         """Yield the log as it is now, a page at a time."""
@@ -238,6 +294,14 @@ class Store:
         return iter([Token(job.completion_tokens, NO_TOKEN, job.text, 0), end])
 
     def progress(self, job_ids: Sequence[str]) -> list[Progress | None]:
+        found = dict(zip(job_ids, self.progress_in_redis(job_ids), strict=True))
+        for some in _in_slices([i for i, each in found.items() if not each], JOBS_PER_SCAN):
+            for job_id, record in self._archived_records(some).items():
+                found[job_id] = _progress(record["status"], 0, record["tokens"])
+        return [found[each] for each in job_ids]
+
+    def progress_in_redis(self, job_ids: Sequence[str]) -> list[Progress | None]:
+        """Leave the archive out, for a caller that must not wait for it."""
         return [
             _progress(*each) if each else None
             for some in _in_slices(job_ids, JOBS_PER_SCAN)
@@ -246,16 +310,27 @@ class Store:
 
     def newest(self, wanted: JobFilter = EVERY_JOB, before: str | None = None) -> Iterator[str]:
         """Yield the ids of the jobs that may pass a filter, newest first."""
+        has_ended = any(each not in OPEN for each in wanted.statuses)
         while True:
-            bound = f"({before}" if before else "+"
-            scope = wanted.owner or "*"
-            found = self._redis.run("jobs/list", scope, bound, JOBS_PER_SCAN, *wanted.statuses)
-            for job_id, model, priority, metadata in found:
-                before = job_id
-                if model and wanted.allows(model, PRIORITIES[int(priority)], json.loads(metadata)):
-                    yield job_id
-            if len(found) < JOBS_PER_SCAN:
+            # Both are asked for each stretch of ids, since a job may move between two stretches.
+            ids, reached = self._newest_in_redis(wanted, before)
+            if has_ended and (reader := reader_of(self._archive)):
+                archived, reached_there = reader.newest(wanted, before)
+                ids, reached = ids + archived, max(reached, reached_there)
+            yield from sorted({each for each in ids if each >= reached}, reverse=True)
+            if not (before := reached):
                 return
+
+    def _newest_in_redis(self, wanted: JobFilter, before: str | None) -> tuple[list[str], str]:
+        """Return some of them, and the id after which others follow, or ""."""
+        scope, bound = wanted.owner or "*", f"({before}" if before else "+"
+        found = self._redis.run("jobs/list", scope, bound, JOBS_PER_SCAN, *wanted.statuses)
+        ids = [
+            job_id
+            for job_id, model, priority, metadata in found
+            if model and wanted.allows(model, PRIORITIES[int(priority)], json.loads(metadata))
+        ]
+        return ids, found[-1][0] if len(found) == JOBS_PER_SCAN else ""
 
     def cancel(self, job_id: str) -> None:
         self._redis.run("jobs/cancel", job_id)
@@ -265,7 +340,12 @@ class Store:
             self._redis.run("jobs/retain", math.ceil(seconds * 1000), *some)
 
     def delete(self, job_id: str) -> bool:
-        return bool(self._redis.run("jobs/delete", job_id))
+        """Erase a job, wherever it is. Return whether Redis had it."""
+        if self._redis.run("jobs/delete", job_id):
+            return True
+        if self._archive:
+            self._archive.erase_now()
+        return False
 
     def erase_unstored(self) -> None:
         """Erase the expired jobs, and ahead of their time those that were sent `store: false`."""
@@ -290,8 +370,10 @@ class Store:
         return sum(self._redis.call_all([("ZCARD", key("index", owner, each)) for each in OPEN]))
 
     def knows_request(self, idempotency: str, call: str) -> bool:
-        """Tell whether there are jobs under either digest, which a retry may be given."""
-        return bool(self._redis.call("EXISTS", key("idempotency", idempotency), key("calls", call)))
+        """Tell whether there may be jobs under either digest, which a retry may be given."""
+        if self._redis.call("EXISTS", key("idempotency", idempotency), key("calls", call)):
+            return True
+        return bool(idempotency and self._redis.run("archive/knows_key", idempotency))
 
     def leave_call(self, note: CallNote, job_ids: Sequence[str]) -> bool:
         """Erase a call's note. Return false if a retry has taken its jobs over."""
@@ -299,13 +381,15 @@ class Store:
             self._redis.run("jobs/leave_call", note.digest, note.process, " ".join(job_ids))
         )
 
-    def _field(self, job_id: str, name: str) -> Any:
-        return self._redis.call("HGET", key("job", job_id), name)
-
 
 def _submitted(answer: list[Any]) -> Submitted:
     raise_refusal(answer)
     return Submitted(answer[1].split(), answer[0] == "repeat")
+
+
+def _events(entries: Iterable[tuple[int, Any]], first: int, limit: int) -> list[Event]:
+    events = list(chain.from_iterable(starmap(load_entry, entries)))
+    return events[first - events[0].id :][:limit] if events else []
 
 
 def _in_slices(job_ids: Sequence[str], size: int) -> Iterator[Sequence[str]]:

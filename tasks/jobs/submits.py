@@ -40,13 +40,19 @@ class Admission:
     idempotency: str = ""
     fingerprint: str = ""  # of the request, to tell a retry from a key's reuse
     note: CallNote | None = None
+    is_unarchived: bool = False  # The archive was asked, and does not have the idempotency key.
 
 
 class Submission:
     def __init__(self, queue: str, jobs: Sequence[NewJob], admission: Admission):
         self._jobs = jobs
         limits = (-1 if n is None else n for n in (admission.max_queued, admission.max_open))
-        who = (admission.owner, admission.idempotency, admission.fingerprint)
+        who = (
+            admission.owner,
+            admission.idempotency,
+            admission.fingerprint,
+            int(admission.is_unarchived),
+        )
         digest, process, may_be_retry = admission.note or CallNote()
         note = (digest, process, int(may_be_retry))
         self._request: Arguments = [queue, *who, *limits, *note, len(jobs)]

@@ -5,10 +5,11 @@ They are not events. Such a job's log has only its end, so no reader of logs nee
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from redis.client import NEVER_DECODE
 
+from tokenspool.tasks.archive.store import Archive, reader_of
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact
 
@@ -27,8 +28,8 @@ class NewVectors(NamedTuple):
 
 
 class VectorStore:
-    def __init__(self, redis: RedisClient):
-        self._redis = redis
+    def __init__(self, redis: RedisClient, archive: Archive | None = None):
+        self._redis, self._archive = redis, archive
 
     def add(self, writes: Sequence[NewVectors]) -> list[Outcome]:
         """Store vectors under their jobs' leases. A job's first wait for room in Redis."""
@@ -40,8 +41,11 @@ class VectorStore:
         return list(self._redis.run("jobs/add_vectors", *arguments))
 
     def count(self, job_id: str) -> int:
-        with self._redis.commands() as client:
-            stored: Any = client.hget(key("job", job_id), "vectors")
+        name = key("job", job_id)
+        stored = self._redis.call("HGET", name, "vectors")
+        is_gone = not stored and self._archive and not self._redis.call("EXISTS", name)
+        if is_gone and (reader := reader_of(self._archive, job_id)):
+            stored = reader.records([job_id]).get(job_id, {}).get("vectors")
         return int(stored or 0)
 
     def read(self, job_id: str, places: Sequence[int]) -> list[bytes] | None:
@@ -51,4 +55,7 @@ class VectorStore:
             found = client.execute_command(
                 "HMGET", key("job", job_id), *names, **{NEVER_DECODE: True}
             )
-        return None if None in found else list(found)
+        if None not in found:
+            return list(found)
+        reader = reader_of(self._archive)
+        return reader.pieces(f"vectors:{job_id}", places) if reader else None

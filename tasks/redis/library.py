@@ -16,6 +16,7 @@ SUBJECTS = Path(__file__).parent.parent
 # What every function can use, in this order.
 SHARED = (
     "redis/prelude",
+    "archive/prelude",
     "models/offers",
     "models/supervisors",
     "keys/storage",

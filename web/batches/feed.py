@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from tokenspool.tasks.batches.files import File, Files
+from tokenspool.tasks.batches.files import File
 from tokenspool.tasks.batches.lease import BatchLease, Directive, Entry, Result
 from tokenspool.tasks.batches.store import Batch
 from tokenspool.tasks.errors import BudgetError, StorageFullError
@@ -38,7 +38,7 @@ UNSTARTED = ("queued", 0)
 class Feed:
     def __init__(self, services: Services, batch: Batch, file: File, lease: BatchLease):
         self._store = services.store
-        self._files = Files(services.redis)
+        self._files = services.files
         self._file = file
         self._endpoint = batch.endpoint
         self._lease = lease

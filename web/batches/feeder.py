@@ -8,10 +8,14 @@ from itertools import count
 import gevent
 from gevent.event import Event
 
-from tokenspool.tasks.batches.files import Files
 from tokenspool.tasks.batches.lease import BatchLease, LeaseLostError
 from tokenspool.tasks.batches.store import Batches
-from tokenspool.tasks.errors import FileGoneError, RedisAwayError, StorageFullError
+from tokenspool.tasks.errors import (
+    DatabaseAwayError,
+    FileGoneError,
+    RedisAwayError,
+    StorageFullError,
+)
 from tokenspool.tasks.periodic import repeat
 from tokenspool.web.batches.endpoints import ENDPOINTS
 from tokenspool.web.batches.feed import Feed
@@ -40,7 +44,7 @@ INPUT_GONE = invalid("input_file_id", "Redis lost the batch's input file.", "inp
 class Feeder:
     def __init__(self, services: Services):
         self._services = services
-        self._files = Files(services.redis)
+        self._files = services.files
         self._ahead, self._counted_at = MIN_WAITING, 0.0
 
     def start(self) -> None:
@@ -64,6 +68,9 @@ class Feeder:
                 lease.fail([fault(INPUT_GONE)])
             except StorageFullError as error:
                 lease.fail([fault(as_api_error(error))])
+        except DatabaseAwayError:  # Its input is in the archive. That is no fault of the batch.
+            with suppress(LeaseLostError, RedisAwayError):
+                lease.forget_takeovers()
         except (LeaseLostError, RedisAwayError):
             pass
         except Exception:

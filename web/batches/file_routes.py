@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 from flask import Blueprint, Response
 from pydantic import Field
 
-from tokenspool.tasks.batches.files import File, Files
+from tokenspool.tasks.batches.files import File
 from tokenspool.tasks.batches.listing import listed
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.web.batches.upload import Purpose, receive_file
@@ -53,7 +53,7 @@ def list_files(
     *, order: Order = "desc", purpose: str = "", limit: Limit = MAX_PAGE_SIZE, after: After = ""
 ) -> PageJson[FileJson]:
     """List files."""
-    files = map(Files(services().redis).get, own_ids("file", after, order == "desc"))
+    files = map(services().files.get, own_ids("file", after, order == "desc"))
     wanted = (file for file in files if file and purpose in ("", file.purpose))
     return show_page(map(show_file, wanted), limit)
 
@@ -67,11 +67,15 @@ def get(file_id: str) -> FileJson:
 @routes.get("/<file_id>/content")
 def content(file_id: str) -> Download:
     """Download a file."""
-    file, files = find_file(file_id), Files(services().redis)
+    file, files = find_file(file_id), services().files
+
+    content = files.read(file)
+    first = next(content, b"")  # An outage of the archive can still be a 503 here.
 
     def chunks() -> Iterator[bytes]:
         try:
-            yield from files.read(file)
+            yield first
+            yield from content
         except (FileGoneError, RedisAwayError) as error:
             raise HungUpError from error
 
@@ -87,7 +91,7 @@ def content(file_id: str) -> Download:
 @routes.delete("/<file_id>")
 def delete(file_id: str) -> DeletedJson:
     """Delete a file; 409 while a batch uses it."""
-    if batch_id := Files(services().redis).delete(find_file(file_id).id):
+    if batch_id := services().files.delete(find_file(file_id).id):
         message = f"{batch_id} is using this file. Cancel it, or wait for its end."
         raise ApiError(409, "file_in_use", message, headers={"x-should-retry": "false"})
     return {"id": file_id, "object": "file", "deleted": True}
@@ -106,7 +110,7 @@ def no_such_file(file_id: str, param: str | None = None) -> ApiError:
 
 
 def find_file(file_id: str) -> File:
-    file = Files(services().redis).get(file_id) if ID.fullmatch(file_id) else None
+    file = services().files.get(file_id) if ID.fullmatch(file_id) else None
     if not file or not caller().sees(file.owner):
         raise no_such_file(file_id)
     return file

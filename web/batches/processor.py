@@ -178,6 +178,7 @@ class LineProcessor:
             job.view = cast(View, {**job.view, **LineView(batch_id=batch.id)})
             job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
             job.budgeted = budget.to_reserve_for_line(job.spec, entry.cut_at)
+            job.stays = True
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)
 

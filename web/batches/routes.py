@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from flask import Blueprint
 from pydantic import Field
 
-from tokenspool.tasks.batches.files import Files
 from tokenspool.tasks.batches.store import Batch, Batches, NewBatch
 from tokenspool.tasks.config.settings import YEAR
 from tokenspool.tasks.errors import (
@@ -70,7 +69,7 @@ def create_batch(
     settings, who = services().settings, caller()
     kept = asked.output_expires_after
     input_id = asked.input_file_id if ID.fullmatch(asked.input_file_id) else ""
-    file = Files(services().redis).get(input_id)
+    file = services().files.get(input_id)
     batch = NewBatch(
         input_file=input_id,
         endpoint=query.parse("endpoint", with_version(asked.endpoint), Literal[*ENDPOINTS]),

@@ -9,7 +9,7 @@ from pydantic import Field
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 
-from tokenspool.tasks.batches.files import Files, Upload
+from tokenspool.tasks.batches.files import Upload
 from tokenspool.tasks.config.settings import YEAR
 from tokenspool.tasks.errors import FileGoneError, RedisAwayError
 from tokenspool.tasks.pacing import pace
@@ -52,7 +52,7 @@ def receive_file() -> str:
         _receive(upload)
     except Exception as error:
         with suppress(RedisAwayError):
-            Files(services().redis).delete(upload.id, caller().owner)
+            services().files.delete(upload.id, caller().owner)
         _drain()
         if isinstance(error, RequestEntityTooLarge):
             message = f"The file is over {MAX_FILE_BYTES:,} bytes. Split it."

@@ -159,11 +159,13 @@ class Relay:
                 cursor.is_quiet = True
         for start in range(0, len(polled), MAX_JOBS_PER_CALL):
             channels, job_ids = zip(*polled[start : start + MAX_JOBS_PER_CALL], strict=True)
-            for channel, progress in zip(channels, self._store.progress(job_ids), strict=True):
+            for channel, progress in zip(
+                channels, self._store.progress_in_redis(job_ids), strict=True
+            ):
                 for cursor in watched.get(channel, ()):
                     cursor.compare(progress)
         awaited = list(self.ends.waiters) if at_quiet or self._subscriptions.has_missed_ends else []
         self._subscriptions.has_missed_ends = False
-        found = zip(awaited, self._store.progress(awaited), strict=True)
+        found = zip(awaited, self._store.progress_in_redis(awaited), strict=True)
         self.ends.receive([job_id for job_id, now in found if not now or now.status not in OPEN])
         self._jobs_polled = len(polled) + len(self.ends.waiters) // POLLS_PER_QUIET_CHECK

@@ -53,7 +53,7 @@ class Call:
         usual, asked = self._services.settings.retention, jobs[0].retention
         self._retention = asked if len(jobs) > 1 and asked < usual else None
         if self._retention:
-            jobs = [replace(job, retention=usual) for job in jobs]
+            jobs = [replace(job, retention=usual, stays=True) for job in jobs]
         self._note = note_for(jobs, body)
         self.ids, is_repeat = accept(queue, jobs, body, self._note)
         self._is_new = not is_repeat

@@ -24,6 +24,7 @@ local function expire(kind, id, at)
   look_again(call('HGET', key(kind, id), 'owner'), charged_as(kind, id), at)
   call('PEXPIREAT', key('chunks', id), at)
   call('PEXPIREAT', key(kind, id), at)
+  if kind == 'file' then archive.await(kind, id) end
 end
 
 local function erase_listed(kind, id, owner)
@@ -31,6 +32,10 @@ local function erase_listed(kind, id, owner)
   call('ZREM', key('catalogue', 'expiry'), table.concat({kind, id, owner}, ' '))
   free_storage(owner, charged_as(kind, id))
   call('UNLINK', key(kind, id), key('chunks', id))
+  if kind == 'file' then
+    archive.forget(kind, id)
+    archive.bury(kind, id)
+  end
   note_erasure()
 end
 

@@ -2,11 +2,13 @@
 -- Answers each request's outcome, and the Celery messages to send.
 -- A request's jobs come 'whole', or their fields are 'staged'. Before staging, 'check' only refuses.
 -- A request that is answered 'images_missing' comes again once those are staged.
+-- One that is answered 'key_archived' comes again if the archive does not have its idempotency key.
 -- flags: none
 
 local function take_request()
   local request = {mode = take(), queue = take(), owner = take(), idempotency = take(),
-    fingerprint = take(), max_queued = tonumber(take()), max_open = tonumber(take()),
+    fingerprint = take(), is_unarchived = take() == '1',
+    max_queued = tonumber(take()), max_open = tonumber(take()),
     call = take(), process = take(), may_rejoin = take() == '1', bytes = 0, reserved = 0}
   request.tokens = 0
   local ids = {}
@@ -45,6 +47,9 @@ local function refusal_of(request)
     local earlier = hash(key('idempotency', request.idempotency), {'fingerprint', 'ids'})
     if earlier.ids then
       return earlier.fingerprint == request.fingerprint and {'repeat', earlier.ids} or {'key_reused'}
+    end
+    if not request.is_unarchived and archive.may_have_key(request.idempotency) then
+      return {'key_archived'}
     end
   end
   if call('EXISTS', JOB .. request[1].id) == 1 then return {'repeat', request.ids} end
@@ -86,7 +91,8 @@ local function add_link(job)
     'owner', job.owner)
   charge_storage(job.owner, JOB .. job.id, -#link.items)
   charge_storage(job.owner, name, #link.items)
-  if call('EXISTS', key('link', link.follows)) == 1 then
+  -- Where the link before is in the archive, this count alone keeps it there.
+  if call('EXISTS', key('link', link.follows)) == 1 or (link.follows ~= '' and archive.is_used()) then
     call('HINCRBY', key('link', link.follows), 'followers', 1)
   end
 end

@@ -77,6 +77,7 @@ local function drop_links(id)
     free_storage(link.owner or '', key('link', id))
     call('DEL', key('link', id))
     release_images(id)
+    archive.bury('link', id)
     id = link.follows
     if call('EXISTS', key('link', id)) == 0 then return end
     call('HINCRBY', key('link', id), 'followers', -1)
@@ -103,6 +104,7 @@ end
 local function delete_keys(id)
   call('UNLINK', JOB .. id, LOG .. id, TEXT .. id, key('scores', id))
   release_images(id)
+  archive.forget('job', id)
   note_erasure()
 end
 
@@ -148,6 +150,7 @@ local function finish(job, status, reason, problem, ...)
   -- Only a worker needs the prompt, which repeats the whole conversation.
   if job.follows then call('HDEL', JOB .. id, 'spec') end
   expire_at(job, expires)
+  archive.await('job', id)
   if job.reserved then
     charge_storage(job.owner, JOB .. id, (job.tokens - job.reserved) * job.token_bytes)
   end
@@ -169,9 +172,10 @@ local function discard(job)
   delete_keys(job.id)
 end
 
--- Cancel a job and discard it. Answers whether there was one.
+-- Cancel a job and discard it, also from the archive. Answers whether Redis had it.
 local function erase(id)
-  local job = fetch(id, {'status', 'owner', 'reserved', 'idempotency', 'follows'})
+  local job = fetch(id, {'status', 'owner', 'reserved', 'idempotency', 'follows', 'stays'})
+  if not (job and job.stays) then archive.bury('job', id) end
   if job and is_open(job) then
     job = fetch(id)
     finish(job, 'cancelled', 'cancelled')

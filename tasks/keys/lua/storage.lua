@@ -36,7 +36,7 @@ local function free_storage(owner, name)
   call('ZREM', key('stored', owner), name)
 end
 
--- Answers the key's bytes, after taking off some of what has expired.
+-- Answers the key's bytes, with those in the archive, after taking off some of what has expired.
 local function storage_used(owner)
   local stored = key('stored', owner)
   for _, name in ipairs(call('ZRANGEBYSCORE', stored, '-inf', now, 'LIMIT', 0, 500)) do
@@ -46,6 +46,7 @@ local function storage_used(owner)
     else free_storage(owner, name) end
   end
   return tonumber(call('HGET', key('usage', owner), 'stored_bytes') or 0)
+    + (call('HGET', key('archived_bytes'), owner) or 0)
 end
 
 -- Answers the refusal if the key may not keep `bytes` more, or false.

@@ -18,6 +18,7 @@ else
   call('ZREM', key('deliveries'), id)
   call('DEL', key('delivery', id))
   free_storage(delivery.owner or '', key('delivery', id))
+  if call('EXISTS', JOB .. id) == 1 then archive.await('job', id) end
 end
 if call('EXISTS', delivery.subject) == 1 then
   call('HSET', delivery.subject, 'delivery', table.concat({

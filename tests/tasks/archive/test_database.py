@@ -13,7 +13,7 @@ from tokenspool.tasks.errors import WrongDatabaseError
 
 def test_the_migrations_make_the_tables_that_the_code_uses(database):
     def is_declared(name, kind, _):
-        return kind != "table" or name in SCHEMA.tables
+        return name in SCHEMA.tables if kind == "table" else name != "job_terms"
 
     with database.reading() as connection:
         context = MigrationContext.configure(connection, opts={"include_name": is_declared})

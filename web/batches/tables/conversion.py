@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from gevent.lock import Semaphore
 
-from tokenspool.tasks.batches.files import File, Files
+from tokenspool.tasks.batches.files import File
 from tokenspool.tasks.grammars import confined
 from tokenspool.web.batches.tables import child
 from tokenspool.web.http.access.callers import caller
@@ -45,7 +45,7 @@ def converted(
 def _fetch(files: Iterable[File], path: Path) -> None:
     with path.open("wb") as copy:
         for file in files:
-            copy.writelines(Files(services().redis).read(file))
+            copy.writelines(services().files.read(file))
 
 
 def _run(asked: dict[str, Any]) -> dict[str, Any]:

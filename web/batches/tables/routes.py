@@ -10,7 +10,7 @@ from flask import Blueprint, Response
 from typing_extensions import TypedDict
 from werkzeug.wsgi import FileWrapper
 
-from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Files, Upload
+from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Upload
 from tokenspool.tasks.batches.store import Batch, Batches
 from tokenspool.web.batches.file_routes import find_file
 from tokenspool.web.batches.routes import BatchRequest, create_batch, find_batch
@@ -132,7 +132,7 @@ def results(batch_id: str) -> Download:
 
 def _start(asked: TableRequest, once: tuple[str, str], before: Batch | None = None) -> BatchJson:
     """Make a batch of the rows that the one `before` left. If it left none, return that one."""
-    table, files = _table(asked), Files(services().redis)
+    table, files = _table(asked), services().files
     so_far, made = _so_far(before) if before else {}, list[str]()
 
     def store(chunks: Iterable[bytes], purpose: str) -> str:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from flask import current_app
 
+from tokenspool.tasks.archive.store import Archive
+from tokenspool.tasks.batches.files import Files
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.jobs.reaper import start_reaper
 from tokenspool.tasks.jobs.store import Store
@@ -26,6 +28,7 @@ from tokenspool.web.relay.relay import Relay
 
 if TYPE_CHECKING:
     from tokenspool.tasks.archive.database import Database
+    from tokenspool.tasks.archive.mover import Mover
 
 
 class Services:
@@ -35,18 +38,22 @@ class Services:
         self.redis = RedisClient.to(address, settings.lease)
         self.redis.disk = settings.redis_disk
         self.database: Database | None = None
+        self.mover: Mover | None = None
         if settings.database_url:
-            from tokenspool.tasks.archive import database  # SQLAlchemy is slow to import.
+            from tokenspool.tasks.archive import database, mover  # SQLAlchemy is slow to import.
 
             self.database = database.Database(settings.database_url, archive_id)
+            self.mover = mover.Mover(self.redis, self.database, settings.archive_after)
         self.dispatcher = Dispatcher(create_celery(address))
-        self.store = Store(self.redis, self.dispatcher.send, combined)
+        archive = Archive(self.redis, self.database)
+        self.store = Store(self.redis, self.dispatcher.send, combined, archive)
+        self.files = Files(self.redis, archive)
         self.registry = Registry(self.redis)
         self.on_demand = OnDemand(self.redis)
         self.keyring = Keyring(self.redis, settings)
         self.models = Models(
             self.registry,
-            ImageReader(self.redis, settings),
+            ImageReader(self.redis, settings, archive),
             lambda owner: self.keyring.key_of(owner).models,
         )
         self.relay = Relay(self.redis, self.store)
@@ -64,11 +71,8 @@ class Services:
         if (self.settings.api_processes or 1) > 1:  # A probe of /ready reaches only one of them.
             repeat(self.models.preload, REPORT_EVERY)
         start_reaper(self.redis, self.dispatcher)
-        if self.database:
-            from tokenspool.tasks.archive.mover import Mover
-
-            mover = Mover(self.redis, self.database, self.settings.archive_after)
-            repeat(mover.look, mover.pause, pause_after_error=1)
+        if self.mover:
+            repeat(self.mover.look, self.mover.pause, pause_after_error=1)
 
 
 def services() -> Services:

@@ -13,6 +13,7 @@ import gevent
 
 from tokenspool import __version__
 from tokenspool.errors import first_line
+from tokenspool.tasks.archive.store import Archive
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.images.limits import MAX_IMAGE_BYTES
@@ -39,14 +40,14 @@ NOT_FETCHED = "Send it inline or as an uploaded file, or have the operator set -
 class ImageReader:
     """Each way to get an image raises ImageError if it cannot be had or is no sound image."""
 
-    def __init__(self, redis: RedisClient, settings: ApiSettings):
-        self._images, self._files = Images(redis), Files(redis)
+    def __init__(self, redis: RedisClient, settings: ApiSettings, archive: Archive | None = None):
+        self._images, self._files = Images(redis, archive), Files(redis, archive)
         self._allowed = settings.image_urls
         self._checks = ImageChecks()
         self._checking, self._fetching = Turns(CHECKS_AT_ONCE), Turns(FETCHES_AT_ONCE)
 
     def stored(self, owner: str, digest: str) -> ImageFile:
-        if not (found := self._images.find(owner, digest)):
+        if not (found := self._images.find_anywhere(owner, digest)):
             raise ImageError("this API key has no such image any more. Send it again", "image_gone")
         return found
 
