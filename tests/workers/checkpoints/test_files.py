@@ -41,7 +41,10 @@ class Hub(BaseHTTPRequestHandler):
         files = self.server.repos["/".join(parts[1:3])]
         status, body, headers = 200, files.get(parts[-1]), {"X-Repo-Commit": COMMIT}
         if parts[3] == "tree":
-            entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+            entries = [
+                {"type": "file", "path": name, "size": len(content or b"?"), "oid": "0"}
+                for name, content in files.items()
+            ]
             body = json.dumps(entries).encode()
         elif parts[3] == "revision":
             body = json.dumps({"id": "/".join(parts[1:3]), "sha": COMMIT}).encode()

@@ -1,5 +1,8 @@
 // The page's start, and which view the address names.
 
+import { showKeys } from "./admin/keys.js";
+import { showModels } from "./admin/models.js";
+import { showUsage } from "./admin/usage.js";
 import { showBatches } from "./batches/table.js";
 import { showChat } from "./chat/chat.js";
 import { find } from "./drawing/elements.js";
@@ -13,6 +16,9 @@ const VIEWS = {
   batches: { show: showBatches, link: "batches", title: () => "Batches" },
   jobs: { show: showJobs, link: "jobs", title: () => "Jobs" },
   job: { show: showJob, link: "jobs", title: ([id]) => `Job …${id.slice(-6)}` },
+  usage: { show: showUsage, link: "usage", title: () => "Usage" },
+  catalog: { show: showModels, link: "models", title: () => "Models" },
+  keys: { show: showKeys, link: "keys", title: () => "Keys" },
 };
 
 let leaving = null;
@@ -20,7 +26,8 @@ let leaving = null;
 function route() {
   const [path, query] = location.hash.split("?");
   const [, section, ...rest] = path.split("/");
-  const name = { jobs: rest[0] ? "job" : "jobs", batches: "batches" }[section] ?? "chat";
+  const linked = Object.keys(VIEWS).find((each) => VIEWS[each].link === section) ?? "chat";
+  const name = linked === "jobs" && rest[0] ? "job" : linked;
   const { show, link, title } = VIEWS[name];
   // A browser has six connections for a server, so a view that is left gives its own back.
   leaving?.abort();

@@ -6,7 +6,7 @@ import { client } from "../server/key.js";
 import { watchList } from "../server/listing.js";
 import { firstAnswers } from "./answers.js";
 import { runRest } from "./calls.js";
-import { countRows, factsOf, failureOf, isOfTable, isOpen, nameOf, statusOf } from "./standing.js";
+import { countRows, factsOf, failureOf, isOfTable, isOpen, nameOf, statusOf, waitOf } from "./standing.js";
 
 // A batch's files expire with it, so one that is missing was deleted.
 const DELETED =
@@ -41,6 +41,7 @@ function newRow(batch, refresh) {
     make("div", { className: "row" }, make("h3", {}, nameOf(batch)), make("span", { className: "badge" })),
     make("progress", { ariaLabel: "Progress" }),
     make("p", { className: "faint" }),
+    make("p", { className: "wait" }),
     make("p", { className: "error" }),
     actionBar({
       Pause: () => steer("pause"),
@@ -66,6 +67,7 @@ function update(row, batch) {
   badge(find(".badge", row), ...statusOf(batch));
   Object.assign(find("progress", row), { max: total || 1, value: done });
   write(find(".faint", row), factsOf(batch));
+  write(find(".wait", row), waitOf(batch));
   write(find(".error", row), failureOf(batch));
   offerActions(row, {
     Pause: canSteer && !batch.paused_at,

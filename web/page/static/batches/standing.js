@@ -34,6 +34,7 @@ export function statusOf(batch) {
   if (batch.status === "completed" && failed) return done ? ["degraded", "ended with failures"] : ["failed"];
   if (batch.status === "completed" && pending) return ["paused", "partly run"];
   if (batch.paused_at && batch.status !== "cancelling") return ["paused"];
+  if (batch.waiting_reason) return ["queued", "waiting"];
   return [STATUSES[batch.status] ?? batch.status];
 }
 
@@ -48,6 +49,12 @@ export function factsOf(batch) {
     `started ${time(batch.created_at)}`,
   ];
   return facts.filter(Boolean).join(" · ");
+}
+
+export function waitOf({ waiting_reason: reason }) {
+  if (reason?.code !== "budget_exceeded") return reason?.message ?? "";
+  const nextDay = reason.resumes_at ? `at ${time(reason.resumes_at)}, or ` : "";
+  return `Its key's budget of tokens for today is used up. It goes on ${nextDay}when an admin raises the budget.`;
 }
 
 export function failureOf(batch) {

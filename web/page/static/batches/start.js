@@ -6,7 +6,7 @@ import { client } from "../server/key.js";
 import { sleep } from "../server/poll.js";
 import { firstAnswers } from "./answers.js";
 import { discard, post, runRest, why } from "./calls.js";
-import { isOpen } from "./standing.js";
+import { isOpen, waitOf } from "./standing.js";
 
 const TRIAL_ROWS = 5;
 const EVERY_MS = 500;
@@ -66,7 +66,7 @@ async function create(asked) {
 async function follow(own) {
   while (isOpen(own.batch)) {
     const { total, completed, failed } = own.batch.request_counts;
-    write(state, total ? `${completed + failed} of ${total} tried…` : "Starting…");
+    write(state, waitOf(own.batch) || (total ? `${completed + failed} of ${total} tried…` : "Starting…"));
     await sleep(EVERY_MS);
     if (own !== trial) return;
     own.batch = await client.request(`/v1/batches/${own.batch.id}`);

@@ -5,7 +5,8 @@ export const number = (value) => Math.round(value).toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export function bytes(count) {
-  return count >= 2 ** 30 ? `${(count / 2 ** 30).toFixed(1)} GiB` : `${number(count / 2 ** 20)} MiB`;
+  if (count >= 2 ** 30) return `${(count / 2 ** 30).toFixed(1)} GiB`;
+  return `${count < 10 * 2 ** 20 ? Number((count / 2 ** 20).toFixed(1)) : number(count / 2 ** 20)} MiB`;
 }
 
 export function time(seconds) {

@@ -5,11 +5,11 @@ import { find, write } from "../drawing/elements.js";
 import { number } from "../drawing/wording.js";
 import { explain } from "./errors.js";
 import { persist } from "./poll.js";
-import { savedDraft, savedKey, savedRefusal } from "./saved.js";
+import { savedDraft, savedHeir, savedKey, savedRefusal } from "./saved.js";
 
 export const client = new Client({ key: savedKey.read() });
 // The browser's database of this key's chats.
-export const chatsName = `tokenspool.chats.${fingerprint(client.key ?? "")}`;
+export const chatsName = `tokenspool.chats.${ownerOfChats(fingerprint(client.key ?? ""))}`;
 // Resolves to /v1/keys/current, with its `name` and `admin`, or to {} if the key is refused.
 export const user = persist(() => client.request("/v1/keys/current")).catch(() => ({}));
 
@@ -23,6 +23,12 @@ function fingerprint(key) {
   return [...key].reduce((sum, each) => Math.imul(sum ^ each.charCodeAt(0), 0x1000193) >>> 0, 0);
 }
 
+/** A first key that was made here takes over the chats from the time without a key. */
+function ownerOfChats(own) {
+  const [heir, nobody] = [savedHeir.read() ?? fingerprint(""), fingerprint("")];
+  return own === heir ? nobody : own === nobody ? "none" : own;
+}
+
 /** The dialog opens by itself once, so it can be closed. */
 export function askForKey(error) {
   if (hasAsked) return;
@@ -32,6 +38,20 @@ export function askForKey(error) {
   if (savedKey.read() !== client.key) return startAgain();
   // Its chats are only put away, since an admin can give a key that has expired more time.
   useKey(null, { reason: explain(error), chatsName });
+}
+
+/** Go on under the server's first key, which `make` gives, with no reload: its secret is on show. */
+export async function takeFirstKey(make) {
+  hasAsked = true; // Calls that are on their way without a key will be refused.
+  try {
+    const made = await make();
+    savedHeir.write(fingerprint(made.key));
+    savedKey.write((client.key = made.key));
+    return made;
+  } catch (error) {
+    hasAsked = false;
+    throw error;
+  }
 }
 
 export function useKey(key, refusal = null) {

@@ -24,3 +24,5 @@ export const savedKey = slot("localStorage", "tokenspool.key");
 export const savedRefusal = slot("localStorage", "tokenspool.refusal");
 // Each tab has its own.
 export const savedDraft = slot("sessionStorage", "tokenspool.draft");
+// The fingerprint of the server's first key, if it was made in this browser.
+export const savedHeir = slot("localStorage", "tokenspool.heir");
