@@ -100,7 +100,9 @@ def test_jobs_wait_for_the_first_worker_and_outlast_an_upgrade_and_a_restart(
         with psycopg.connect(
             database.process.url, dbname="tokenspool", port=database.port("postgresql")
         ) as archive:
-            wait_for(lambda: archive.execute("SELECT 1 FROM archive").fetchone())
+            wait_for(
+                lambda: archive.execute("SELECT 1 FROM jobs WHERE id = %s", [job_id]).fetchone()
+            )
         assert http.job(job_id)["text"] == job["text"]
         http.headers["X-Api-Key"] = api.exec("tokenspool", "keys", "create", "ann").stdout.strip()
         http.submit("Once more")

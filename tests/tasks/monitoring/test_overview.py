@@ -61,6 +61,9 @@ def test_a_batchs_lines_count_for_the_models_that_they_mean_while_it_goes_on(ben
     for _ in range(2):
         lease.record([Entry(1, 0, 1, "a", model="other"), Entry(2, 1, 2, "b")])
     busy = idle | {"org/other": 6, "org/vectors": 29}
+    lease.note_wait({"code": "budget_exceeded"})
+    assert backlog(bench) == idle
+    lease.note_wait(None)
     for verb, expected in (("resume", busy), ("pause", idle), ("resume", busy), ("cancel", idle)):
         batches.control(batch_id, verb)
         assert backlog(bench) == expected
