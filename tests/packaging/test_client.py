@@ -87,6 +87,7 @@ class TestInstalled:
             options = f"in.{kind} --out out.{kind} --max-tokens 2 --json --url {http.url}"
             done = run(light.command, "batch", *options.split(), cwd=tmp_path)
             assert json.loads(done.stdout)["completed"] == 1
+        assert ",scripted," in run(light.command, "usage", "--csv", "--url", http.url).stdout
 
     def test_a_server_command_says_in_one_line_what_to_install(self, light, repository):
         assert run(light.command, "--version").stdout == f"tokenspool {__version__}\n"

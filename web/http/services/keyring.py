@@ -48,7 +48,7 @@ class Keyring:
         active = [each for each in self._by_id.values() if each.status == "active"]
         self._next_expiry = min((k.expires_at or math.inf for k in active), default=math.inf)
         for client, owner in list(self._clients.items()):
-            if self.key_of(owner).status != "active":
+            if self._by_id.get(owner, UNSTORED_KEY).status != "active":
                 with suppress(OSError):
                     client.shutdown(SHUT_RDWR)
 
@@ -73,8 +73,8 @@ class Keyring:
 
     def key_of(self, owner: str) -> ApiKey:
         """Return the key that owns a job or a batch, as it is now."""
-        if owner and not self._copy:
-            self.refresh()
+        if owner and owner not in self._by_id:
+            self.refresh()  # It may be new, and have made a batch in another process.
         return self._by_id.get(owner, UNSTORED_KEY)
 
     def name_of(self, owner: str) -> str | None:
