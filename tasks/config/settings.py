@@ -280,6 +280,12 @@ class WorkerSettings(ServingSettings):
         duration(0.5, 86400),
         metavar="TIME",
     )
+    load_timeout: float = option(
+        1800,
+        "under a supervisor such as `up`, a longer load counts as a hang; downloads are left out",
+        duration(1, 86400),
+        metavar="TIME",
+    )
     kernels: str = option(
         "auto",
         "the kernels; auto takes the fastest that pass the self-check",

@@ -25,6 +25,7 @@ OF_THE_MACHINE = (
     "allow_data_loss",
     "threads",
     "step_timeout",
+    "load_timeout",
     "kernels",
     "kernel_dir",
     "snapshot_space",

@@ -37,6 +37,15 @@ class Engine:
         self._backoff = Backoff()
         self._kill_at: float | None = None
 
+    @property
+    def has_its_turn(self) -> bool:
+        """Tell whether it has been started, and so does not wait for another engine's load."""
+        return self._run is not None
+
+    @property
+    def is_loading(self) -> bool:
+        return self._run is not None and not self._run.is_ready.is_set()
+
     def for_attaching(self) -> WorkerSettings:
         return replace(
             self._settings,

@@ -17,7 +17,7 @@ from tokenspool.commands.server.up.fork_server import Forked, ForkServer
 from tokenspool.commands.server.up.memory import Need, devices_of, share_held
 from tokenspool.commands.server.up.preparation import Prepared, measure, prepare
 from tokenspool.commands.server.up.turns import Replica, Want
-from tokenspool.commands.server.up.workers import OtherEngineError, Workers
+from tokenspool.commands.server.up.workers import LoadTimeoutError, OtherEngineError, Workers
 from tokenspool.errors import StartError
 from tokenspool.tasks.models.options import OF_THE_MODEL
 from tokenspool.tasks.models.registry import Registry, WorkerRecord
@@ -34,6 +34,7 @@ FIRST_RETRY_PAUSE, MAX_RETRY_PAUSE = 5.0, 300.0
 # Jobs that wait this long beside a worker are a backlog. It is also a new worker's time to claim.
 BACKLOG_SECONDS = 1.0
 LOG_DOWNLOAD_EVERY = 5.0
+MAX_MEASURING_SECONDS = 120
 
 
 class Host(NamedTuple):
@@ -72,6 +73,7 @@ class ManagedModel:
     must_load: bool = False  # for an order, or to be published
     needs_whole: bool = False  # It leaves no room for other models.
     _task: Forked | None = None
+    _task_began: float = 0.0
     _failure: str | None = None  # of its preparation
     _failures: int = 0
     _retry_at: float = 0.0
@@ -116,8 +118,16 @@ class ManagedModel:
         return bool(self._task and not self._download)
 
     @property
+    def is_measuring(self) -> bool:
+        return bool(self._task and self.prepared)
+
+    @property
+    def holds_memory(self) -> bool:
+        return any(each.state != "stopped" for each in self.replicas)
+
+    @property
     def has_stopped(self) -> bool:
-        return not self._task and all(each.state == "stopped" for each in self.replicas)
+        return not self._task and not self.holds_memory
 
     @property
     def is_settled(self) -> bool:
@@ -132,7 +142,7 @@ class ManagedModel:
         """Have a fork do the next thing that must come before a load."""
         if self._task or self._failure or self.is_leaving or self.is_prepared(must_measure):
             return
-        server = self.host.servers[self.needs_torch]
+        server, self._task_began = self.host.servers[self.needs_torch], time.monotonic()
         if self.prepared:
             self._task = server.fork(measure, self.prepared.plans)
         else:
@@ -210,7 +220,7 @@ class ManagedModel:
             self._task.send_signal(signal.SIGKILL)
             self._task = self._task if self._task.poll() is None else None
 
-    def status(self) -> Status:
+    def status(self, may_load: bool) -> Status:
         if not any(each.state == "stopping" for each in self.replicas):
             self._done_order = self.order
         live = [r.report for each in self.replicas if each.workers for r in each.workers.live]
@@ -238,7 +248,7 @@ class ManagedModel:
         is_due = self._demand.waiting or not self._demand.stamp or self.must_load
         if status.is_placed or is_due or (self.options is None and not self.is_settled):
             is_wanted = any(each.want for each in self.replicas)
-            is_held_up = is_wanted and not status.is_placed and not self._task
+            is_held_up = may_load and is_wanted and not status.is_placed and not self._task
             reason = "another model has its turn on the device"
             return replace(status, state="loading", reason=reason if is_held_up else None)
         return status
@@ -274,6 +284,8 @@ class ManagedModel:
         if (download := self._download) and now > self._log_download_at:
             self._log_download_at = now + LOG_DOWNLOAD_EVERY
             log.info("Downloading %s: %s of %s", self.name, *map(in_units, download))
+        if self._task and self.is_measuring and now > self._task_began + MAX_MEASURING_SECONDS:
+            self._task.send_signal(signal.SIGKILL)  # It then counts as of unknown size.
         if not (task := self._task) or (code := task.poll()) is None:
             return
         self._task = None
@@ -375,9 +387,10 @@ class ManagedModel:
         # What has loaded before may be failing for a passing reason, and has jobs to lose.
         is_new = not self.prepared or self.prepared.stamp != self._demand.stamp
         replica.failed_starts += 1
-        if replica.failed_starts >= MAX_FAILED_STARTS or (
+        is_final = isinstance(error, LoadTimeoutError) or (
             is_new and not isinstance(error, CrashError)
-        ):
+        )
+        if is_final or replica.failed_starts >= MAX_FAILED_STARTS:
             replica.failure, replica.is_asked_for = str(error), False
             self._give_up(now)
         else:

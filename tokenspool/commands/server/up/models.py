@@ -10,7 +10,7 @@ from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.fork_server import Forked, ForkServer
 from tokenspool.commands.server.up.memory import Claim, divide_memory, must_measure
 from tokenspool.commands.server.up.model import Host, ManagedModel, WorkerReplica
-from tokenspool.commands.server.up.turns import next_moves
+from tokenspool.commands.server.up.turns import Want, next_moves
 from tokenspool.errors import StartError
 from tokenspool.tasks.errors import RedisAwayError, RedisFullError
 from tokenspool.tasks.models.registry import Registry
@@ -47,7 +47,7 @@ class ModelSupervisor:
         self._models = {model.name: model for model in self._configured}
         self._refused: dict[str, Status] = {}
         self._logged_failures: dict[str, str | None] = {}
-        self._has_looked = self.is_ready = False
+        self._has_looked = self._may_load = self.is_ready = False
 
     def close(self) -> None:
         """Stop every process. The workers hand their jobs back, so do it while Redis still runs."""
@@ -131,7 +131,10 @@ class ModelSupervisor:
             if sum(each.is_working for each in models) < MAX_PREPARING:
                 model.begin_work(measures)
         prepared = [model for model in models if model.is_prepared(measures)]
-        if self.is_ready or all(model in prepared or model.failure for model in models):
+        # Until a loaded model's size is known, a newcomer would be given its memory too.
+        self._may_load = not any(model.is_measuring and model.holds_memory for model in models)
+        may_begin = self.is_ready or all(model in prepared or model.failure for model in models)
+        if self._may_load and may_begin:
             self._load(prepared, now)
         for has_torch, server in self._host.servers.items():
             if not any(model.uses(has_torch) for model in self._models.values()):
@@ -162,12 +165,17 @@ class ModelSupervisor:
             for replica in starting:
                 owners[replica].start(replica, threads, now)
         for each in ready:
-            each.is_asked_for &= not each.want
+            # Only one replica goes first. The others get their one try at free memory after it.
+            is_behind = each.want == Want.FIRST and each.state == "stopped"
+            each.is_asked_for &= is_behind or not each.want
 
     def _threads(self) -> int:
         """Divide the cores among the replicas that are busy or starting."""
+        coming = {replica.model for replica, _ in self._replicas() if replica.state == "starting"}
         computing = sum(
-            replica.state == "starting" or (replica.state == "serving" and not replica.idle_since)
+            replica.state == "starting"
+            or (replica.is_asked_for and replica.model in coming)
+            or (replica.state == "serving" and not replica.idle_since)
             for replica, _ in self._replicas()
             if replica.devices
         )
@@ -183,7 +191,7 @@ class ModelSupervisor:
     def _report(self) -> None:
         statuses = dict(self._refused)
         for model in self._models.values():
-            status = model.status()
+            status = model.status(self._may_load)
             statuses |= {name: status.of_adapter(model.name) for name in model.names}
             statuses[model.name] = status
             if self.is_ready and model.any_failure != self._logged_failures.get(model.name):

@@ -16,12 +16,15 @@ from tokenspool.tasks.config.logs import configure_logging
 from tokenspool.tasks.config.settings import WorkerSettings
 from tokenspool.tasks.errors import RedisAwayError, RedisFullError
 from tokenspool.tasks.models.registry import Registry, WorkerRecord
+from tokenspool.units import show_seconds
 from tokenspool.workers.checkpoints.adapters import one_for_each_name
 from tokenspool.workers.choice import Choice
 
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.1
+# A longer pause between two looks was an outage of Redis or a freeze, and does not count as loading.
+MAX_LOOK_PAUSE = 1.0
 
 
 class OtherEngineError(StartError):
@@ -30,6 +33,10 @@ class OtherEngineError(StartError):
     def __init__(self, choice: Choice):
         super().__init__(str(choice))
         self.choice = choice
+
+
+class LoadTimeoutError(StartError):
+    """A load has taken so long that it counts as hung."""
 
 
 class Workers:
@@ -51,13 +58,14 @@ class Workers:
         self.live: list[WorkerRecord] = []
         self._have_served: set[Forked] = set()
         self._kill_at: float | None = None
+        self._settings, self._loading_seconds, self._looked_at = settings, 0.0, time.monotonic()
 
     @property
     def are_serving(self) -> bool:
         return len(self.live) == len(self.children)
 
     def keep_running(self, records: Iterable[WorkerRecord]) -> None:
-        """Restart what has died while it served. Raise StartError if one ended before that."""
+        """Restart what has died while it served. Raise StartError if one ends or hangs before."""
         host = socket.gethostname()
         # A container that restarts has the same name and pids as the workers that died with it.
         by_pid = {
@@ -79,6 +87,21 @@ class Workers:
                 raise CrashError(f"{child.name} {child.ending} before it was ready")
             child.keep_running()
         self._have_served &= {child.process for child in self.children}
+        self._limit_loading()
+
+    def _limit_loading(self) -> None:
+        is_loading = len(self._have_served) < len(self.children)
+        if self._engine:
+            is_loading = self._engine.is_loading or (is_loading and self._engine.has_its_turn)
+        elif self._settings.engine_url:
+            is_loading = False  # It waits for an engine that somebody else starts.
+        before, self._looked_at = self._looked_at, time.monotonic()
+        pause = min(self._looked_at - before, MAX_LOOK_PAUSE)
+        self._loading_seconds = self._loading_seconds + pause if is_loading else 0.0
+        if self._loading_seconds > (limit := self._settings.load_timeout):
+            raise LoadTimeoutError(
+                f"{self.children[0].name} has not loaded after {show_seconds(limit)} (--load-timeout)"
+            )
 
     def stop(self) -> bool:
         """Go on with stopping them, and tell whether all have gone, so that the memory is free.

@@ -1,11 +1,13 @@
 """A supervisor on a real store. The test stands in for the processes that it forks."""
 
 import itertools
+import signal
 import socket
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.rig import wait_for
 from tests.store_bench import Bench, model_of
 from tokenspool.commands.server.up.config import ModelList
 from tokenspool.commands.server.up.devices import ModelPlan
@@ -44,10 +46,11 @@ class Fork:
 class Machine:
     """Each model needs a fifth of the memory, and its workers serve at once."""
 
-    def __init__(self, redis, folder):
+    def __init__(self, redis, folder, copies=1, **options):
         self.workers, self.measurings, self.downloads = [], [], []
+        self._copies = copies
         self.are_serving, self._pids = True, itertools.count(1)
-        plan = ModelPlan(WorkerSettings(model="model", device="cpu"), "cpu")
+        plan = ModelPlan(WorkerSettings(model="model", device="cpu", **options), "cpu")
         self.supervisor = ModelSupervisor(ModelList([plan], plan, folder), redis, {True: self})
         self.supervisor._host.servers[False] = SimpleNamespace(fork=self.fork, close=self.close)
         self.supervisor._host.registry.workers = lambda: [
@@ -57,7 +60,9 @@ class Machine:
     def fork(self, function, first, *_):
         pid = next(self._pids)
         if function is prepare:
-            return Fork(pid, news=Prepared(list(first), 1, "stamp", False, self.downloads))
+            return Fork(
+                pid, news=Prepared(list(first) * self._copies, 1, "stamp", False, self.downloads)
+            )
         if function is measure:
             self.measurings.append(Fork(pid, news=[Need(20, {CPU: 100})]))
             return self.measurings[-1]
@@ -165,3 +170,58 @@ def test_a_restarted_supervisor_is_not_healthy_before_it_has_loaded_its_model(be
         "loading",
         [],
     )
+
+
+def test_a_model_starts_on_each_of_its_devices_with_no_job_waiting(bench, tmp_path):
+    machine = Machine(bench.redis, tmp_path, copies=3)
+    machine.run()
+    assert machine.shares() == [0.3] * 3
+
+
+def test_an_added_model_that_is_measured_first_leaves_the_loaded_one_running(
+    bench, machine, monkeypatch
+):
+    monkeypatch.setattr("tokenspool.commands.server.up.turns.MIN_PAUSE", 0)
+    monkeypatch.setattr("tokenspool.commands.server.up.model.share_held", lambda _: 0.25)
+    machine.run()
+    add(bench, "other")
+    while not machine.measurings:
+        machine.run(1)
+    machine.measurings[0].code = None
+    machine.run()
+    assert OnDemand(bench.redis).status("other").reason is None
+    machine.measurings[0].code = 0
+    machine.run()
+    running = [(each.settings.model, each.code) for each in machine.workers]
+    assert running == [("model", None), ("other", None)]
+
+
+def test_a_load_that_hangs_is_ended_and_its_jobs_fail_with_the_cause(bench, tmp_path):
+    machine = Machine(bench.redis, tmp_path, load_timeout=0.2)
+    machine.run()
+    unload(bench, machine)
+    machine.are_serving, job_id = False, bench.submit()
+    wait_for(lambda: machine.run() or bench.store.get(job_id).error)
+    assert "(--load-timeout)" in bench.store.get(job_id).error["message"]
+    assert [each.code for each in machine.workers] == [-signal.SIGTERM] * 2
+
+
+def test_a_measuring_that_hangs_is_ended(bench, machine, monkeypatch):
+    machine.run()
+    add(bench, "other")
+    while not machine.measurings:
+        machine.run(1)
+    machine.measurings[0].code = None
+    monkeypatch.setattr("tokenspool.commands.server.up.model.MAX_MEASURING_SECONDS", 0)
+    machine.run()
+    assert machine.measurings[0].code == -signal.SIGKILL
+
+
+def test_a_model_that_another_machine_serves_is_not_loaded_for_a_job(bench, machine):
+    machine.run()
+    unload(bench, machine)
+    remote = WorkerRecord("remote", "", {"host": "second", "model": "model"}, 0, 0, True)
+    machine.supervisor._host.registry.workers = lambda: [remote]
+    bench.submit()
+    machine.run(2)
+    assert len(machine.workers) == 1
