@@ -40,7 +40,7 @@ SECTIONS: dict[str, Any] = {
     "`up`": UpSettings,
     "`up` and `worker --on-demand`": OnDemandSettings,
     "`up` and `gateway`": ShareSettings,
-    "`worker`": JoinSettings,
+    "`worker` and `health`": JoinSettings,
 }
 
 

@@ -36,7 +36,8 @@ class Readiness(NamedTuple):
 
 def read_readiness(redis: RedisClient) -> Readiness:
     """Raise `RedisAwayError` unless Redis takes our writes."""
-    redis.check_acl()
+    if not redis.is_joined:
+        redis.check_acl()
     no_room, troubles = redis.run("monitoring/readiness")
     troubled = [TroubledWorker(*json.loads(each)) for each in troubles]
     lack = DiskLowError() if no_room == "disk_low" else RedisFullError()

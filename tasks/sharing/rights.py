@@ -22,6 +22,7 @@ FUNCTIONS = (
     "models/loading",
     "models/publish",
     "models/workers",
+    "monitoring/readiness",
     "monitoring/trouble",
 )
 # A * ends a word, and stands for any text. Nothing lists keys, so only a claim names a job's.

@@ -9,7 +9,7 @@ local function add()
   taken = taken + size
 
   local job = fetch(id)
-  if not job or job.lease ~= lease then return 'over' end
+  if not is_held_by(job, lease) then return 'over' end
   local stored = tonumber(call('HGET', name, 'vectors')) or 0
   -- Redis has lost its last writes, so another attempt must make them again.
   if after > stored then

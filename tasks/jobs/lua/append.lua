@@ -61,7 +61,7 @@ local function append_plain(id, lease, after, number, stored, text)
   local name = JOB .. id
   local holder, logged, token_at, reserved, budgeted = unpack(call('HMGET', name,
     'lease', 'tokens', 'token_at', 'reserved', 'budgeted'))
-  if holder ~= lease then return -1 end
+  if holder ~= lease or lease == '' then return -1 end
   if logged ~= after then return tonumber(logged) end
   local last = number + 0
   if exceeds_budget(id, last, budgeted) then return -1 end
@@ -96,7 +96,7 @@ end
 local function append(id, lease, after, number, stored, text)
   local held, cached, staged, reason, problem = take(), take(), take(), take(), take()
   local job = fetch(id)
-  if not job or job.lease ~= lease then return -1 end
+  if not is_held_by(job, lease) then return -1 end
   if job.tokens ~= after then return tonumber(job.tokens) end
   if number ~= after then
     if after == '0' and not take_staged(id, staged) then return 0 end

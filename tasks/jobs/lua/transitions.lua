@@ -27,6 +27,11 @@ local function fetch(id, fields)
   return job.status and job or nil
 end
 
+-- A job that nobody holds has the empty lease, which must not pass for one.
+local function is_held_by(job, lease)
+  return job and job.lease == lease and lease ~= ''
+end
+
 local function is_open(job)
   return job.status == 'queued' or job.status == 'running'
 end

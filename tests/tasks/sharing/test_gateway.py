@@ -16,7 +16,9 @@ from tests.scripted_worker import undisturbed
 from tests.sharing import start_gateway
 from tokenspool.cli import main
 from tokenspool.tasks.errors import RedisAwayError, RedisDeniedError
+from tokenspool.tasks.jobs.leases import Append, Leases
 from tokenspool.tasks.keys.store import Keys
+from tokenspool.tasks.models.model import Offer
 from tokenspool.tasks.redis.client import key
 from tokenspool.tasks.sharing import connection
 from tokenspool.tasks.sharing.address import Place
@@ -180,6 +182,7 @@ def test_every_kind_of_job_runs_on_a_joined_worker_with_nothing_refused(deployme
     others = [deployment.scripted_worker("--task", task) for task in ("embed", "rerank")]
     assert all(each.id for each in (rented, *others))
     wait_for(lambda: len(http.get("/ready").json().get("models", ())) == 3)
+    assert main(["health", "--join", gateway.address.url]) == 0
 
     with Receiver() as receiver:
         job_id = http.submit("[read:0.3]", max_tokens=5, webhook_url=receiver.url)
@@ -208,3 +211,9 @@ def test_every_kind_of_job_runs_on_a_joined_worker_with_nothing_refused(deployme
     rented.says("revoked")
     assert (http.job(job_id)["attempts"], heir.terminate()) == (2, 0)
     assert "may not run" not in gateway.output
+
+    # An ended job has no lease, and a machine that knows its id cannot write to it with none.
+    leases = Leases(connect(gateway.address.url), "", Offer(1), "")
+    late = Append(job_id, "", 100, 0, "", "", finish_reason="stop")
+    assert leases.append([late]).lengths == [None]
+    assert http.job(job_id)["finish_reason"] == "length"

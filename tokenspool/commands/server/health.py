@@ -9,17 +9,19 @@ import urllib.error
 import urllib.request
 from http.client import HTTPException
 
+from tokenspool.commands.server.up.settings import JoinSettings
 from tokenspool.errors import StartError, escape_controls, first_line
 from tokenspool.options import add_options
 from tokenspool.tasks.config.settings import ProcessSettings
 from tokenspool.tasks.errors import RedisAwayError
+from tokenspool.tasks.sharing.address import JoinAddress
 
 # Docker knows 0 and 1 only.
 UNHEALTHY = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, ProcessSettings, without=("log_level", "log_format"))
+    add_options(parser, ProcessSettings, JoinSettings, without=("log_level", "log_format"))
     parser.add_argument("--api", metavar="URL", help="check this API instead of a worker")
     parser.epilog = (
         "It exits with 0 when a worker of this host or container is serving, or would be loaded\n"
@@ -32,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        print(_check_api(arguments.api) if arguments.api else _check_worker(arguments.redis_url))
+        url = JoinAddress.parse(arguments.join).url if arguments.join else arguments.redis_url
+        print(_check_api(arguments.api) if arguments.api else _check_worker(url))
     except (StartError, RedisAwayError) as error:
         print(f"tokenspool: {error}", file=sys.stderr)
         return UNHEALTHY
@@ -79,7 +82,7 @@ def _check_worker(redis_url: str) -> str:
             and psutil.pid_exists(worker.report["pid"])
         ):
             return f"Worker {worker.id} serves {worker.report['model']}{note}"
-    if models := Supervision(redis).idle_models_here():
+    if not redis.is_joined and (models := Supervision(redis).idle_models_here()):
         return f"A supervisor loads {', '.join(models)} on demand{note}"
     if troubled := [each for each in readiness.troubled if each.host == host]:
         model, _, pid, cause, detail = troubled[-1]

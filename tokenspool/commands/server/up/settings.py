@@ -51,7 +51,7 @@ class ShareSettings:
 class JoinSettings:
     join: str = option(
         "",
-        "run the jobs of another machine, whose `up --share` printed this",
+        "the address that `up --share` printed on the machine whose jobs this one runs",
         metavar="ADDRESS",
     )
 

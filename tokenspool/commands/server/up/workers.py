@@ -23,7 +23,7 @@ from tokenspool.workers.choice import Choice
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.1
-# A longer pause between two looks was an outage of Redis or a freeze, and does not count as loading.
+# A longer pause between two looks was an outage of Redis or a freeze, and is no loading time.
 MAX_LOOK_PAUSE = 1.0
 
 
@@ -99,9 +99,8 @@ class Workers:
         pause = min(self._looked_at - before, MAX_LOOK_PAUSE)
         self._loading_seconds = self._loading_seconds + pause if is_loading else 0.0
         if self._loading_seconds > (limit := self._settings.load_timeout):
-            raise LoadTimeoutError(
-                f"{self.children[0].name} has not loaded after {show_seconds(limit)} (--load-timeout)"
-            )
+            late = f"has not loaded after {show_seconds(limit)} (--load-timeout)"
+            raise LoadTimeoutError(f"{self.children[0].name} {late}")
 
     def stop(self) -> bool:
         """Go on with stopping them, and tell whether all have gone, so that the memory is free.
