@@ -74,6 +74,7 @@ end
 -- The fields that an attempt's first token sets.
 local function first_fields(job, cached)
   if job.tokens ~= '0' then return {'turn_at', NOW} end
+  cached = string.format('%d', math.max(0, math.min(cached + 0, job.prompt_tokens + 0)))
   job.cached = cached
   observe('first_token', job.model, now - job.created, 1)
   count('prompt_tokens', job.model, job.prompt_tokens)
@@ -117,6 +118,9 @@ end
 while has_more() do
   local how = ARGV[taken + 1] == 'plain' and append_plain or append
   taken = taken + 7
+  -- Tokens count towards usage, so a joined machine may claim no more than its entry can hold.
+  local tokens = ARGV[taken - 2] - ARGV[taken - 3]
+  if not (tokens >= 0 and tokens <= #ARGV[taken - 1]) then error('an entry lacks its tokens') end
   answers[#answers + 1] = how(unpack(ARGV, taken - 5, taken))
 end
 if model then count('tokens', model, made) end

@@ -6,6 +6,7 @@ import socket
 from dataclasses import replace
 
 import pytest
+from redis import ResponseError
 
 from benchmarks.rig import ROOT, free_port, wait_for
 from tests.batching import create, ended, lines_of
@@ -111,7 +112,7 @@ def test_the_gateway_loads_the_library_and_passes_any_bytes_and_errors_on(first,
     with joined.commands() as client:
         assert client.execute_command("HGET", key("image", "", "a"), 0, NEVER_DECODE=True) == data
         assert client.hget(key("image", "", "a"), "1") is None
-    with pytest.raises(Exception, match=r"^WRONGTYPE"):
+    with pytest.raises(ResponseError, match=r"^WRONGTYPE"):
         joined.call("HKEYS", key("running", "a"))
 
 
@@ -217,3 +218,5 @@ def test_every_kind_of_job_runs_on_a_joined_worker_with_nothing_refused(deployme
     late = Append(job_id, "", 100, 0, "", "", finish_reason="stop")
     assert leases.append([late]).lengths == [None]
     assert http.job(job_id)["finish_reason"] == "length"
+    with pytest.raises(ResponseError, match="lacks its tokens"):
+        leases.append([late._replace(tokens=2**63)])
