@@ -95,9 +95,7 @@ class Fleet:
         self._http.post(f"/v1/jobs/{blocker}/cancel")
         if job["usage"]["cached_tokens"] > 100:
             raise RuntimeError("the job's home was not full for long enough")
-        wait_for(
-            lambda: not any(w["running"] for w in self._http.get("/v1/workers").json()["data"])
-        )
+        time.sleep(0.5)  # Its worker hears of the cancel at the next heartbeat.
         return float(job["timings"]["queue_seconds"] / job["timings"]["prompt_seconds"])
 
 

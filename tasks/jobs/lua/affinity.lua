@@ -3,7 +3,7 @@
 -- `prefixes:QUEUE` names the worker that last ended a job with each prefix, after a digit that
 -- counts the jobs that the prefix has led there. A conversation's next turn has a longer one. So a
 -- prefix that has led COMMON jobs is one that they branch from, as a system prompt, and leads no more.
--- A job's `home` is a worker, and the time until which the job waits for a slot there.
+-- `homes:QUEUE` has each waiting job's home, when it came, and how long it waits for a slot there.
 
 local affinity = {}
 do
@@ -14,8 +14,8 @@ do
   local PACE, MIN_TIMED_TOKENS = 'ms_per_token', 32
   -- A home that has a free slot gets this long to hear of the job: a heartbeat and a little.
   local DELIVERY_MS, MAX_WAIT_MS = 250, 10000
-  -- A claim reads at most MAX_SEEN of a lane's jobs, PAGE at a time.
-  local MAX_PASSES, MAX_SEEN, PAGE = 32, 64, 8
+  -- A choice reads a few of a lane's jobs, then more at a time, up to MAX_SEEN.
+  local MAX_PASSES, FIRST_PAGE, PAGE, MAX_SEEN = 32, 6, 27, 512
 
   local function fields_of(job)
     local fields = {PACE}
@@ -43,7 +43,7 @@ do
 
   -- A job ends. Note that its worker has its prefixes.
   function affinity.note(job)
-    call('HDEL', JOB .. job.id, 'prefixes', 'home')
+    call('HDEL', JOB .. job.id, 'prefixes')
     if job.status ~= 'running' or job.tokens == job.tokens_before then return end
     renew(job.queue)
     local name, fields = key('prefixes', job.queue), fields_of(job)
@@ -90,7 +90,7 @@ do
   end
 
   local function leave_to(worker, job, wait)
-    call('HSET', JOB .. job.id, 'home', string.format('%s %d', worker, now + wait))
+    call('HSET', key('homes', job.queue), job.id, string.format('%s %s %d', worker, NOW, wait))
   end
 
   -- A job that has no home is kept for the worker that is told of it. Otherwise the first to look
@@ -115,21 +115,21 @@ do
     return free > 0 and id
   end
 
-  local function has_room(worker)
-    local known = within(memo, 'has_room')
-    if known[worker] == nil then
-      local slots = tonumber(call('HGET', key('worker', worker), 'slots')) or 0
-      known[worker] = call('HLEN', key('running', worker)) < slots
-    end
-    return known[worker]
+  -- For how many more milliseconds other workers leave a job to its home. Nil if that has gone.
+  local function time_left(queue, entry)
+    local id, since, wait = entry:match('^(%S+) (%d+) (%d+)$')
+    local known, waited = within(memo, 'homes'), math.abs(now - since)
+    known[id] = known[id] or {is_there = free_slots(queue, id)}
+    local home, left = known[id], wait - waited
+    if not home.is_there then return end
+    if waited >= DELIVERY_MS then return left end
+    home.room = home.room or call('HGET', key('worker', id), 'slots') - call('HLEN', key('running', id))
+    return home.room > 0 and math.max(left, DELIVERY_MS - waited) or left
   end
 
-  -- For how much longer other workers leave a job to its home, if they do.
-  local function time_left(home, ends, created)
-    local left, to_hear = ends - now, created + DELIVERY_MS - now
-    if to_hear > 0 and to_hear > left and has_room(home) then left = to_hear end
-    -- A clock that was set back must not make a wait longer.
-    return left > 0 and left <= MAX_WAIT_MS and left
+  local function may_pass(lane, id, due)
+    local scores = call('ZMSCORE', lane, id, due)
+    return scores[1] - scores[2] <= MAX_PASSES
   end
 
   -- The job that a worker takes from a lane: the first that is its own or has no home. Failing
@@ -137,26 +137,28 @@ do
   -- With `only_own`, none but its own. Also answers whether the job is its own.
   -- `memo.next_look` is when the first of the waits that it has met will end.
   function affinity.choose(queue, lane, worker, only_own)
-    local oldest, due, last_order
-    for start = 0, MAX_SEEN - 1, PAGE do
-      local ids = call('ZRANGE', lane, start, start + PAGE - 1)
-      for _, id in ipairs(ids) do
-        local field, order, created = unpack(call('HMGET', JOB .. id, 'home', 'order', 'created'))
-        local home, ends = (field or ''):match('^(%S+) (%d+)$')
-        if due and (tonumber(order) or 0) > last_order then return due end
-        if home == worker then return id, true end
-        if not (only_own or (home and due)) then
-          if not (home and free_slots(queue, home)) then return id end
-          local left = time_left(home, ends, created)
-          if left then
-            oldest, memo.next_look = oldest or id, math.min(memo.next_look or left, left)
-          else
-            due, last_order = id, order + MAX_PASSES
-          end
+    local homes, own, skipped = key('homes', queue), worker .. ' ', within(memo, 'skipped')
+    if only_own and call('EXISTS', homes) == 0 then return end
+    local start, size, last, due = skipped[lane] or 0, FIRST_PAGE, MAX_SEEN, nil
+    while start <= last do
+      local ids = call('ZRANGE', lane, start, start + size - 1)
+      local entries = ids[1] and call('HMGET', homes, unpack(ids))
+      for i, id in ipairs(ids) do
+        local entry = entries[i]
+        local is_own = entry and entry:find(own, 1, true) == 1
+        if is_own or not (entry or only_own) then
+          if not due or may_pass(lane, id, due) then return id, is_own end
+          return due
+        elseif not due then
+          local left = only_own and math.huge or time_left(queue, entry)
+          if not left then return id end
+          if left <= 0 then due, last = id, start + i + MAX_PASSES - 1 else skipped[lane] = start + i end
+          if left > 0 and left < (memo.next_look or math.huge) then memo.next_look = left end
         end
       end
-      if #ids < PAGE then return due end
+      if #ids < size then return due end
+      start, size = start + size, PAGE
     end
-    return due or oldest
+    return due or (not only_own and call('ZRANGE', lane, 0, 0)[1])
   end
 end

@@ -77,6 +77,7 @@ end
 local function remove_waiting(job)
   local queue, lane = job.queue, lane_of(job)
   if call('ZREM', key('waiting', queue), job.id) == 0 then return end
+  call('HDEL', key('homes', queue), job.id)
   if is_suspect(job) then return call('ZREM', key('suspected', queue), job.id) end
   for _, offer in ipairs(known_offers(queue)) do
     call('ZREM', key('lane', queue, offer.text, lane), job.id)

@@ -211,7 +211,7 @@ local function requeue(job, why)
   count('attempts_' .. why, job.model, 1)
   let_go(job, why)
   move(job, 'queued', 'lease', '', 'history', job.history, 'crashes', job.crashes,
-    'prompt_progress', '', 'home', '')
+    'prompt_progress', '')
   if tonumber(job.crashes) >= MAX_CRASHES then
     return finish(job, 'failed', 'error', failure('too_many_attempts', 'Its worker or engine died'
       .. ' or hung in ' .. MAX_CRASHES .. ' or more attempts in a row, so the job itself is the likely cause.'))

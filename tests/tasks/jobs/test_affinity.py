@@ -250,12 +250,21 @@ def test_hints_are_set_aside_once_and_then_dropped_and_they_all_expire(real_benc
         assert fleet.is_home("w1", text(seed - 2)) == (seed == 2)
 
 
-def test_an_ended_job_keeps_no_hash_of_its_prompt(full_home):
+def test_an_ended_job_leaves_neither_its_home_nor_its_hashes(full_home):
     job_id = full_home.send(text(1))
-    stored = ("HMGET", key("job", job_id), "prefixes", "home")
-    assert all(full_home.redis.call(*stored))
+    homes = key("homes", full_home.model.queue)
+    stored = [("HGET", key("job", job_id), "prefixes"), ("HGET", homes, job_id)]
+    assert all(full_home.redis.call_all(stored))
     full_home.store.cancel(job_id)
-    assert not any(full_home.redis.call(*stored))
+    assert not any(full_home.redis.call_all(stored))
+
+
+def test_each_worker_finds_all_its_own_jobs_in_a_large_burst(real_bench):
+    fleet = Fleet(real_bench, 64)
+    jobs = [fleet.new_job(spec=JobSpec(text(seed, 40), 9)) for seed in range(200)]
+    fleet.store.submit(fleet.model.queue, jobs, Admission())
+    assert fleet.told() == dict.fromkeys(WORKERS, 0)
+    assert [len(fleet.worker(w).claim(w, Room(64), 0).claims) for w in WORKERS] == [50] * 4
 
 
 def test_a_burst_is_not_taken_by_the_first_worker_to_look_unless_the_others_never_do(real_bench):
