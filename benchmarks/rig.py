@@ -45,7 +45,7 @@ def free_port() -> int:
 
 def clean_environment() -> dict[str, str]:
     """So that no setting of a real deployment reaches these processes."""
-    return {k: v for k, v in os.environ.items() if not k.startswith("TOKENSPOOL_")}
+    return {k: v for k, v in os.environ.items() if not k.startswith(("TOKENSPOOL_", "OTEL_"))}
 
 
 def spawn(command: list[str], log: Path, env: dict[str, str], cwd: Path) -> subprocess.Popen[bytes]:
@@ -221,11 +221,11 @@ class Rig:
         self.redis_url = self.redis_url or server.url
         return server
 
-    def api(self, *options: str, port: int | None = None) -> Api:
+    def api(self, *options: str, port: int | None = None, env: dict[str, str] | None = None) -> Api:
         """It keeps its port when it is started again."""
         where = ["--redis-url", self.redis_url, "--port", str(port or free_port())]
         command = [*self.program, "api", *where, *options]
-        env = {"TOKENSPOOL_LOCKED_FILE": str(self.folder / "locked")}
+        env = {"TOKENSPOOL_LOCKED_FILE": str(self.folder / "locked"), **(env or {})}
         self.processes.append(api := Api(command, self._log(), env, launch=self.launch))
         return api
 

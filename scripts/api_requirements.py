@@ -1,4 +1,4 @@
-"""Print the project's dependencies, less the large ones that the API does not need."""
+"""Print the project's dependencies and those of tracing, less the large ones of the workers."""
 
 import re
 import tomllib
@@ -7,6 +7,7 @@ from pathlib import Path
 NOT_NEEDED = {"py-rattler", "torch", "transformers"}
 
 if __name__ == "__main__":
-    for each in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    for each in [*project["dependencies"], *project["optional-dependencies"]["otel"]]:
         if re.split(r"[^\w.-]", each)[0] not in NOT_NEEDED:
             print(each)

@@ -30,6 +30,7 @@ from tokenspool.web.http.openapi import document as openapi
 from tokenspool.web.http.request import large_bodies, query
 from tokenspool.web.http.request.answers import json_response
 from tokenspool.web.http.request.errors import as_api_error, no_such_route
+from tokenspool.web.http.request.origin import add_request_id
 from tokenspool.web.http.services import Services, services
 from tokenspool.web.page import routes as page
 from tokenspool.web.submit.foreground import Deferred
@@ -63,9 +64,13 @@ def create_app(shared: Services) -> Flask:
     app.json = OrderedJson(app)
     app.url_map.strict_slashes = False
     app.extensions["tokenspool"] = shared
+    if shared.tracer:
+        app.before_request(shared.tracer.begin_request)
+        app.after_request(shared.tracer.end_request)
     app.before_request(_limit_silence)
     app.before_request(gate.admit)
     app.after_request(origins.add_cors_headers)
+    app.after_request(add_request_id)
     app.after_request(_forbid_sniffing)
     app.register_error_handler(Exception, _answer_error)
     app.register_blueprint(health.routes)

@@ -68,6 +68,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
             deadline = time.monotonic() + services.settings.grace
             while self.requests and time.monotonic() < deadline:
                 gevent.sleep(0.02)
+            if services.tracer:
+                services.tracer.flush()
             if services.mover:
                 gevent.spawn(services.mover.finish).join(ERASING_SECONDS)
         os._exit(0)

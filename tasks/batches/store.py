@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from tokenspool.tasks.errors import raise_refusal
 from tokenspool.tasks.jobs.job import new_id
 from tokenspool.tasks.jobs.submits import Admission
+from tokenspool.tasks.jobs.traces import UNKNOWN, Origin
 from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact
 from tokenspool.tasks.webhooks.webhook import Webhook
@@ -28,6 +29,7 @@ class NewBatch:
     # What its jobs need of the caller, who is gone by the time that they are made.
     caller: dict[str, Any]
     webhook: Webhook | None = None
+    origin: Origin = UNKNOWN
     table: str = ""  # the file from which `input_file` was made. Both then belong to the batch.
     earlier: str = ""  # a file with the answers that the table has already. It belongs to it too.
     name: str = ""  # of the input file
@@ -39,6 +41,7 @@ class Batch:
     status: str
     owner: str
     caller: dict[str, Any]
+    origin: Origin
     endpoint: str
     model: str | None
     default_model: str | None  # of the lines that name none, once one has been submitted
@@ -77,6 +80,7 @@ class Batch:
             status=stored["status"],
             owner=stored["owner"],
             caller=json.loads(stored["caller"]),
+            origin=Origin(*json.loads(stored["origin"])) if "origin" in stored else UNKNOWN,
             endpoint=stored["endpoint"],
             model=stored.get("model") or None,
             default_model=stored.get("default_model"),
@@ -118,6 +122,7 @@ class Batches:
             "retention": str(math.ceil(batch.retention * 1000)),
             "metadata": compact(batch.metadata),
             "caller": compact(batch.caller),
+            "origin": compact(list(batch.origin)),
             "output": new_id("file-"),
             "error": new_id("file-"),
             **{name: value for name, value in optional.items() if value},

@@ -7,7 +7,17 @@ from datetime import UTC, datetime
 
 from tokenspool.errors import escape_controls
 
-CHATTY = ("celery", "kombu", "gunicorn", "httpx", "httpx2", "httpcore", "urllib3", "filelock")
+CHATTY = (
+    "celery",
+    "kombu",
+    "gunicorn",
+    "httpx",
+    "httpx2",
+    "httpcore",
+    "opentelemetry",
+    "urllib3",
+    "filelock",
+)
 
 
 class TextFormatter(logging.Formatter):

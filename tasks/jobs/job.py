@@ -68,6 +68,8 @@ class NewJob:
     images: list[ImageFile] = field(default_factory=list)
     # It does not move to the archive: its batch will erase it, or its call shorten its retention.
     stays: bool = False
+    request_id: str = ""
+    trace: str = ""  # what its spans need of its request, if that is traced
 
     def as_submitted(self, job_id: str, model: str) -> "Job":
         """Show the job as it was stored, for when Redis went away before it was read back."""
@@ -85,6 +87,8 @@ class NewJob:
             "metadata": compact(self.metadata) if self.metadata else "{}",
             "view": dump_large(self.view).decode(),
             "retention": math.ceil(self.retention * 1000),
+            **({"request_id": self.request_id} if self.request_id else {}),
+            **({"trace": self.trace} if self.trace else {}),
             **(self.webhook.stored_fields() if self.webhook else {}),
             **({"stays": 1} if self.stays else {}),
             **(self.link.stored_fields() if self.link else {}),
@@ -131,6 +135,7 @@ class Job:
     waiting_reason: WaitingReasonJson | None = None
     timings: Timings = field(default_factory=Timings)
     prompt_progress: PromptProgress | None = None
+    request_id: str | None = None
 
     @property
     def is_open(self) -> bool:
@@ -180,6 +185,7 @@ class Job:
             finished_at=_seconds(stored["finished"]),
             expires_at=_seconds(stored["expires"]),
             webhook=_optional(stored["delivery"]),
+            request_id=stored.get("request_id"),
             timings=load_timings(stored, paused),
             prompt_progress=load_prompt_progress(
                 stored["prompt_progress"] if is_running else None, tokens
@@ -192,7 +198,7 @@ STORED_FIELDS = (
     *("kind", "needs", "model", "owner", "priority", "held", "prompt_tokens", "tokens", "cached"),
     *("finish_reason", "error", "attempts", "history", "worker", "metadata"),
     *("created", "started", "finished", "expires", "delivery"),
-    *("first_token_at", "token_at", "prompt_progress"),
+    *("first_token_at", "token_at", "prompt_progress", "request_id"),
 )
 
 

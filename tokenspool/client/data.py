@@ -125,6 +125,7 @@ class Job(ResponseObject):
     dropped_turns: int
     timings: dict[str, float | None]
     prompt_progress: dict[str, int] | None  # while a long prompt is computed
+    request_id: str | None  # the X-Request-Id of the request that made it
 
     @property
     def has_ended(self) -> bool:

@@ -179,6 +179,7 @@ class LineProcessor:
             job.priority, job.retention = "low", batch.deadline - batch.created_at + DAY
             job.budgeted = budget.to_reserve_for_line(job.spec, entry.cut_at)
             job.stays = True
+        batch.origin.mark(jobs, batch.id)
         entry.jobs = [job.id for job in jobs]
         return Prepared(queue, jobs)
 

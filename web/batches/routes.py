@@ -29,6 +29,7 @@ from tokenspool.web.http.request import query
 from tokenspool.web.http.request.body import read_body, validate
 from tokenspool.web.http.request.errors import ApiError, invalid, quoted
 from tokenspool.web.http.request.fields import WHOLE, Metadata, Strict
+from tokenspool.web.http.request.origin import origin
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.webhooks.guard import webhook_for
 from tokenspool.web.submit.intake import idempotency, key_reused
@@ -79,6 +80,7 @@ def create_batch(
         metadata=asked.metadata or {},
         caller=asdict(who),
         webhook=webhook_for(asked.webhook_url or settings.webhook_url, "batch", settings),
+        origin=origin(),
         table=table,
         earlier=earlier,
         name=file.name if file else "",

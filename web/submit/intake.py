@@ -29,6 +29,7 @@ from tokenspool.tasks.pacing import encode_paced
 from tokenspool.units import show_seconds
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import ApiError, invalid
+from tokenspool.web.http.request.origin import origin
 from tokenspool.web.http.services import services
 from tokenspool.web.relay.webhooks.guard import with_webhook
 from tokenspool.web.submit.answer_limits import within_answer_limits
@@ -53,6 +54,7 @@ def accept(
         raise invalid("priority", message, "priority_not_allowed")
     webhook_url = body.get("webhook_url") or settings.webhook_url
     jobs = ready_to_store(jobs, who.owner, webhook_url, settings, _budget_for(jobs, who.owner))
+    origin().mark(jobs)
     admission = Admission(who.owner, settings.max_queued, who.max_open, *idempotency(body), note)
     try:
         submitted = _submit(queue, jobs, admission)

@@ -14,6 +14,7 @@ local STATE = {
   'retention', 'lease', 'worker', 'attempts', 'history', 'crashes', 'cleared_in', 'tokens',
   'tokens_before', 'token_at', 'attempt_at', 'prompt_tokens', 'cached', 'held', 'idempotency',
   'needs', 'context', 'follows', 'token_bytes', 'reserved', 'budgeted', 'webhook', 'prefixes',
+  'trace',
 }
 -- What `meets` and `position_of` read of a job.
 local PLACE = {
@@ -62,6 +63,7 @@ local function let_go(job, why)
   if call('HDEL', key('running', job.worker), job.lease) == 1 then
     tally(job.queue, lane_of(job), 'lane_slots', -1)
   end
+  if job.trace then why = why .. ' ' .. call('HGET', JOB .. job.id, 'turn_at') end
   job.history = job.history .. ' ' .. NOW .. ' ' .. job.tokens .. ' ' .. why .. '\n'
 end
 
@@ -123,6 +125,17 @@ local function notify(subject, id, status, reason)
   call('ZADD', key('deliveries'), NOW, id)
 end
 
+-- Leave what a traced job's spans are made of for an API process. The job itself may be gone by then.
+local function account_for(job, reason, problem)
+  local MAX_ACCOUNTS, KEPT_SECONDS, name = 10000, 3600, key('traces')
+  local summary = {job.id, job.kind, job.status, reason, (problem or ''):match('"code":"([%w_]+)"') or '',
+    job.created, NOW, job.prompt_tokens, job.tokens, job.cached, job.attempts}
+  local account = table.concat({table.concat(summary, ' '), job.trace, job.history, job.model}, '\t')
+  if call('RPUSH', name, account) > MAX_ACCOUNTS then call('LPOP', name) end
+  call('EXPIRE', name, KEPT_SECONDS)
+  call('HDEL', JOB .. job.id, 'trace')
+end
+
 local function count_end(job)
   count('jobs_' .. job.status, job.model, 1)
   within(memo, 'used')[job.queue] = true
@@ -151,6 +164,7 @@ local function finish(job, status, reason, problem, ...)
     .. ',"cached_tokens":' .. job.cached .. '},"error":' .. (problem or 'null') .. '}'
   call('XADD', LOG .. id, '0-' .. number, 'e', event)
   call('PUBLISH', EVENTS .. id, number .. ' ' .. event)
+  if job.trace then account_for(job, reason, problem) end
   if job.webhook then notify(JOB .. id, id, status, reason) end
   -- Only a worker needs the prompt, which repeats the whole conversation.
   if job.follows then call('HDEL', JOB .. id, 'spec') end

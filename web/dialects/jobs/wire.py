@@ -87,6 +87,7 @@ class JobJson(OutcomeJson):
     inputs: JobInputsJson | None
     batch_id: str | None
     owner: str | None
+    request_id: str | None
     expires_at: float | None
     queue_position: int | None
     waiting_reason: WaitingReasonJson | None
@@ -103,6 +104,7 @@ def show_job(job: Job) -> JobJson:
         "inputs": _show_inputs(job),
         "batch_id": cast("str | None", job.view.get("batch_id")),
         "owner": services().keyring.name_of(job.owner),
+        "request_id": job.request_id,
         "expires_at": job.expires_at,
         "queue_position": job.queue_position,
         "waiting_reason": job.waiting_reason,

@@ -12,7 +12,7 @@ from tokenspool.web.http.services import services
 
 EXPOSED = (
     "Content-Disposition, Location, Retry-After, X-Ignored-Fields, X-Job-Id, X-Schema-Loosened,"
-    " X-Tools-Left-Out, x-should-retry"
+    " X-Request-Id, X-Tools-Left-Out, x-should-retry"
 )
 
 

@@ -31,6 +31,7 @@ from tokenspool.tasks.models.on_demand import NotOnDemandError
 from tokenspool.tasks.models.options import ModelOptionError
 from tokenspool.tasks.models.registry import ModelInUseError
 from tokenspool.web.http.request.hangup import HungUpError
+from tokenspool.web.http.request.origin import request_id
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ def as_api_error(error: Exception) -> ApiError:
         headers = {name: value for name, value in error.get_headers() if name == "Allow"}
         code = error.name.lower().replace(" ", "_")
         return ApiError(error.code or 500, code, error.description or error.name, None, headers)
-    log.error("A request failed", exc_info=error)
+    log.error("A request failed: %s", request_id() if request else "a batch's line", exc_info=error)
     return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
 
 

@@ -24,6 +24,7 @@ from tokenspool.web.http.services.images import ImageReader
 from tokenspool.web.http.services.keyring import Keyring
 from tokenspool.web.http.services.models import Models
 from tokenspool.web.http.services.storage import LOOK_EVERY, StorageWatch
+from tokenspool.web.http.services.tracing import create_tracer
 from tokenspool.web.relay.relay import Relay
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Services:
             lambda owner: self.keyring.key_of(owner).models,
         )
         self.relay = Relay(self.redis, self.store)
+        self.tracer = create_tracer(self.redis)
         self.heartbeat = ApiHeartbeat(self.redis, self.relay)
 
     def start(self) -> None:
@@ -70,6 +72,8 @@ class Services:
             repeat(lambda: self.registry.expect(names), REPORT_EVERY)
         if (self.settings.api_processes or 1) > 1:  # A probe of /ready reaches only one of them.
             repeat(self.models.preload, REPORT_EVERY)
+        if self.tracer:
+            self.tracer.start()
         start_reaper(self.redis, self.dispatcher)
         if self.mover:
             repeat(self.mover.look, self.mover.pause, pause_after_error=1)
