@@ -7,7 +7,8 @@ from benchmarks.rig import wait_for
 from tests.engines.servers import KEY, LlamaServer
 from tests.engines.stage import save_model
 from tests.scripted_worker import say
-from tests.web.page.using import answer, button, newest_job, send, text_of
+from tests.web.page.using import answer, button, newest_job, send, text_of, use_key
+from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.models.status import Status
 from tokenspool.tasks.models.supervision import Supervision
 from tokenspool.tasks.start import connect
@@ -151,6 +152,17 @@ def test_max_tokens_and_a_full_context_each_name_their_own_cause_and_cure(site, 
     button(page, "Send without Max tokens").click()
     expect(answer(page)).to_contain_text("Cut off: the model's context of 8,192 tokens is full")
     expect(advice).to_contain_text("Start a new chat")
+
+
+def test_an_answer_that_uses_up_the_keys_budget_says_so(deployment, page):
+    url = deployment.simple("--api-key", "admin").url
+    secret, _ = Keys(connect(deployment.redis_url)).create("alice", tokens_per_day=300)
+    page.goto(url)
+    use_key(page, secret)
+    send(page, "Go on for ever")
+    expect(answer(page)).to_contain_text("the key ran out of storage, or of today's tokens")
+    button(page, "API key").click()
+    expect(page.get_by_role("dialog")).to_contain_text("alice's. It has 0 tokens left today.")
 
 
 def test_typing_before_the_models_are_listed_keeps_the_chosen_one(families, page):

@@ -90,7 +90,7 @@ def test_figures_are_marked_as_old_during_an_outage_which_leaves_a_gap(site, pag
     expect(page.locator("#job-list li").first).to_be_visible()
     site.first_api.kill()
     expect(page.locator("#old")).to_contain_text("Out of date")
-    expect(page.locator("#jobs-note")).to_contain_text("This list is out of date")
+    expect(page.locator("#jobs-note")).to_contain_text("These are out of date")
     site.first_api.start()
     expect(page.locator("#old")).to_be_hidden()
     assert line.get_attribute("d").count("M") > 1

@@ -85,6 +85,8 @@ def test_only_paired_marks_are_taken_out_and_a_list_keeps_its_numbers(site, page
     page.goto(site.http.url)
     wanted = EMPHASIS | {text: text for text in AS_WRITTEN}
     assert {text: page.evaluate(DRAW, text)[3:-4] for text in wanted} == wanted
+    in_one_go = DRAW.replace("let end = 1", "let end = text.length")
+    assert page.evaluate(in_one_go, "a* " * 100_000) == f"<p>{'a* ' * 100_000}</p>"
 
     for numbers in (["3.", "2.", "1."], ["9)", "100)", "1999)"]):
         page.evaluate(DRAW, "\n".join(f"{number} item" for number in numbers))

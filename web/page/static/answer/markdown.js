@@ -61,7 +61,7 @@ const unindented = (line, spaces) => line.replace(new RegExp(`^ {0,${spaces}}`),
 
 function paragraph(lines, at, depth) {
   const end = until(lines, at + 1, (line, next) => !line.trim() || kindAt(lines, next, depth));
-  return [end, () => make("p", {}, spans(lines.slice(at, end).join("\n")))];
+  return [end, () => make("p", {}, spans(lines.slice(at, end).join("\n").trimStart()))];
 }
 
 function heading(lines, at) {

@@ -35,7 +35,8 @@ export async function outcomeOf(job) {
 async function endingOf({ error, finish_reason, model, request, usage }) {
   if (error) return [`Failed: ${error.message}`];
   if (finish_reason !== "length") return [finish_reason === "cancelled" ? "Stopped" : "Done"];
-  const known = await client.request(`/v1/models/${encodeURIComponent(model)}`).catch(() => ({}));
+  const path = `/v1/models/${encodeURIComponent(model)}`;
+  const known = await client.request(path, { retry: false }).catch(() => ({}));
   if (usage.prompt_tokens + usage.completion_tokens >= known.max_model_len) {
     return [
       `Cut off: the model's context of ${number(known.max_model_len)} tokens is full`,

@@ -4,6 +4,8 @@
 import { make } from "../drawing/elements.js";
 
 const MAX_OPEN_MARKS = 8;
+// A longer line stays as it was written, since it is read again with each token.
+const MAX_LINE_CHARACTERS = 20_000;
 const ADDRESS = /https?:\/\/(?:[^\s()<>"`，。]|\([^\s()]{0,200}\)){1,2000}/.source;
 // Each span has a longest length, so that a text of unclosed ones takes no quadratic time.
 const SPAN = new RegExp(
@@ -29,6 +31,7 @@ export function spans(text) {
 }
 
 function spansOf(line, isInLink = false) {
+  if (line.length > MAX_LINE_CHARACTERS) return [line];
   const nodes = [];
   const open = []; // the text nodes of the marks that wait for their pair
   let at = 0;

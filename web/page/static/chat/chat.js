@@ -42,7 +42,8 @@ export async function showChat(signal, [named = null]) {
   signal.addEventListener("abort", () => ((isShown = false), draw()));
   draw();
   log.scrollTop = log.scrollHeight;
-  fields.message.focus({ preventScroll: true });
+  // On a phone, the keyboard would cover the chat.
+  if (!matchMedia("(pointer: coarse)").matches) fields.message.focus({ preventScroll: true });
 }
 
 function draw() {

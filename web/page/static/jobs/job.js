@@ -49,6 +49,7 @@ export async function showJob(signal, [named], query) {
     if (signal.aborted) return;
     if (error.code !== "job_not_found" || !batchId) return showOnly(explain(error));
     cancel.hidden = true;
+    heading.hidden = !answer.message.content;
     answer.say("");
     drawFacts({ Status: make("span", {}, IN_BATCH, batchLink(batchId, "its batch"), ".") });
     const path = `/v1/batches/${encodeURIComponent(batchId)}`;

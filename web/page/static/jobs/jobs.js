@@ -3,22 +3,18 @@
 import { watchBatches } from "../batches/batches.js";
 import { badge, find, keepRows, make, write } from "../drawing/elements.js";
 import { time } from "../drawing/wording.js";
-import { explain } from "../server/errors.js";
 import { client, user } from "../server/key.js";
-import { poll } from "../server/poll.js";
+import { watchList } from "../server/listing.js";
 import { models, onModels } from "../server/state.js";
 import { outputOf } from "./facts.js";
 import { turnsOf } from "./transcript.js";
 
-const EVERY_MS = 1500;
 // A search reads many jobs, so it is repeated less often.
 const SEARCH_EVERY_MS = 10_000;
 const GIST_CHARACTERS = 200;
 const FILTERS = ["search", "status", "owner", "model", "priority"];
 
-const list = find("#job-list");
 const form = find("#job-filter");
-const note = find("#jobs-note");
 let place = new URLSearchParams(); // the filters, and each newer page's end as an `after`
 let next = null;
 
@@ -34,7 +30,13 @@ export function showJobs(signal, _path, query) {
   find("#newer").disabled = !query.has("after");
   const asked = new URLSearchParams([...query].filter(([name]) => FILTERS.includes(name)));
   asked.set("after", query.getAll("after").at(-1) ?? "");
-  poll(() => refresh(asked, signal), query.has("search") ? SEARCH_EVERY_MS : EVERY_MS, signal);
+  watchList(find("#job-list"), signal, {
+    read: (how) => readPage(asked, how),
+    newRow,
+    update,
+    none: query.size ? "No job on this page matches." : "There are no jobs yet.",
+    ...(query.has("search") && { everyMs: SEARCH_EVERY_MS }),
+  });
 }
 
 const offerModels = () => offer("model", models?.map(({ id }) => id) ?? []);
@@ -53,20 +55,11 @@ function offer(name, values) {
   select.hidden = ids.length === 1;
 }
 
-async function refresh(asked, signal) {
-  try {
-    const page = await client.request(`/v1/jobs?${asked}`, { retry: false, signal });
-    keepRows(list, page.data, newRow, update);
-    next = page.next_after;
-    const nothing = page.has_more ? "None of these jobs matches. Older ones may." : "No such jobs.";
-    write(note, page.data.length ? "" : nothing);
-    find("#older").disabled = !page.has_more;
-    list.classList.remove("old");
-  } catch (error) {
-    if (signal.aborted) return;
-    list.classList.add("old");
-    write(note, `${explain(error)}${list.hasChildNodes() ? " This list is out of date." : ""}`);
-  }
+async function readPage(asked, how) {
+  const page = await client.request(`/v1/jobs?${asked}`, how);
+  next = page.next_after;
+  find("#older").disabled = !page.has_more;
+  return page.data;
 }
 
 function update(row, job) {

@@ -46,12 +46,13 @@ async function look() {
 /** The server's own status stays "ok" until a job waits for the model that has no worker. */
 function healthOf({ status }, models) {
   const inState = (...states) => models.filter((model) => states.includes(stateOf(model)));
+  const nameOf = ({ id }) => id.split("/").at(-1);
   const [coming] = inState("loading", "downloading");
   const [away, ...more] = inState("no worker", "failed");
-  if (status === "no_worker" && coming) return [status, `${coming.id} is ${coming.state}`];
+  if (status === "no_worker" && coming) return [status, `${nameOf(coming)} is ${coming.state}`];
   if (!away) return [status, status === "no_worker" ? "No worker" : "Ready"];
   const fault = away.state === "failed" ? "could not be loaded" : "has no worker";
-  return ["degraded", `${away.id} ${fault}${more.length ? ` (and ${more.length} more)` : ""}`];
+  return ["degraded", `${nameOf(away)} ${fault}${more.length ? ` (and ${more.length} more)` : ""}`];
 }
 
 function markAsOld(isOld) {

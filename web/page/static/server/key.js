@@ -11,12 +11,16 @@ export const client = new Client({ key: savedKey.read() });
 // The browser's database of this key's chats.
 export const chatsName = `tokenspool.chats.${ownerOfChats(fingerprint(client.key ?? ""))}`;
 // Resolves to /v1/keys/current, with its `name` and `admin`, or to {} if the key is refused.
-export const user = persist(() => client.request("/v1/keys/current")).catch(() => ({}));
+export const user = readUser();
 
 const dialog = find("#key-dialog");
 const form = find("form", dialog);
 const refused = savedRefusal.read();
 let hasAsked = false;
+
+function readUser() {
+  return persist(() => client.request("/v1/keys/current")).catch(() => ({}));
+}
 
 /** Too short to give the key away. On plain http there is no crypto.subtle. */
 function fingerprint(key) {
@@ -75,6 +79,7 @@ async function forget() {
 }
 
 function showUser({ name, admin, keys_required, tokens_per_day, today }) {
+  if (keys_required === false) write(find("#key-state"), "This server needs no key.");
   if (!keys_required) return;
   const whose = name ? name + (admin ? " (admin)" : "") : "admin";
   const left = tokens_per_day == null ? "" : ` It has ${number(today.left_tokens)} tokens left today.`;
@@ -96,7 +101,10 @@ form.elements.forget.addEventListener("click", forget);
 form.elements.close.addEventListener("click", () => dialog.close());
 form.elements.forget.hidden = !client.key && !refused;
 write(find(".error", form), refused?.reason ?? "");
-find("#change-key").addEventListener("click", () => dialog.showModal());
+find("#change-key").addEventListener("click", () => {
+  dialog.showModal();
+  readUser().then(showUser);
+});
 user.then(showUser);
 // A page that comes back from the browser's history has heard no storage event.
 for (const event of ["storage", "pageshow"]) {

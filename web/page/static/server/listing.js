@@ -10,7 +10,7 @@ const EVERY_MS = 1500;
  * Keep a row in `list` for each item that `read` gives, and say in the paragraph after it if there
  * are none, or they are out of date. Returns a function that looks again at once.
  */
-export function watchList(list, signal, { read, newRow, update, none = "" }) {
+export function watchList(list, signal, { read, newRow, update, none = "", everyMs = EVERY_MS }) {
   const note = list.nextElementSibling;
   let newest = 0;
   const refresh = async () => {
@@ -29,6 +29,6 @@ export function watchList(list, signal, { read, newRow, update, none = "" }) {
       write(note, `${explain(error)}${list.hasChildNodes() ? " These are out of date." : ""}`);
     }
   };
-  poll(refresh, EVERY_MS, signal);
+  poll(refresh, everyMs, signal);
   return refresh;
 }
