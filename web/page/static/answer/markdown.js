@@ -15,7 +15,8 @@ const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 
 /** Show `text` in `element`. Only what has changed is touched. */
 export function drawMarkdown(element, text) {
-  const found = blocks(text.split(/\r?\n/), 0);
+  // Many a model's first token starts with a space.
+  const found = blocks(text.replace(/^ (?=\S)/, "").split(/\r?\n/), 0);
   found.forEach(({ source, draw }, index) => {
     const old = element.children[index];
     if (old?.source === source) return;
@@ -61,7 +62,7 @@ const unindented = (line, spaces) => line.replace(new RegExp(`^ {0,${spaces}}`),
 
 function paragraph(lines, at, depth) {
   const end = until(lines, at + 1, (line, next) => !line.trim() || kindAt(lines, next, depth));
-  return [end, () => make("p", {}, spans(lines.slice(at, end).join("\n").trimStart()))];
+  return [end, () => make("p", {}, spans(lines.slice(at, end).join("\n")))];
 }
 
 function heading(lines, at) {

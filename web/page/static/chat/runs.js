@@ -1,7 +1,8 @@
 // Getting each turn its answer, whether or not its chat is shown. A run is saved before it is sent,
 // so any tab can carry it on, and its key makes it one job however many do.
 //
-// A run is {key, body}, and then {key, jobId}. It may have `isStopped`, and the `message` so far.
+// A run is {key, isOpenEnded}, with its `body` and later its `jobId`. It may have `isStopped`, a
+// `note` on why it is still being sent, and the `message` so far.
 
 import { newIdempotencyKey } from "../../client.js";
 import { outcomeOf } from "../answer/progress.js";
@@ -28,11 +29,11 @@ export function changeTurn(chatId, key, edit) {
 
 /** Have a turn answered, a new one or again. If the server refuses, this returns why. */
 export async function start(chatId, { id, question, images }, body, options) {
-  const [key, usedAt] = [newIdempotencyKey(), Date.now()];
+  const [key, usedAt, isOpenEnded] = [newIdempotencyKey(), Date.now(), !body.max_tokens];
   attended.add(key);
   await change(chatId, (chat) => {
     if (!chat.turns.some((turn) => turn.id === id)) chat.turns.push({ id, question, images });
-    chat.turns.find((turn) => turn.id === id).run ??= { key, body };
+    chat.turns.find((turn) => turn.id === id).run ??= { key, body, isOpenEnded };
     Object.assign(chat, { usedAt, options });
   });
   return attend(chatId, key, false);
@@ -83,7 +84,7 @@ async function collect(chatId, key) {
   for (let run; (run = runOf(chatId, key)); await sleep(LOOK_IN_MS)) {
     try {
       const job = await (run.isStopped ? client.cancel(run.jobId) : client.get(run.jobId));
-      if (job.finished_at) await end(chatId, key, await outcomeOf(job));
+      if (job.finished_at) await end(chatId, key, await outcomeOf(job, run));
     } catch ({ code }) {
       if (code === "job_not_found") await end(chatId, key, { note: EXPIRED, isError: true });
     }

@@ -59,7 +59,7 @@ export class Turn {
     else if (!this.#following) this.#follow(run, (this.#following = new AbortController()).signal);
   }
 
-  async #follow({ key, jobId }, signal) {
+  async #follow({ key, jobId, isOpenEnded }, signal) {
     const answer = this.#answer;
     let saved = "";
     const timer = setInterval(() => {
@@ -69,7 +69,8 @@ export class Turn {
       changeTurn(this.chatId, key, ({ run }) => (run.message = { content, reasoning }));
     }, SAVE_EVERY_MS);
     try {
-      await end(this.chatId, key, await outcomeOf(await answer.follow(jobId, { signal })));
+      const job = await answer.follow(jobId, { signal });
+      await end(this.chatId, key, await outcomeOf(job, { isOpenEnded }));
     } catch (error) {
       if (!signal.aborted) answer.say(explain(error), true);
     } finally {
