@@ -5,6 +5,7 @@ import { badge, find, make, write } from "../drawing/elements.js";
 import { bytes, counted, number, time } from "../drawing/wording.js";
 import { client } from "../server/key.js";
 import { watchList } from "../server/listing.js";
+import { stateOf } from "../server/state.js";
 import { forAdmins } from "./access.js";
 
 // An unload is answered once the model's workers have stopped.
@@ -53,7 +54,7 @@ function update(row, model) {
   const { state, on_demand: isOnDemand, size_bytes: size } = model;
   const hasRun = model.served_at > 0;
   const isDownloading = state === "downloading";
-  badge(find(".badge", row), KINDS[state] ?? state, state);
+  badge(find(".badge", row), KINDS[state] ?? state, stateOf(model));
   Object.assign(find("progress", row), { hidden: !isDownloading, max: size || 1, value: model.downloaded_bytes });
   const facts = [
     hasRun && TASKS[model.task],

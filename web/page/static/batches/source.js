@@ -1,6 +1,6 @@
 // What the user chose or dropped, as the one file that is uploaded: a table, or a zip of images.
 
-import { make } from "../drawing/elements.js";
+import { asJpeg } from "../drawing/jpeg.js";
 import { bytes, counted, number } from "../drawing/wording.js";
 import { zip } from "./zip.js";
 
@@ -10,7 +10,6 @@ const MAX_IMAGES = 10_000;
 // A photo that is larger than this is scaled down, so that a few hundred fit a batch.
 const SMALL_BYTES = 2 ** 20;
 const MAX_PIXELS = 4_000_000;
-const JPEG_QUALITY = 0.9;
 const IMAGE = /\.(jpe?g|jfif|png|webp|gif)$/i;
 const ONE_KIND = "Choose one table, or any number of JPEG, PNG, WebP or GIF images.";
 
@@ -55,12 +54,6 @@ async function scaled(file) {
   const bitmap = file.size > SMALL_BYTES && (await createImageBitmap(file).catch(() => null));
   if (!bitmap) return file;
   const scale = Math.min(1, Math.sqrt(MAX_PIXELS / (bitmap.width * bitmap.height)));
-  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.floor(side * scale)));
-  const canvas = make("canvas", { width, height });
-  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  pen.fillRect(0, 0, width, height);
-  pen.drawImage(bitmap, 0, 0, width, height);
-  bitmap.close();
-  const smaller = await new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", JPEG_QUALITY));
-  return smaller?.size < file.size ? smaller : file;
+  const smaller = await asJpeg(bitmap, scale);
+  return smaller.size < file.size ? smaller : file;
 }

@@ -1,6 +1,7 @@
 // The images of the message that is being written, which are pasted, dropped or chosen.
 
 import { find, make, write } from "../drawing/elements.js";
+import { asJpeg } from "../drawing/jpeg.js";
 import { bytes } from "../drawing/wording.js";
 
 const MAX_IMAGES = 8;
@@ -55,13 +56,7 @@ async function prepared(file) {
     // A File is only a reference, and what it names may be moved or changed.
     return new Blob([await file.arrayBuffer()], { type: file.type });
   }
-  const size = [bitmap.width, bitmap.height].map((side) => Math.round(side * scale) || 1);
-  const canvas = new OffscreenCanvas(...size);
-  const context = canvas.getContext("2d");
-  Object.assign(context, { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, ...size);
-  context.drawImage(bitmap, 0, 0, ...size);
-  return canvas.convertToBlob({ type: "image/jpeg", quality: 0.9 });
+  return asJpeg(bitmap, scale);
 }
 
 find("#add-image").addEventListener("click", () => chooser.click());
