@@ -42,6 +42,7 @@ class Result(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    cut_short: int = 0  # 1 if the token limit ended its answer
     reason: str = ""  # why it failed. A line that the batch's end stopped has none.
 
 

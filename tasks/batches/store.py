@@ -53,6 +53,7 @@ class Batch:
     error_file: str | None
     total: int
     completed: int
+    cut_short: int  # those of `completed` that the token limit ended
     failed: int
     stopped: int  # those of `failed` that a cancel or the deadline left without an answer
     first_failure: str | None
@@ -92,6 +93,7 @@ class Batch:
             error_file=stored["error"] if whole("error_lines") else None,
             total=whole("total"),
             completed=whole("output_lines"),
+            cut_short=whole("cut_short"),
             failed=whole("error_lines"),
             stopped=whole("error_lines") - whole("failures") if is_stopped else 0,
             first_failure=stored.get("first_failure"),

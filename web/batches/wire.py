@@ -51,6 +51,7 @@ class BatchJson(TypedDict):
     error_file_id: str | None
     errors: dict[str, Any] | None
     request_counts: RequestCountsJson
+    cut_short: int
     stopped: int
     first_failure: str | None
     filename: str | None
@@ -105,6 +106,7 @@ def show_batch(batch: Batch) -> BatchJson:
             "completed": batch.completed,
             "failed": batch.failed,
         },
+        "cut_short": batch.cut_short,
         "stopped": batch.stopped,
         "first_failure": batch.first_failure,
         "filename": batch.name,
@@ -142,7 +144,8 @@ def answered(batch_id: str, entry: Entry, body: Mapping[str, Any], jobs: Sequenc
     firsts = [job for job in jobs if not job.view.get("choice")]
     prompt, cached = sum(j.prompt_tokens for j in firsts), sum(j.cached_tokens for j in firsts)
     written = sum(job.completion_tokens for job in jobs)
-    return Result(entry, "output", line.pieces(), line.size, prompt, written, cached)
+    cut = int(any(job.finish_reason == "length" for job in jobs))
+    return Result(entry, "output", line.pieces(), line.size, prompt, written, cached, cut)
 
 
 def refused(batch_id: str, entry: Entry, error: ApiError, was_run: bool = True) -> Result:

@@ -2,13 +2,13 @@
 -- With the last line, in_progress | cancelling -> completed | expired | cancelled.
 local batch = held_batch()
 if not batch then return nil end
-local USAGE = {'prompt_tokens', 'completion_tokens', 'cached_tokens'}
+local USAGE = {'prompt_tokens', 'completion_tokens', 'cached_tokens', 'cut_short'}
 local jobs, flight, added = take(), key('flight', batch.id), {}
 
 -- A result is either `text`, or the `pieces` chunks that were added ahead of this call.
 while has_more() do
   local line, offset, which, text, reason = take(), take(), take(), take(), take()
-  local pieces, bytes, used = tonumber(take()), take(), {take(), take(), take()}
+  local pieces, bytes, used = tonumber(take()), take(), {take(), take(), take(), take()}
   -- Only a call's first result has pieces. A failover may have lost some.
   if pieces > 0 and count_unsettled(batch[which]) ~= pieces then return nil end
   if call('HDEL', flight, line) == 1 or pass_line(batch, line, offset) then

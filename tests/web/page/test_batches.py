@@ -286,6 +286,19 @@ def test_a_batch_whose_every_row_fails_says_why_and_is_deleted_with_its_files(si
     assert "doomed.csv" not in site.http.get("/v1/files").text
 
 
+def test_fields_that_the_token_limit_cuts_off_are_not_called_completed(site, page, tmp_path):
+    choose(page, site, write_prompts(tmp_path / "tight.csv", [say('{"city": "Rome"}')] * 6))
+    add_field(page, "city", "Text")
+    page.get_by_text("Settings").click()
+    page.get_by_label("Longest answer").fill("2")
+    expect(page.locator("#shared")).to_contain_text("temperature 0 · at most 2 tokens")
+    button(page, "Try the first 5").click()
+    expect(page.locator("#trial td.error").last).to_contain_text("before its last field")
+    button(page, "Start").click()
+    expect(row := listed(page, "tight.csv")).to_contain_text("6 cut short by the token limit")
+    expect(row.locator(".badge")).to_have_text("cut short")
+
+
 def test_a_cancel_leaves_rows_pending_and_the_rest_runs_each_of_them_once(site, page, tmp_path):
     prompts = [say(f"r{n}") + "[read:4]" * (n == 45) for n in range(120)]
     choose(page, site, write_prompts(tmp_path / "many.csv", prompts))
@@ -381,5 +394,5 @@ def test_a_dropped_workbook_keeps_every_row_although_a_column_has_no_heading(sit
         list(workbook(A=rows)),
     )
     page.dispatch_event("#batches", "drop", {"dataTransfer": dropped})
-    expect(page.locator("#batch-state")).to_have_text("9 prompts. This is sent:")
+    expect(page.locator("#batch-state")).to_have_text("9 prompts, sent like this:")
     expect(page.get_by_label("Header row")).to_have_value("1")

@@ -145,13 +145,13 @@ def _start(asked: TableRequest, once: tuple[str, str], before: Batch | None = No
     try:
         with converted("requests", table, asked.options, **so_far) as (report, folder):
             _refuse_problem(report)
-            if before and report["answered"] == report["prompts"]:
+            counts = report["counts"]
+            if before and counts["answered_before"] == counts["prompts"]:
                 return show_batch(before)
             requests = store(_chunks(folder / "out"), "batch")
-            earlier = store(_chunks(folder / "kept"), "table") if report["answered"] else ""
+            earlier = store(_chunks(folder / "kept"), "table") if counts["answered_before"] else ""
         # The batch has the request as its metadata, with a copy of the table that lasts as long.
         kept = asked.kept | {"file_id": store(files.read(table), "table")}
-        counts = {"prompts": report["prompts"], "answered_before": report["answered"]}
         # Unchecked, since the request alone may be as large as a caller's metadata.
         wanted = BatchRequest.model_construct(
             input_file_id=requests,

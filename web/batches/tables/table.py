@@ -67,7 +67,7 @@ class Table:
         The other rows' answers are written to `kept`.
         """
         first, urls, size = [], set(), 0
-        written = answered = 0
+        written = answered = cut_short = 0
         for index, (row, request) in enumerate(self._pairs()):
             if not request:
                 continue
@@ -75,6 +75,7 @@ class Table:
             if (answer := answers.take(body)) and "error" not in answer:
                 kept.write(kept_line(body, answer))
                 answered += 1
+                cut_short += answer["finish_reason"] == "length"
             elif written != sample:
                 lines.write(line)
                 written += 1
@@ -92,7 +93,11 @@ class Table:
         return {
             "columns": shown.show_columns(self.source.columns),
             "prompts": self._maker.prompts,
-            "answered": answered,
+            "counts": {
+                "prompts": self._maker.prompts,
+                "answered_before": answered,
+                "cut_short_before": cut_short,
+            },
             "first_prompts": [(row.prompt or body)[: shown.MAX_CHARACTERS] for row, body in first],
             "first_requests": [shown.show_sent(*each) for each in first],
             "endpoint": urls.pop(),

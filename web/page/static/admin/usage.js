@@ -13,7 +13,7 @@ import { drawBudget } from "./budget.js";
 const EVERY_MS = 10_000;
 const DAY_MS = 86_400_000;
 const MAX_ROWS_SHOWN = 500;
-const HEADS = ["Day", "Key", "Model", "Jobs", "Prompt tokens", "Of them cached", "Answer tokens"];
+const HEADS = ["Day", "Key", "Prompt tokens", "Answer tokens", "Cached tokens", "Jobs", "Model"];
 
 const form = find("#usage-filter");
 const { days, key, model } = form.elements;
@@ -61,7 +61,7 @@ function draw() {
   const rows = report.rows.filter((row) => [key, model].every(({ name, value }) => !value || row[name] === value));
   const seriesOf = report.admin && !key.value ? nameOf : (row) => row.model;
   const points = rows.map((row) => ({ day: row.day, name: seriesOf(row), value: tokensOf(row) }));
-  const cells = (row) => [row.day, nameOf(row), row.model, row.jobs, row.prompt_tokens, row.cached_tokens, row.completion_tokens];
+  const cells = (row) => [row.day, nameOf(row), row.prompt_tokens, row.completion_tokens, row.cached_tokens, row.jobs, row.model];
   const newest = [...rows].sort((one, other) => other.day.localeCompare(one.day)).slice(0, MAX_ROWS_SHOWN);
   const drawn = rows.length ? [dailyBars(report.days, points), grid("Usage", HEADS, newest.map(cells))] : [];
   find("#usage-report").replaceChildren(...drawn);

@@ -25,24 +25,28 @@ export function countRows(batch) {
   const kept = (name) => (isOfTable(batch) && Number.isInteger(metadata[name]) ? metadata[name] : null);
   const total = kept("prompts") ?? own.total;
   const [done, failed] = [(kept("answered_before") ?? 0) + own.completed, own.failed - batch.stopped];
-  return { total, done, failed, pending: total - done - failed };
+  const cutShort = (kept("cut_short_before") ?? 0) + batch.cut_short;
+  return { total, done, cutShort, failed, pending: total - done - failed };
 }
 
 /** Returns the badge's kind and text. The API calls a batch completed even if every line failed. */
 export function statusOf(batch) {
-  const { done, failed, pending } = countRows(batch);
+  const { done, cutShort, failed, pending } = countRows(batch);
   if (batch.status === "completed" && failed) return done ? ["degraded", "ended with failures"] : ["failed"];
   if (batch.status === "completed" && pending) return ["paused", "partly run"];
+  // Text that is cut short is of use, but such a row's fields stay empty.
+  if (batch.status === "completed" && cutShort && batch.metadata.table?.fields) return ["degraded", "cut short"];
   if (batch.paused_at && batch.status !== "cancelling") return ["paused"];
   if (batch.waiting_reason) return ["queued", "waiting"];
   return [STATUSES[batch.status] ?? batch.status];
 }
 
 export function factsOf(batch) {
-  const { total, done, failed, pending } = countRows(batch);
+  const { total, done, cutShort, failed, pending } = countRows(batch);
   const left = secondsLeft(batch);
   const facts = [
     `${number(done)} of ${number(total)} done`,
+    cutShort && `${number(cutShort)} cut short by the token limit`,
     failed && `${number(failed)} failed`,
     pending && !isOpen(batch) && `${number(pending)} pending`,
     left && `about ${duration(left)} left`,

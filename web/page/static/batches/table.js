@@ -37,7 +37,9 @@ function asked() {
     const { value, type } = fields[name];
     if (value) values[name] = type === "number" ? Number(value) : value;
   }
-  return { ...values, fields: namedFields() };
+  const named = namedFields();
+  // At a model's own temperature, a field is too often made up.
+  return { ...(named.length && { temperature: 0 }), ...values, fields: named };
 }
 
 function show({ state = "", problem, notes = [], first_requests = [] }) {
@@ -122,7 +124,7 @@ function preview() {
       if (report.problem && JSON.stringify(asked()) !== sent) return preview();
       showPrompt();
       const count = counted(report.prompts, source.images ? "image" : "prompt");
-      show(report.problem ? { problem: report.problem } : { ...report, state: `${count}. This is sent:` });
+      show(report.problem ? { problem: report.problem } : { ...report, state: `${count}, sent like this:` });
     };
   });
 }
