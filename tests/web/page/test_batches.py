@@ -151,7 +151,7 @@ def test_the_keyboard_alone_runs_a_batch_on_a_phone_behind_nginx(site, page, tmp
     page.on("dialog", lambda question: question.accept())
     press("#batches [name=Cancel]")
     expect(row.locator(".badge")).to_have_text("cancelled")
-    expect(row).to_contain_text("1 of 2 done · 1 pending")
+    expect(row).to_contain_text("1 of 2 done · 1 cut short by the token limit · 1 pending")
     expect(button(row, "Download")).to_be_focused()
     with page.expect_download() as waiting:
         page.keyboard.press("Enter")

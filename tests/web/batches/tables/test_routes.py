@@ -106,6 +106,16 @@ def test_a_sample_and_its_rest_run_each_row_once_and_leave_one_batch_to_delete(h
     assert "rest.csv" not in [each["filename"] for each in http.get("/v1/files").json()["data"]]
 
 
+@pytest.mark.slow
+def test_only_its_own_key_runs_a_batch_s_rest_and_only_once_it_has_ended(locked, user):
+    ann, bob = user(), user()
+    asked = {"file_id": uploaded(ann, "held.csv", b"prompt\n[hold:1]\n")}
+    batch = ann.post("/v1/tables/batches", json=asked).json()
+    refusals = [rest(each, batch).json()["error"]["code"] for each in (ann, bob, locked.admin)]
+    assert refusals == ["batch_open", "batch_not_found", "not_owner"]
+    assert ann.delete(f"/v1/batches/{batch['id']}").json()["deleted"]
+
+
 def zipped(files):
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
