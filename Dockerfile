@@ -19,7 +19,8 @@ RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir wheel ./source
 FROM base AS api
 COPY --from=wheel /opt/build/wheel wheel/
 RUN python -m pip install --no-cache-dir --no-deps wheel/*.whl \
-    && install --directory --owner tokenspool --group tokenspool /secrets
+    && install --directory --owner tokenspool --group tokenspool /secrets \
+    && install --directory --owner tokenspool --mode 700 /archive
 USER 10001
 EXPOSE 8000
 CMD ["tokenspool", "api", "--host", "0.0.0.0"]

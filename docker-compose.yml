@@ -54,10 +54,11 @@ services:
       TOKENSPOOL_API_KEY_FILE: /secrets/api-key
       TOKENSPOOL_LOCKED_FILE: /secrets/locked
       TOKENSPOOL_REDIS_DISK: /redis
+      TOKENSPOOL_DATABASE_URL: ${TOKENSPOOL_DATABASE_URL:-sqlite:////archive/archive.db}
       TOKENSPOOL_HOST: 0.0.0.0
       TOKENSPOOL_PORT: 8000
       TOKENSPOOL_ALLOWED_HOST: api,${TOKENSPOOL_ALLOWED_HOST:-}
-    volumes: ["redis:/redis:ro", "secrets:/secrets"]
+    volumes: ["redis:/redis:ro", "secrets:/secrets", "archive:/archive"]
     ports: ["127.0.0.1:${TOKENSPOOL_PORT:-8000}:8000"]
     ulimits: {nofile: 65536}
     healthcheck:
@@ -82,8 +83,9 @@ services:
       # It loads and unloads that model, and those that admins add, as `tokenspool up` does.
       TOKENSPOOL_ON_DEMAND: "true"
       TOKENSPOOL_DATA_DIR: /cache/data
-      # .env may hold this, and a worker has no use for it.
+      # .env may hold these, and a worker has no use for them.
       TOKENSPOOL_API_KEY: ""
+      TOKENSPOOL_DATABASE_URL: ""
       HF_TOKEN: ${HF_TOKEN:-}
     volumes: ["redis:/redis:ro", "cache:/cache"]
     # A limit, which only a vLLM that the worker has installed comes near.
@@ -140,6 +142,7 @@ services:
 
 volumes:
   redis:
+  archive:
   secrets:
   cache:
   prometheus:

@@ -4,10 +4,10 @@ import argparse
 import asyncio
 import random
 import secrets
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from itertools import accumulate
 from statistics import median
 from typing import Any
@@ -74,7 +74,7 @@ class Site(Stage):
         return sum(client.memory_usage(each, samples=0) or 0 for each in client.scan_iter())
 
     def multiply(self, first: str, copies: int) -> None:
-        """Copy the rows of the jobs from `first` on in SQL, which is far quicker than making each."""
+        """Copy the rows of the jobs from `first` on, which is far quicker than making each."""
         is_sqlite = bool(self.database.file)
         time_of = f"((number >> {SPARE_BITS}) - k * {SMALL})"
         digits = f"printf('%014x', {time_of})" if is_sqlite else f"lpad(to_hex({time_of}), 14, '0')"
@@ -168,19 +168,21 @@ def compare_sizes(new_site: Callable[[], Site], jobs: int, moved: int) -> None:
 
 
 def measure_mover(site: Site) -> None:
-    """Have one API process accept jobs as fast as it can, while it also moves them."""
-    site.worker("--concurrency", "256")
+    """Time the move of long jobs, and see how far it lags behind an API that takes all it can."""
     draw = random.Random(2)
-    for length, tokens in ((30, 1), (1000, 200)):
-        body = partial(
-            lambda n, most: {"prompt": words(draw, n), "max_tokens": most}, length, tokens
+    site.api.signal_all(signal.SIGSTOP)
+    site.end([words(draw, 1000) for _ in range(1000)])
+    began = time.perf_counter()
+    site.api.signal_all(signal.SIGCONT)
+    site.until_moved()
+    report("Jobs of 1,000 words moved a second", f"{1000 / (time.perf_counter() - began):,.0f}")
+    site.worker("--concurrency", "256")
+    for turn in ("first", "second"):
+        rate = asyncio.run(
+            keep_calling(site.port, lambda: {"prompt": words(draw, 30), "max_tokens": 1}, 64, 10)
         )
-        rate = asyncio.run(keep_calling(site.port, body, 64, 10))
-        behind, began = site.unmoved(), time.perf_counter()
-        site.until_moved()
-        figure = f"{rate:,.0f}; {behind / rate:.1f} s of them unmoved at the end"
-        figure += f", and moved {time.perf_counter() - began:.1f} s later"
-        report(f"Jobs a second of {length} words in and {tokens} out, for 10 s", figure)
+        lag = f"{rate:,.0f}; {site.unmoved() / rate:.1f} s"
+        report(f"Short jobs made a second, and the mover's lag after the {turn} 10 s", lag)
 
 
 def main() -> None:

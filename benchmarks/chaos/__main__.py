@@ -17,7 +17,8 @@ from benchmarks.chaos.clients import Clients
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.greedy_key import MAX_QUEUED, GreedyKey
 from benchmarks.disk import Disk
-from benchmarks.rig import Launch, RedisServer, Rig, free_port
+from benchmarks.postgres import Postgres
+from benchmarks.rig import Launch, RedisServer, Rig, free_port, wait_for
 from tests import fork_server
 from tests.tiny_gguf import save_as_gguf
 from tests.tiny_models import WORDS, save_tiny_model
@@ -133,7 +134,11 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
     os.environ["TMPDIR"] = str(rig.folder)
     disk = Disk(rig.folder)
     redis = rig.redis(*DURABLE, *REWRITE_OFTEN, *arguments.redis.split(), env=disk.environment)
-    apis = [rig.api("--max-queued", str(MAX_QUEUED), port=port) for port in ports]
+    postgres = Postgres(rig) if arguments.archive == "postgresql" else None
+    url = {"sqlite": f"sqlite:///{rig.folder}/archive.db", "none": "none"}.get(arguments.archive)
+    archive = ["--database-url", postgres.url if postgres else str(url)]
+    archive += ["--archive-after", arguments.archive_after]
+    apis = [rig.api("--max-queued", str(MAX_QUEUED), *archive, port=port) for port in ports]
     workers = [rig.worker(*options, program=program) for _ in range(2)]
     print("Workers:", *(worker.id for worker in workers), flush=True)
     greedy_key = GreedyKey(rig.redis_url, ports, arguments.patience)
@@ -159,6 +164,8 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         random.Random(draw.random()),
         arguments.lease,
     )
+    if postgres:
+        faults.add_database_faults(postgres)
     if has_engines:
         faults.add_engine_faults()
     if arguments.on_demand:
@@ -192,6 +199,15 @@ def run(arguments: argparse.Namespace, rig: Rig) -> Verdict:
         writer.join()
     print(f"{len(struck)} faults, with {median(struck):g} jobs running at the median")
 
+    if arguments.archive != "none":
+        wait_for(lambda: not redis.client.exists("tokenspool:expiry"), what="the last moves")
+        clients.listen()
+        for job in clients.listed():
+            if job["metadata"]:
+                records[job["metadata"]["number"]].readers.append(
+                    clients.read(f"/v1/jobs/{job['id']}")
+                )
+        print("Every ended job has moved to the archive, and was read from there")
     listed = list(clients.listed())
     jobs = [job for job in listed if job["metadata"]]
     for job in jobs:
@@ -221,6 +237,8 @@ def main() -> int:
     parser.add_argument("--lease", type=float, default=5, help="faults last in proportion to it")
     parser.add_argument("--backlog", type=int, help="open jobs at which the next fault may strike")
     parser.add_argument("--redis", default="", help="Redis's options, beyond those of `up`")
+    parser.add_argument("--archive", default="sqlite", choices=("sqlite", "postgresql", "none"))
+    parser.add_argument("--archive-after", default="1", help="short, so that faults strike moves")
     parser.add_argument("--only", help="the kinds of fault, with commas")
     parser.add_argument("--patience", type=float, default=120, help="silent seconds until stuck")
     arguments = parser.parse_args()

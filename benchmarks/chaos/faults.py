@@ -42,7 +42,7 @@ class Faults:
         self.by_name: dict[str, Callable[[], None]] = {
             "worker-killed": lambda: self._restart(self._busy_worker()),
             "worker-terminated": lambda: self._deploy(self._busy_worker()),
-            "worker-frozen": self._freeze_worker,
+            "worker-frozen": lambda: self._freeze(self._busy_worker()),
             "api-killed": lambda: self._restart(draw.choice(apis)),
             "api-terminated": lambda: self._deploy(draw.choice(apis)),
             "messages-lost": self._lose_messages,
@@ -65,6 +65,13 @@ class Faults:
             "engine-frozen": lambda: self._strike_child(_is_engine, signal.SIGSTOP),
             "attached-worker-killed": lambda: self._strike_child(self._is_worker, signal.SIGKILL),
         }
+
+    def add_database_faults(self, postgres: Process) -> None:
+        def kill() -> None:
+            self._until_started()
+            self._restart(postgres, pause=self._draw.uniform(0, 0.8) * self._lease)
+
+        self.by_name |= {"database-killed": kill, "database-frozen": lambda: self._freeze(postgres)}
 
     def add_swap_faults(self, models: OnDemand, names: Sequence[str]) -> None:
         """Add the faults of supervisors that have more models than fit."""
@@ -133,12 +140,11 @@ class Faults:
         process.terminate()
         process.start()
 
-    def _freeze_worker(self) -> None:
-        worker = self._busy_worker()
-        worker.signal_all(signal.SIGSTOP)
-        # Sometimes its leases lapse, and sometimes not.
+    def _freeze(self, process: Process) -> None:
+        process.signal_all(signal.SIGSTOP)
+        # Sometimes a worker's leases lapse, and sometimes not.
         time.sleep(self._draw.uniform(0.8, 1.6) * self._lease)
-        worker.signal_all(signal.SIGCONT)
+        process.signal_all(signal.SIGCONT)
 
     def _until_started(self) -> None:
         """Wait for the processes that are starting, which would rightly refuse to."""

@@ -4,7 +4,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tokenspool.tasks.pacing import pace
 
 MAX_CONNECTIONS = 8
 POOL_WAIT_SECONDS = 10
+WRITE_SECONDS = 120
 # After a failure that took this long, calls fail at once for as long again.
 SLOW_FAILURE_SECONDS = 2
 # A writer that is frozen, or cut off, loses the lock after a minute.
@@ -91,10 +92,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """Give a transaction, which is on disk after the block. Writers take turns."""
-        with self.reading() as connection:
-            self._lock(connection)
+        with self.reading() as connection, self._transaction(connection, WRITE_SECONDS):
             yield connection
-            connection.commit()
 
     def insert(self, table: Table) -> postgresql_dialect.Insert | sqlite_dialect.Insert:
         """Begin an INSERT that can say what to do `on_conflict`."""
@@ -112,8 +111,14 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _lock(self, connection: Connection) -> None:
+    @contextmanager
+    def _transaction(self, connection: Connection, patience: float | None) -> Iterator[None]:
+        """Take the writers' lock. Each statement may then take PostgreSQL `patience` seconds."""
         connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else POSTGRESQL_LOCK)
+        driver: Any = connection.connection.driver_connection
+        with nullcontext() if self.file else driver.waiting_for(patience):
+            yield
+            connection.commit()
 
     def _make_file(self) -> None:
         if not self.file or self.file.exists():
@@ -143,17 +148,12 @@ class Database:
         self.id = str(found)
 
     def _migrate(self, connection: Connection) -> str:
-        driver: Any = None if self.file else connection.connection.driver_connection
-        self._lock(connection)
-        if driver:
-            driver.patience = None  # A migration may take long.
-        schema.migrate(connection)
-        if not (found := connection.scalar(select(ARCHIVE.c.id))):
-            found = secrets.token_hex(8)
-            connection.execute(ARCHIVE.insert().values(id=found, erasures=0, merged=0, merge_at=0))
-        connection.commit()
-        if driver:
-            del driver.patience
+        with self._transaction(connection, patience=None):
+            schema.migrate(connection)
+            if not (found := connection.scalar(select(ARCHIVE.c.id))):
+                found = secrets.token_hex(8)
+                row = {"id": found, "erasures": 0, "merged": 0, "merge_at": 0}
+                connection.execute(ARCHIVE.insert(), row)
         return str(found)
 
     def _wrong(self, fault: str) -> WrongDatabaseError:

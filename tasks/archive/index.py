@@ -19,7 +19,7 @@ from tokenspool.tasks.jobs.job import ENDED
 from tokenspool.tasks.jobs.words import words_of
 from tokenspool.tasks.pacing import pace
 
-IDS_PER_PAGE = 100
+IDS_PER_PAGE = 40
 TERMS_PER_PACE = 10_000
 # A job's number is the microsecond of its id, and then so many bits that tell that one's apart.
 SPARE_BITS = 11

@@ -1,6 +1,7 @@
 """Connections to PostgreSQL that give up on a server which has gone silent."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gevent
@@ -15,6 +16,14 @@ DEFAULTS = {"connect_timeout": "3", "application_name": "tokenspool", "client_en
 
 class Connection(psycopg.Connection[Any]):
     patience: float | None = SILENCE_SECONDS
+
+    @contextmanager
+    def waiting_for(self, seconds: float | None) -> Iterator[None]:
+        self.patience = seconds
+        try:
+            yield
+        finally:
+            self.patience = SILENCE_SECONDS
 
     def wait(self, *arguments: Any, **options: Any) -> Any:
         """Wait for the server. The limit holds under gevent, and so in the API."""

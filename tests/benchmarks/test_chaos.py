@@ -53,6 +53,16 @@ def test_the_checker_catches_a_power_cut_on_a_redis_that_syncs_each_second():
 
 
 @pytest.mark.slow
+def test_faults_of_postgresql_and_of_its_movers_lose_nothing():
+    options = "--engine scripted --jobs 40 --faults 4 --tokens 40 --lease 2 --archive postgresql"
+    faults = "database-killed,database-frozen,api-killed,redis-killed"
+    assert chaos(*options.split(), "--archive-after", "0", "--only", faults) == (
+        0,
+        "0 lost, 0 stuck, 0 duplicated, 0 altered",
+    )
+
+
+@pytest.mark.slow
 def test_a_key_that_misbehaves_holds_up_no_other():
     options = "--engine scripted --jobs 4 --faults 1 --tokens 200 --only key-misbehaves"
     assert chaos(*options.split()) == (0, "0 lost, 0 stuck, 0 duplicated, 0 altered")

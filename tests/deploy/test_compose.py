@@ -107,6 +107,15 @@ def test_a_dot_env_file_reaches_the_services(compose):
     assert resolved["services"]["prometheus"]["environment"] == {"KEY": "k"}
 
 
+def test_the_archive_is_on_a_volume_of_the_api_alone_unless_another_database_is_named(compose):
+    api = compose()["services"]["api"]
+    assert api["environment"]["TOKENSPOOL_DATABASE_URL"] == "sqlite:////archive/archive.db"
+    assert ("archive", "/archive") in [(each["source"], each["target"]) for each in api["volumes"]]
+    services = compose(*GPU, TOKENSPOOL_DATABASE_URL="postgresql://db")["services"]
+    urls = [services[each]["environment"]["TOKENSPOOL_DATABASE_URL"] for each in ("api", "worker")]
+    assert urls == ["postgresql://db", ""]
+
+
 def test_publishing_beyond_loopback_takes_away_leave_to_go_without_a_key(compose):
     api = compose("-f", "deploy/shared.yml", TOKENSPOOL_ALLOW_NO_KEY="true")["services"]["api"]
     assert ["host_ip" in port for port in api["ports"]] == [False]

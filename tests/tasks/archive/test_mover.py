@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from benchmarks.postgres import Postgres
-from benchmarks.rig import wait_for
+from benchmarks.rig import is_alive, wait_for
 from tests import batching
 from tests.deployment import SHORT_LEASE, text_of
 from tests.pictures import inline, picture
@@ -139,6 +139,20 @@ def test_while_postgresql_is_away_jobs_run_and_stay_and_reads_of_the_archive_say
         assert read.result().status_code == 503
     postgres.signal_all(signal.SIGCONT)
     until_moved(deployment)
+
+
+def test_many_jobs_are_moved_by_a_process_of_its_own_which_ends_with_the_api(
+    deployment, database_url
+):
+    http = archiving(deployment, database_url)
+    family = deployment.first_api.family()
+    body = {"prompt": ["a"] * 120, "max_tokens": 1}
+    http.post("/v1/completions", json=body).raise_for_status()
+    until_moved(deployment)
+    [mover] = set(deployment.first_api.family()) - set(family)
+    assert len(http.get("/v1/jobs?limit=1000").json()["data"]) == 120
+    family[-1].kill()
+    wait_for(lambda: not is_alive(mover))
 
 
 def test_a_call_that_waits_in_sqlite_holds_up_no_other_request(deployment, tmp_path):

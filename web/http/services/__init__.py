@@ -29,7 +29,7 @@ from tokenspool.web.relay.relay import Relay
 
 if TYPE_CHECKING:
     from tokenspool.tasks.archive.database import Database
-    from tokenspool.tasks.archive.mover import Mover
+    from tokenspool.tasks.archive.mover import ApiMover
 
 
 class Services:
@@ -39,12 +39,12 @@ class Services:
         self.redis = RedisClient.to(address, settings.lease)
         self.redis.disk = settings.redis_disk
         self.database: Database | None = None
-        self.mover: Mover | None = None
+        self.mover: ApiMover | None = None
         if settings.database_url:
             from tokenspool.tasks.archive import database, mover  # SQLAlchemy is slow to import.
 
             self.database = database.Database(settings.database_url, archive_id)
-            self.mover = mover.Mover(self.redis, self.database, settings.archive_after)
+            self.mover = mover.ApiMover(self.redis, self.database, settings)
         self.dispatcher = Dispatcher(create_celery(address))
         archive = Archive(self.redis, self.database)
         self.store = Store(self.redis, self.dispatcher.send, combined, archive)
