@@ -40,6 +40,7 @@ COPIES = """
 WITH RECURSIVE copies (k) AS (SELECT 1 UNION ALL SELECT k + 1 FROM copies WHERE k < {copies})
 INSERT INTO {table} SELECT {columns} FROM copies CROSS JOIN originals ORDER BY 1
 """
+SAME = "owner, expires, charged, size, record, request, view, text"
 
 
 def words(draw: random.Random, count: int) -> str:
@@ -85,9 +86,11 @@ class Site(Stage):
         in_text, in_array = " || ' ' || ".join(own), ", ".join(own)
         terms = f"terms || {in_text}" if is_sqlite else f"terms || ARRAY[{in_array}]::integer[]"
         columns = {
-            "jobs": f"number - k * CAST({SMALL << SPARE_BITS} AS BIGINT), {new_id}, owner, expires,"
-            f" idempotency || k, charged, size, record, {terms}, request, view, text",
-            "pieces": f"'log:' || {new_id}, last, data",
+            f"jobs (number, id, idempotency, terms, {SAME})": (
+                f"number - k * CAST({SMALL << SPARE_BITS} AS BIGINT), {new_id}, idempotency || k,"
+                f" {terms}, {SAME}"
+            ),
+            "pieces (name, number, data)": f"'log:' || {new_id}, last, data",
         }
         copying = [
             "CREATE TEMPORARY TABLE originals AS SELECT jobs.*, pieces.number AS last, data"
@@ -113,6 +116,8 @@ class Site(Stage):
         self.database.close()
         self.api.start()
         self.api.says("Listening")
+
+    def reconnect(self) -> None:
         self._connection.close()
 
     def fill(self, jobs: int, moved: int) -> list[str]:
@@ -137,9 +142,13 @@ class Site(Stage):
             return int(connection.execute(text("SELECT count(*) FROM jobs")).scalar_one())
 
 
-def compare_sizes(new_site: Callable[[], Site], jobs: int, moved: int) -> None:
+def compare_sizes(new_site: Callable[[], Site], jobs: int, moved: int, pause: bool) -> None:
     sites = [new_site(), new_site()]
     ids = [sites[0].fill(SMALL, SMALL), sites[1].fill(jobs, moved)]
+    if pause:
+        input("Both archives are filled. Press Enter when the machine is quiet.\n")
+    for site in sites:
+        site.reconnect()
 
     def compare(what: str, small: float, large: float, form: str, target: str = "") -> None:
         report(what, f"{small:{form}}, {large:{form}}: {large / small:.2f}x", target)
@@ -189,7 +198,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("database", choices=("sqlite", "postgresql"))
     parser.add_argument("--jobs", type=int, default=1_000_000, help="in the large archive")
-    parser.add_argument("--moved", type=int, default=20_000, help="the others are copied in SQL")
+    parser.add_argument("--moved", type=int, default=5000, help="the others are copied in SQL")
+    parser.add_argument("--pause", action="store_true", help="between filling and timing")
     arguments = parser.parse_args()
     with ExitStack() as stack:
 
@@ -199,7 +209,7 @@ def main() -> None:
                 return Site(rig, f"sqlite:///{rig.folder}/archive.db")
             return Site(rig, Postgres(rig, "-c", "max_wal_size=8GB").url)
 
-        compare_sizes(new_site, arguments.jobs, arguments.moved)
+        compare_sizes(new_site, arguments.jobs, arguments.moved, arguments.pause)
 
 
 if __name__ == "__main__":
