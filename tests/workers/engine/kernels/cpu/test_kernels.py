@@ -122,6 +122,33 @@ def test_attention_matches_over_odd_shapes_on_pages_that_held_nan(native, shape,
 
 
 @pytest.mark.parametrize(
+    "options",
+    [Attention(3, 0.5, sinks=torch.tensor([-3.0, 2, 9])), Attention(3, 0.5, 4100, softcap=2.0)],
+    ids=["sinks", "window"],
+)
+def test_attention_over_several_segments_matches_and_is_the_same_in_any_batch(native, options):
+    shape, length = KvShape(1, 8, 33), 2 * 4096 + 16
+    pages = random.Random(0).sample(range(pages_for(length)), pages_for(length))
+    q, k, v = (noise(native, length, *size) for size in [(3, 8), (1, 8), (1, 33)])
+
+    def attend(pool, *spans, options=options):
+        batch = StepBatch(Chunk([0] * len(span), span.start, pages, True) for span in spans)
+        rows = batch.positions
+        return pool.attend(q[rows], k[rows], v[rows], batch, options)
+
+    ours, plain = native.kv_layer(shape, len(pages)), PLAIN.kv_layer(shape, len(pages))
+    for pool in (ours, plain):
+        attend(pool, range(length), options=replace(options, window=1))
+    # Each crosses into a segment, and in the last, the window begins to leave out the first.
+    spans = range(4090, 4102), range(8188, 8200)
+    together = attend(ours, *spans)
+    assert_close(together, attend(plain, *spans), 5e-3 if rounds_activations(native) else 2e-5)
+    # A token that is written clears its odd neighbour, so each goes in order.
+    alone = [attend(ours, range(at, at + 1)) for span in spans for at in span]
+    assert torch.equal(together, torch.cat(alone))
+
+
+@pytest.mark.parametrize(
     ("head", "ropes", "extras", "window", "scale"),
     [
         (6, [range(3)] * 2, ["query_norm", "key_norm"], 0, 1.0),

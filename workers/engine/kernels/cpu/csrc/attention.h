@@ -2,7 +2,10 @@
 
    A thread takes some queries of one KV head together: a token's heads, neighbouring tokens, and
    jobs that share a prefix. It reads each of their pages once, for all the queries that see it.
-   A query's sums still run through its own pages in their order, so sharing changes no bit. */
+   A query's sums still run through its own pages in their order, so sharing changes no bit.
+
+   A long context is taken in segments, with an online softmax, so that the scores stay in the
+   cache. Segments begin at fixed positions, so they do not depend on the batch either. */
 #pragma once
 #include "fetcher.h"
 #include "sharing.h"
@@ -12,6 +15,8 @@
 #define MAX_QUERIES (MAX_TILES * TILE_ROWS)
 /* A thread takes fewer together if it would otherwise not get so many items. */
 #define ITEMS_A_THREAD 3
+/* The positions in a segment. */
+#define SEGMENT 4096
 /* So many pages' values stay in the L1 cache while the tiles pass them. */
 #define BLOCK_PAGES 8
 /* Keys are fetched so many pages before their turn, and values a block before. */
@@ -56,9 +61,12 @@ INLINE void weigh(vec *sum, float *scores, long at, float max, int count, long b
     EACH(i, count) *sum += weights[i], stage_vector(scores, at + i * LANES, weights[i], bf16);
 }
 
-/* Turn scores into unnormalised weights, which are zero outside [from, to) in the pages that it
-   touches, and stage them. Returns their sum. */
-static float softmax_weights(float *scores, long from, long to, float softcap, float sink,
+/* A query's softmax so far: its largest score, and the sum of its weights relative to that. */
+typedef struct { float max, total; } Softmax;
+
+/* Turn a segment's scores into unnormalised weights, which are zero outside [from, to) in the pages
+   that it touches, and stage them. Returns the factor by which the earlier weights have shrunk. */
+static float softmax_weights(Softmax *softmax, float *scores, long from, long to, float softcap,
                              long bf16) {
     long begin = from / PAGE * PAGE, end = ROUND_UP(to, PAGE);
     if (softcap)
@@ -67,13 +75,15 @@ static float softmax_weights(float *scores, long from, long to, float softcap, f
                 softcap - 2 * softcap / (exponential(AT(scores + i) * (2 / softcap)) + 1.0f);
     for (long i = begin; i < from; i++) scores[i] = -INFINITY;
     for (long i = to; i < end; i++) scores[i] = -INFINITY;
-    vec largest = splat(sink), sum = {0};
+    vec largest = splat(softmax->max), sum = {0};
     for (long i = begin; i < end; i += LANES) largest = larger(AT(scores + i), largest);
     float max = max_of(largest);
     for (; begin + EXPONENTIALS * LANES <= end; begin += EXPONENTIALS * LANES)
         weigh(&sum, scores, begin, max, EXPONENTIALS, bf16);
     for (; begin < end; begin += LANES) weigh(&sum, scores, begin, max, 1, bf16);
-    return sum_of(sum) + expf(sink - max);
+    float factor = expf(softmax->max - max);
+    *softmax = (Softmax){max, sum_of(sum) + softmax->total * factor};
+    return factor;
 }
 
 /* Cut a run's queries into tiles that are as even as can be. Returns how many there are. */
@@ -113,15 +123,16 @@ static void score_run(const AttentionCall *call, Tables tables, Run run) {
     }
 }
 
-/* Add the run's weighted values to what its queries have mixed so far. */
-static void mix_run(const AttentionCall *call, Tables tables, Run run, int fetches_next_head) {
+/* Add the run's weighted values to what its queries have mixed so far. A lone tile meanwhile
+   fetches what lies `lead` words after those values. */
+static void mix_run(const AttentionCall *call, Tables tables, Run run, long lead) {
     const KvLayer *kv = call->kv;
     const word *start = tables.pool + key_words(kv);
     long starts[MAX_TILES + 1], tiles = cut_tiles(starts, run), stride = value_stride(kv);
     long value_words = head_words(kv) - key_words(kv);
     Tile tile = {.row_stride = call->score_stride, .column_stride = stride, .out_stride = stride,
                  .scale = 1, .page_words = words_a_page(kv), .page_steps = steps_for(PAGE, kv->bf16),
-                 .lead = tiles == 1 && fetches_next_head ? value_words : 0};
+                 .lead = tiles == 1 ? lead : 0};
     Fetcher values = fetcher_for(kv, run, start, value_words, BLOCK_PAGES);
     long share = CEIL_DIV(BLOCK_PAGES * tile.page_steps * 2 * LANES, tiles);
     long block = tiles > 1 ? BLOCK_PAGES * PAGE : run.to;
@@ -142,6 +153,23 @@ static void mix_run(const AttentionCall *call, Tables tables, Run run, int fetch
     }
 }
 
+/* The part of a query that lies in the segment from `start`, with positions that count from there. */
+INLINE Query in_segment(Query query, long start) {
+    long from = MAX(0, query.from - start), to = MIN(SEGMENT, query.to - start);
+    if (from >= to) return (Query){0};
+    return (Query){query.pages + start / PAGE, query.row, query.head, from, to, from / PAGE};
+}
+
+/* Guess how many words after a segment's values lie the keys that the thread reads next: those of
+   the next segment, or else the next head's first. It holds where pages were allocated in a row. */
+static long lead_to_keys(const KvLayer *kv, Query query, long start, int has_next_head) {
+    int is_last = start + SEGMENT >= query.to;
+    if (is_last && !has_next_head) return 0;
+    long here = MAX(start, query.from), next = is_last ? query.from : here + SEGMENT;
+    long pages = query.pages[MIN(next, query.to - 1) / PAGE] - query.pages[here / PAGE];
+    return pages * words_a_page(kv) + is_last * head_words(kv) - key_words(kv);
+}
+
 static void attend_queries(const void *context, long item, int thread) {
     const AttentionCall *call = context;
     const KvLayer *kv = call->kv;
@@ -153,36 +181,42 @@ static void attend_queries(const void *context, long item, int thread) {
     tables.mixed = tables.staged + count * call->query_stride;
     tables.scores = tables.mixed + count * stride;
 
-    Query queries[MAX_QUERIES];
+    Query whole[MAX_QUERIES], queries[MAX_QUERIES];
+    Softmax softmaxes[MAX_QUERIES];
+    long first = INT32_MAX, end = 0;
     for (long r = 0; r < count; r++) {
         Token token = call->tokens[(own.first + r) / group];
         long head = own.kv_head * group + (own.first + r) % group;
         long from = first_seen(token.position, options->window);
-        queries[r] = (Query){token.pages, token.row, head, from, token.horizon + 1, from / PAGE};
+        whole[r] = (Query){token.pages, token.row, head, from, token.horizon + 1};
+        first = MIN(first, from), end = MAX(end, whole[r].to);
+        softmaxes[r] = (Softmax){options->sinks ? options->sinks[head] : -INFINITY, 1};
         const float *q = call->q + token.row * call->q_stride + head * kv->key_size;
         stage(tables.staged + r * call->query_stride, q, kv->key_size, kv->bf16);
     }
-    Run run;
-    while (take_run(&run, queries, count)) score_run(call, tables, run);
-
-    float totals[MAX_QUERIES];
-    for (long r = 0; r < count; r++) {
-        Query *query = queries + r;
-        float sink = options->sinks ? options->sinks[query->head] : -INFINITY;
-        totals[r] = softmax_weights(tables.scores + r * call->score_stride, query->from, query->to,
-                                    options->softcap, sink, kv->bf16);
-        query->next = query->from / PAGE;
-    }
-
-    /* In a lone tile, keys fetch their values, and a group's last values the next head's keys. */
-    int fetches = own.ends_group && own.kv_head + 1 < kv->kv_heads;
     memset(tables.mixed, 0, count * stride * sizeof(float));
-    while (take_run(&run, queries, count)) mix_run(call, tables, run, fetches);
+    int has_next_head = own.ends_group && own.kv_head + 1 < kv->kv_heads;
+
+    for (long start = first / SEGMENT * SEGMENT; start < end; start += SEGMENT) {
+        Run run;
+        for (long r = 0; r < count; r++) queries[r] = in_segment(whole[r], start);
+        while (take_run(&run, queries, count)) score_run(call, tables, run);
+        for (long r = 0; r < count; r++) {
+            Query *query = queries + r;
+            if (!query->to) continue;
+            float factor = softmax_weights(softmaxes + r, tables.scores + r * call->score_stride,
+                                           query->from, query->to, options->softcap, kv->bf16);
+            for (long i = 0; i < stride; i += LANES) AT(tables.mixed + r * stride + i) *= factor;
+            query->next = query->from / PAGE;
+        }
+        while (take_run(&run, queries, count))
+            mix_run(call, tables, run, lead_to_keys(kv, whole[run.first], start, has_next_head));
+    }
     for (long r = 0; r < count; r++) {
-        long query = queries[r].row * options->heads + queries[r].head;
-        float *out = call->out + query * kv->value_size;
+        float *out = call->out + (whole[r].row * options->heads + whole[r].head) * kv->value_size;
+        const float *mixed = tables.mixed + r * stride;
         for (long i = 0; i < kv->value_size; i += LANES)
-            store_some(out + i, AT(tables.mixed + r * stride + i) / totals[r], kv->value_size - i);
+            store_some(out + i, AT(mixed + i) / softmaxes[r].total, kv->value_size - i);
     }
 }
 
@@ -229,7 +263,7 @@ static int attend(const KvLayer *kv, const Attention *options, const Batch *batc
         .kv = kv, .options = options, .tokens = tokens, .items = items, .q = q, .q_stride = q_stride,
         .out = out, .query_stride = ROUND_UP(kv->key_size, 16),
         /* Room for a tile past the end, and an odd number of cache lines. */
-        .score_stride = ROUND_UP(longest, 32) + 80,
+        .score_stride = ROUND_UP(MIN(longest, SEGMENT), 32) + 80,
     };
     long row_floats = call.query_stride + value_stride(kv) + call.score_stride;
     call.thread_floats = ROUND_UP(most_tiles * TILE_ROWS * row_floats, 16);
