@@ -27,6 +27,8 @@ MAX_SCORED_ROWS = 64
 MIN_PASSING_RATIO = 2
 # The first keeps one part in so many of the budget.
 FIRST_PROMPTS_PART = 4
+# A chunk's tokens share one reading of the KV, so fewer than these would hardly be quicker.
+MIN_PORTION_TOKENS = 8
 
 
 class Prefix(NamedTuple):
@@ -140,8 +142,9 @@ class Scheduler:
                 if not self._admit(sequence):
                     held_up.add(sequence.scope)
                     continue
-            cost = self._cost(sequence)
-            count = min(sequence.uncomputed, before + math.ceil(min(left, limit) / cost))
+            portion = min(left, limit)
+            cost = self._cost(sequence, portion)
+            count = min(sequence.uncomputed, before + math.ceil(portion / cost))
             scored_left += len(sequence.scored_by(before))
             if excess := sequence.scored_by(count)[scored_left:]:
                 count = excess.start - sequence.computed
@@ -196,9 +199,10 @@ class Scheduler:
                     passing[each] = length
         return passing
 
-    def _cost(self, sequence: Sequence) -> float:
-        """Return how many tokens of the budget one of this prompt's takes."""
-        return 1 + sequence.computed / self._doubling_context
+    def _cost(self, sequence: Sequence, portion: int) -> float:
+        """Return how many tokens of its portion of the budget one of this prompt's takes."""
+        most = max(1, portion / MIN_PORTION_TOKENS)
+        return min(1 + sequence.computed / self._doubling_context, most)
 
     def _to_compute(self, sequence: Sequence) -> int:
         """Estimate what is left of a prompt. Each cached page is looked up once."""

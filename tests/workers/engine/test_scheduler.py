@@ -292,4 +292,16 @@ def test_a_prompts_chunks_shrink_as_its_attention_grows():
     scheduler = Scheduler(PagePool(500), 100, doubling_context=100)
     scheduler.add(Sequence("long", range(6000)))
     assert [step(scheduler)["long"] for _ in range(3)] == [100, 50, 40]
+    assert min(step(scheduler)["long"] for _ in range(200)) == 16
+    assert_all_free(scheduler)
+
+
+def test_a_short_prompt_passes_a_long_one_whose_one_token_costs_more_than_a_step():
+    scheduler = Scheduler(PagePool(500), 256, max_prefill_tokens=24, doubling_context=10)
+    started(scheduler, "stream", [5])
+    started(scheduler, "long", range(6000))
+    for _ in range(30):
+        step(scheduler)
+    scheduler.add(Sequence("short", [7] * 10))
+    assert step(scheduler) == {"stream": 1, "long": 14, "short": 10}
     assert_all_free(scheduler)
