@@ -84,6 +84,7 @@ class LoadedModel:
     # With a vision tower: what it works in on the first device, and its rows that no step can cut.
     image_bytes: int = 0
     mutual_rows: int = 0
+    draft: Model | None = None  # A fused draft model. Its weights and KV are in the first shard.
 
     @property
     def is_native(self) -> bool:

@@ -138,7 +138,8 @@ def add_draft_model(
     both = Shard(shard.device, weights, shard.kv.with_draft(draft.kv))
     shared_ids = min(loaded.vocabulary_size, draft.vocabulary_size)
     small = DraftModel(draft.model, draft.context_length, shared_ids)
-    return replace(loaded, shards=(both, *others)), Speculation(small)
+    with_graphs = draft.model if draft.model.name == "fused" else None
+    return replace(loaded, shards=(both, *others), draft=with_graphs), Speculation(small)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,6 @@ from tokenspool.workers.engine.loading.loader import LoadedModel
 from tokenspool.workers.engine.memory import budget, devices
 from tokenspool.workers.engine.memory.budget import KvCost, in_units
 from tokenspool.workers.engine.memory.devices import is_out_of_memory
-from tokenspool.workers.engine.models.interface import Model
 from tokenspool.workers.engine.pages import PAGE_TOKENS, pages_for, pages_for_window
 from tokenspool.workers.engine.sampling import logprobs
 from tokenspool.workers.engine.scheduler import MAX_SCORED_ROWS
@@ -227,10 +226,9 @@ def _step_peaks(
     """Return what is held of each device before the largest step, and what that step adds."""
     chunks = _largest_step(loaded, slots, step_tokens, context)
     try:
-        loaded.model.allocate(1)
-        devices.return_freed_memory()
+        _drop_pools(loaded)
         before = [meter.held() for meter in meters]
-        peaks = devices.peaks(meters, lambda: _run(loaded.model, chunks))
+        peaks = devices.peaks(meters, lambda: _run(loaded, chunks))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -238,10 +236,15 @@ def _step_peaks(
             f"A step of {step_tokens:,} tokens for {slots} slots does not fit beside"
             f" {in_units(loaded.weights_bytes)} of weights. {_advice(loaded, 0)}"
         ) from error
-    loaded.model.allocate(1)
-    devices.return_freed_memory()
+    _drop_pools(loaded)
     pools = [len(chunks) * PAGE_TOKENS * shard.kv.per_token for shard in loaded.shards]
     return before, [max(0, a - b - c) for a, b, c in zip(peaks, before, pools, strict=True)]
+
+
+def _drop_pools(loaded: LoadedModel) -> None:
+    for model in filter(None, (loaded.model, loaded.draft)):
+        model.allocate(1)
+    devices.return_freed_memory()
 
 
 def _largest_step(loaded: LoadedModel, slots: int, step_tokens: int, context: int) -> list[Chunk]:
@@ -262,7 +265,12 @@ def _largest_step(loaded: LoadedModel, slots: int, step_tokens: int, context: in
 
 
 @torch.inference_mode()
-def _run(model: Model, chunks: list[Chunk]) -> None:
+def _run(loaded: LoadedModel, chunks: list[Chunk]) -> None:
+    model = loaded.model
+    # A draft model's CUDA graphs keep their own memory, beside whatever the step takes.
+    if loaded.draft:
+        loaded.draft.allocate(len(chunks))
+        loaded.draft.forward(StepBatch(chunks))
     model.allocate(len(chunks))
     logits = model.forward(StepBatch(chunks)).nan_to_num_(0, 0, 0)
     # Sampling works on a copy where a job also wants the model's own probabilities.

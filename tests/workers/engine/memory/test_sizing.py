@@ -37,10 +37,10 @@ class FixedMeter:
 def size(rig, monkeypatch):
     """Sizes the tiny model as if it had 200 MiB of weights a device and a large KV."""
 
-    def size_on(*meters, context=8192, kv=FULL, **options):
+    def size_on(*meters, context=8192, kv=FULL, draft=None, **options):
         shards = tuple(Shard(torch.device("cpu", i), 200 * MIB, kv) for i in range(len(meters)))
         monkeypatch.setattr(devices, "meter_for", lambda device: meters[device.index])
-        loaded = replace(rig.loaded, context_length=context, shards=shards)
+        loaded = replace(rig.loaded, context_length=context, shards=shards, draft=draft)
         return size_engine(loaded, **DEFAULTS | options)
 
     return size_on
@@ -68,6 +68,21 @@ def test_a_large_kv_keeps_a_cpus_slots_open_within_half_of_the_room(size, memory
     sizing = size(FixedMeter(memory), kv=KvCost(MIB // 2), context=2048)
     assert sizing.concurrency == slots
     assert sizing.kv_bytes <= max(2 * GIB, min(8 * GIB, sizing.splits[0].budget / 2))
+
+
+def test_what_a_draft_model_keeps_from_a_pass_counts_in_the_largest_step(size):
+    class GraphKeeper:
+        def allocate(self, pages):
+            self.kept = 0
+
+        def forward(self, batch):
+            self.kept = 50 * MIB
+
+    meter, draft = FixedMeter(2 * GIB), GraphKeeper()
+    alone = size(meter).splits[0].step_peak
+    meter.peak = lambda work: FixedMeter.peak(meter, work) + draft.kept
+    assert size(meter, draft=draft).splits[0].step_peak == alone + 50 * MIB
+    assert not draft.kept
 
 
 def test_a_small_pool_shortens_the_context_and_has_few_slots(size):
