@@ -145,12 +145,11 @@ class Gateway:
         connection = self._pool.get_connection()
         try:
             while (command := read_command(stream)) and self._machines.admits(*login):
-                if self._rights.allow(command):
-                    answer = pack_answer(self._ask(connection, command))
+                if refusal := self._rights.refusal(command):
+                    _log_once(logging.WARNING, f"Refused a call of {login[0]}: {refusal[1]}")
+                    answer = pack_error(*refusal)
                 else:
-                    what = " ".join(word[:80].decode(errors="replace") for word in command[:2])
-                    _log_once(logging.WARNING, f"The machine {login[0]} may not run {what}")
-                    answer = pack_error("NOPERM", f"a joined machine may not run {what}")
+                    answer = pack_answer(self._ask(connection, command))
                 link.socket.sendall(answer)
         finally:
             connection.disconnect()  # That ends its subscription, by which a dead worker is seen.

@@ -8,23 +8,24 @@ from collections.abc import Sequence
 
 from tokenspool.tasks.config.settings import MAX_LEASE
 from tokenspool.tasks.redis.library import PREFIX, Library
+from tokenspool.tasks.sharing import forms
 
-FUNCTIONS = (
-    "jobs/add_vectors",
-    "jobs/append",
-    "jobs/beat",
-    "jobs/claim",
-    "jobs/leave",
-    "jobs/prompt_progress",
-    "jobs/release",
-    "jobs/stage",
-    "models/catalog",
-    "models/loading",
-    "models/publish",
-    "models/workers",
-    "monitoring/readiness",
-    "monitoring/trouble",
-)
+FUNCTIONS = {
+    "jobs/add_vectors": forms.add_vectors,
+    "jobs/append": forms.append,
+    "jobs/beat": forms.beat,
+    "jobs/claim": forms.claim,
+    "jobs/leave": forms.leave,
+    "jobs/prompt_progress": forms.prompt_progress,
+    "jobs/release": forms.release,
+    "jobs/stage": forms.stage,
+    "models/catalog": forms.nothing,
+    "models/loading": forms.loading,
+    "models/publish": forms.publish,
+    "models/workers": forms.nothing,
+    "monitoring/readiness": forms.nothing,
+    "monitoring/trouble": forms.trouble,
+}
 # A * ends a word, and stands for any text. Nothing lists keys, so only a claim names a job's.
 COMMANDS = (
     "PING",
@@ -41,19 +42,32 @@ COMMANDS = (
 
 class Rights:
     def __init__(self, library: Library):
-        self._functions = {library.function(verb).encode() for verb in FUNCTIONS}
+        self._verbs = {library.function(verb).encode(): verb for verb in FUNCTIONS}
         self._commands = [each.encode().split() for each in COMMANDS]
 
-    def allow(self, command: Sequence[bytes]) -> bool:
+    def refusal(self, command: Sequence[bytes]) -> tuple[str, str] | None:
+        """Return the code and message of the error, unless the command may reach Redis."""
         match command:
-            case [b"FCALL", function, b"0", lease_ms, *_]:
-                # A longer lease would keep jobs from others after the machine is revoked.
-                is_short = lease_ms.isdigit() and float(lease_ms) <= 1000 * MAX_LEASE
-                return function in self._functions and is_short
-        return any(
-            len(words) == len(command) and all(map(_matches, words, command))
-            for words in self._commands
-        )
+            # A longer lease would keep jobs from others after the machine is revoked.
+            case [b"FCALL", function, b"0", lease_ms, *arguments] if (
+                function in self._verbs
+                and lease_ms.isdigit()
+                and float(lease_ms) <= 1000 * MAX_LEASE
+            ):
+                return _check_form(self._verbs[function], forms.Arguments(arguments))
+        for words in self._commands:
+            if len(words) == len(command) and all(map(_matches, words, command)):
+                return None
+        what = " ".join(word[:80].decode(errors="replace") for word in command[:2])
+        return "NOPERM", f"a joined machine may not run {what}"
+
+
+def _check_form(verb: str, given: forms.Arguments) -> tuple[str, str] | None:
+    try:
+        FUNCTIONS[verb](given)
+    except Exception:  # Whatever would fail a reader of the record.
+        return "ERR", f"argument {given.taken} of {verb} is missing or malformed"
+    return ("ERR", f"{verb} takes only {given.taken} arguments") if given.has_more else None
 
 
 def _matches(word: bytes, given: bytes) -> bool:

@@ -118,9 +118,6 @@ end
 while has_more() do
   local how = ARGV[taken + 1] == 'plain' and append_plain or append
   taken = taken + 7
-  -- Tokens count towards usage, so a joined machine may claim no more than its entry can hold.
-  local tokens = ARGV[taken - 2] - ARGV[taken - 3]
-  if not (tokens >= 0 and tokens <= #ARGV[taken - 1]) then error('an entry lacks its tokens') end
   answers[#answers + 1] = how(unpack(ARGV, taken - 5, taken))
 end
 if model then count('tokens', model, made) end

@@ -1,6 +1,8 @@
 """What a joined machine can do through a real gateway, and what it cannot."""
 
 import contextlib
+import json
+import math
 import re
 import socket
 from dataclasses import replace
@@ -17,9 +19,11 @@ from tests.scripted_worker import undisturbed
 from tests.sharing import start_gateway
 from tokenspool.cli import main
 from tokenspool.tasks.errors import RedisAwayError, RedisDeniedError
+from tokenspool.tasks.jobs.events import next_check, store_token
 from tokenspool.tasks.jobs.leases import Append, Leases
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.models.model import Offer
+from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import key
 from tokenspool.tasks.sharing import connection
 from tokenspool.tasks.sharing.address import Place
@@ -55,6 +59,13 @@ REFUSED = [
         "config get dir",
     ),
 ]
+
+
+class Typed:
+    """An argument, and what it must not be."""
+
+    def __init__(self, right, *wrong):
+        self.right, self.wrong = right, wrong
 
 
 @pytest.fixture(scope="module")
@@ -211,12 +222,75 @@ def test_every_kind_of_job_runs_on_a_joined_worker_with_nothing_refused(deployme
         assert text_of(tokens + logged(events)) == undisturbed(SLOW, 100)
     rented.says("revoked")
     assert (http.job(job_id)["attempts"], heir.terminate()) == (2, 0)
-    assert "may not run" not in gateway.output
+    assert "Refused a call" not in gateway.output
 
     # An ended job has no lease, and a machine that knows its id cannot write to it with none.
     leases = Leases(connect(gateway.address.url), "", Offer(1), "")
     late = Append(job_id, "", 100, 0, "", "", finish_reason="stop")
     assert leases.append([late]).lengths == [None]
     assert http.job(job_id)["finish_reason"] == "length"
-    with pytest.raises(ResponseError, match="lacks its tokens"):
-        leases.append([late._replace(tokens=2**63)])
+
+
+def test_no_malformed_argument_of_a_workers_calls_is_stored_or_fails_others(deployment):
+    def call(verb, *arguments):
+        """Make the call with each argument spoilt in turn, then cut short, and then as it is."""
+        for place, argument in enumerate(arguments):
+            for spoilt in argument.wrong if isinstance(argument, Typed) else ():
+                with pytest.raises(ResponseError, match=f"of {verb} is missing or malformed"):
+                    joined.run(
+                        verb, *map(right, [*arguments[:place], spoilt, *arguments[place + 1 :]])
+                    )
+        with pytest.raises(ResponseError, match="missing"):
+            joined.run(verb, *map(right, arguments[:-1]))
+        answer = joined.run(verb, *map(right, arguments))
+        for path in ("/ready", "/metrics", "/v1/status", "/v1/workers", "/v1/models", "/v1/jobs"):
+            assert http.get(path).status_code == 200, (verb, path)
+        return answer
+
+    def right(argument):
+        return argument.right if isinstance(argument, Typed) else argument
+
+    def number(value):
+        return Typed(value, "", "x", "1.5", "01", "9" * 30)
+
+    deployment.redis()
+    gateway, http = start_gateway(deployment), deployment.client(deployment.api())
+    deployment.scripted_worker()
+    http.until_ready()
+    registry = Registry(joined := connect(gateway.address.url, lease=60))
+    served = Registry(connect(deployment.redis_url)).model(registry.catalog().find(None).queue)
+    model, offer = replace(served, name=replace(served.name, id="rented")), str(Offer(100))
+    queue, worker = model.queue, Typed("w", "a b", "a\nb", b"\xff")
+    offer, name = Typed(offer, "", "100", "x/y/z"), Typed("rented", "", b"\xff")
+
+    call("models/loading", worker, name, number(1000))
+    fields = model.stored_fields()
+    wrong = {0: ["seen"], 1: ["other"], 5: ["x"], 7: ["x"], 9: ["", "{}"], 11: [b"\xff"]}
+    fields = [Typed(each, *wrong.get(place, ())) for place, each in enumerate(fields)]
+    call("models/publish", queue, name, offer, worker, *fields)
+    report = {"model": "rented", "host": "h", "pid": 1, "concurrency": 1, "memory_bytes": 1}
+    others = [{}, [], report | {"concurrency": "1"}, report | {"kv_tokens": "x"}]
+    report = Typed(*map(json.dumps, [report, *others, report | {"x": math.nan}]), "{")
+    call("jobs/beat", queue, worker, offer, number(1), number(1), report, Typed("", "x"))
+    said = Typed('["rented","h",1,"cause","detail"]', "x", "[]", "{}")
+    call("monitoring/trouble", "", said, number(1000))
+
+    job_id = http.submit("a", model="rented", max_tokens=5)
+    call("jobs/claim", queue, worker, offer, "l", number(1), number(1), number(1), 0, 0)
+    call("jobs/prompt_progress", job_id, "l0", Typed("1 2", "", "1", "a b"))
+    call("jobs/stage", job_id, "l0", number(0), Typed("[", b"\xff"))
+    entry = Typed(store_token(1, "a", next_check(0, 1)), "", "{}", "[1,2,3]", "[[0],[]]")
+    error = Typed('{"code":"c","message":"m"}', "", "x", "{}")
+    tokens = (number(0), Typed(1, 10**6, -1), entry, Typed("a", b"\xff"), Typed('""', "", "1"))
+    ending = (Typed("error", 'a"b'), error)
+    call("jobs/add_vectors", "job_gone", "l0", number(0), number(1), *ending, b"\xff")
+    call("jobs/append", "", job_id, "l0", *tokens, number(0), number(0), *ending)
+    assert (http.job(job_id)["text"], http.job(job_id)["error"]["code"]) == ("a", "c")
+    call("jobs/release", queue, worker, Typed("released", "a b"))
+
+    # The gateway does not load a tokenizer, which takes seconds.
+    broken = replace(model, identity=replace(model.identity, tokenizer="{}"))
+    joined.run("models/publish", queue, "rented", offer.right, "w", *broken.stored_fields())
+    assert http.get("/ready").status_code == 200
+    call("jobs/leave", queue, worker)
+    assert http.run("a", model=served.name.id, max_tokens=2)["status"] == "completed"

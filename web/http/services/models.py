@@ -176,7 +176,7 @@ class Models:
         """Read the tokenizers of the models that have a worker, so that no job waits for that."""
         for listing in self._registry.catalog().ranked()[:MAX_CACHED_MODELS]:
             if listing.workers:
-                with suppress(ModelGoneError):
+                with suppress(Exception):  # One that cannot be read fails only its own requests.
                     self.load(listing)
 
     def load(self, listing: Listing) -> ServedModel:
