@@ -183,7 +183,7 @@ class Feed:
             if len(entries) > 1 or error.fits_today:
                 raise RetryLaterError from error
             if error.fits_a_day or not error.most:
-                self._budget_wait.begin(error)
+                self._budget_wait.begin(error, self._processor.key)
                 raise RetryLaterError from error
             self._settle(self._processor.refused(entries[0], error))
         self._budget_wait.end()

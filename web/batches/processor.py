@@ -73,13 +73,13 @@ class LineProcessor:
         self._suspects = Suspects(lease)
 
     @property
-    def _key(self) -> ApiKey:
+    def key(self) -> ApiKey:
         return self._services.keyring.key_of(self._batch.owner)
 
     @property
     def _caller(self) -> Caller:
         """The batch's submitter, with the limits that its key has now."""
-        return Caller.of(key) if (key := self._key).id else self._submitter
+        return Caller.of(key) if (key := self.key).id else self._submitter
 
     def look_at_models(self) -> None:
         """Read the models' catalog, once for the lines that are prepared next."""
@@ -118,7 +118,7 @@ class LineProcessor:
 
     def cut_at(self, entry: Entry) -> int:
         """Return the tokens at which the key's budget ended one of a line's jobs, or 0."""
-        return 0 if self._key.tokens_per_day is None else cut_at(self._services.redis, entry.jobs)
+        return 0 if self.key.tokens_per_day is None else cut_at(self._services.redis, entry.jobs)
 
     def result(
         self, entry: Entry, jobs: Iterable[Job | None], tokens: int, directive: str
@@ -169,7 +169,7 @@ class LineProcessor:
         if len(jobs) > (most := min(settings.max_queued, math.inf if own is None else own)):
             raise invalid(None, f"The line makes {len(jobs)} jobs, and only {most} may wait.")
         # A line can wait for a new day, so the whole budget bounds its answer.
-        budget = Budget(self._key.tokens_per_day)
+        budget = Budget(self.key.tokens_per_day)
         jobs = ready_to_store(jobs, batch.owner, body.get("webhook_url"), settings, budget)
         if headers := notices(jobs[0]):
             jobs[0].view = cast(View, {**jobs[0].view, **LineView(headers=headers)})

@@ -122,6 +122,18 @@ def test_a_batch_waits_for_the_next_day_with_its_window_and_cuts_no_answer(locke
 
 
 @pytest.mark.slow
+def test_the_window_of_a_batch_that_waits_runs_on_once_its_key_has_expired(locked, user):
+    ann, redis = user(tokens_per_day=100), locked.server.client
+    batch_id = create(ann, lines_of([{"prompt": [1, 2], "max_tokens": 90}] * 2))
+    wait_for(lambda: redis.hget(f"tokenspool:batch:{batch_id}", "waited_at"))
+    locked.keys.update(ann.key, expires_at=1)
+    wait_for(lambda: not redis.hget(f"tokenspool:batch:{batch_id}", "waited_at"))
+    redis.hincrby(f"tokenspool:batch:{batch_id}", "deadline", -1000 * DAY)
+    batch = ended(locked.admin, batch_id)
+    assert (batch["status"], batch["request_counts"]["completed"]) == ("expired", 1)
+
+
+@pytest.mark.slow
 def test_the_commands_say_that_a_batch_waits_and_show_its_usage(locked, user, tmp_path):
     ann = user(tokens_per_day=0)
     (rows := tmp_path / "rows.csv").write_text("prompt\na\nb\n")
