@@ -158,7 +158,7 @@ def _convert_rest(redis: RedisClient, after: str) -> Iterator[Slice]:
     feeding, store = (key("feeding"), key("feeding", "embeddings")), key("store")
     changes += [
         ("ZUNIONSTORE", feeding[0], 2, *feeding),
-        ("UNLINK", feeding[1], key("unchecked_links")),
+        ("UNLINK", feeding[1], key("unchecked_links"), key("key_names")),
         ("HSETNX", store, "sequence", redis.call("HGET", store, "order") or 0),
         # Text that was deleted before may still be in the append-only file.
         ("HINCRBY", store, "erasures", 1),

@@ -103,7 +103,7 @@ def test_a_batch_that_was_under_way_shows_in_the_backlog(mixed, old, new):
 @pytest.mark.slow
 @pytest.mark.parametrize("old", [*RELEASES][1:], indirect=True)
 def test_a_quota_a_table_and_a_prompt_s_logprobs_are_kept(mixed, old, new):
-    where = ("--redis-url", mixed.redis().url)
+    where = ("--redis-url", (server := mixed.redis()).url)
     _, *processes = serving(mixed, old)
     secret = old.command("keys", "create", "ann", "--max-storage", "1MB", *where).split()[-1]
     ann = client_with(mixed, processes[0], secret)
@@ -118,7 +118,9 @@ def test_a_quota_a_table_and_a_prompt_s_logprobs_are_kept(mixed, old, new):
     for process in processes:
         process.kill()
 
+    assert server.client.exists(key("key_names"))
     ann = client_with(mixed, serving(mixed, new)[1], secret)
+    assert not server.client.exists(key("key_names"))
     assert ann.post("/v1/completions", **asked).json()["choices"] == scored["choices"]
     assert ann.get("/v1/keys/current").json()["usage"]["jobs"] == 2
     assert ann.get(path).content == results.content
