@@ -48,10 +48,10 @@ class Node:
         self.rig, self.namespace, self.claims = rig, namespace, dict(claims)
         self.ports = defaultdict(free_port)
 
-    def pod(self, prefix):
+    def pod(self, prefix, place=0):
         workloads = self.namespace.workloads()
         [name] = (each for each in workloads if each.startswith(f"llm-{prefix}"))
-        return Pod(self, workloads[name])
+        return Pod(self, workloads[name], place)
 
     def secret(self, name, key, **_):
         return base64.b64decode(self.namespace.ask("GET", "secrets", name)["data"][key]).decode()
@@ -97,12 +97,16 @@ class Node:
 
 
 class Pod:
-    def __init__(self, node, workload):
+    """One of a pod's containers, by its place among them."""
+
+    def __init__(self, node, workload, place=0):
         self._node, self._workload = node, workload
         self.spec = workload["spec"]["template"]["spec"]
-        [self.container] = self.spec["containers"]
+        self.container = self.spec["containers"][place]
         self._ports = {
-            each["name"]: each["containerPort"] for each in self.container.get("ports", ())
+            port["name"]: port["containerPort"]
+            for each in self.spec["containers"]
+            for port in each.get("ports", ())
         }
 
     def port(self, name):
@@ -178,16 +182,16 @@ class Pod:
         for name, number in self._ports.items():
             text = re.sub(rf"(?<![\w:]){number}\b", str(self.port(name)), text)
         flag, _, value = text.rpartition("=")
-        for mount in self.container["volumeMounts"]:
+        for mount in self.container.get("volumeMounts", ()):
             if Path(value).is_relative_to(mount["mountPath"]):
                 value = str(
-                    self._folder(mount["name"]) / Path(value).relative_to(mount["mountPath"])
+                    self.folder(mount["name"]) / Path(value).relative_to(mount["mountPath"])
                 )
                 text = f"{flag}={value}" if flag else value
                 break
         return re.sub(r"\$\((\w+)\)", lambda found: self.env[found[1]], text)
 
-    def _folder(self, name):
+    def folder(self, name):
         for volume in self.spec.get("volumes", ()):
             if volume["name"] == name and "persistentVolumeClaim" in volume:
                 return self._node.claims[volume["persistentVolumeClaim"]["claimName"]]

@@ -13,8 +13,11 @@ from tests import batching
 from tests.deploy.cluster import CHART, Cluster, Namespace, helm
 from tests.deploy.node import Node, may_reach
 from tests.deployment import Http
+from tests.store_bench import Bench
+from tests.tokenspool.commands.server.up.test_erasure import ended_job, is_on_disk
 from tokenspool.cli import parser_for
 from tokenspool.tasks.redis.library import FORMAT
+from tokenspool.tasks.start import connect
 
 IMAGES = {"api": {"image": "api:1"}, "worker": {"image": "worker:1"}}
 LEAST = IMAGES | {"models": {"m": {"model": "org/m"}}}
@@ -42,7 +45,7 @@ def assert_admitted(namespace):
         spec = pod["spec"] | {"volumes": pod["spec"].get("volumes", []) + volumes}
         asked = {"metadata": {"name": name}, "spec": spec}
         namespace.ask("POST", "pods", json=asked, params={"dryRun": "All"})
-        [container] = spec["containers"]
+        container = spec["containers"][0]
         if container.get("command", [""])[0] == "tokenspool":
             parser_for(container["command"][1]).parse_args(container["args"])
 
@@ -112,6 +115,25 @@ def test_jobs_wait_for_the_first_worker_and_outlast_an_upgrade_and_a_restart(
     assert not may_reach(namespace, of["worker"], of["postgresql"], "postgresql")
     assert not may_reach(namespace, of["postgresql"], of["redis"], "redis")
     assert not {"PGPASSWORD", "TOKENSPOOL_API_KEY"} & worker.env.keys()
+
+
+@pytest.mark.slow
+def test_deleted_text_leaves_the_file_of_the_charts_redis(cluster, deployment):
+    namespace = Namespace(cluster, "erasing")
+    namespace.install(LEAST)
+    node = Node(deployment, namespace)
+    eraser = node.pod("redis", 1)
+    eraser.container["args"] = [eraser.container["args"][0].replace("sleep 300", "sleep 0.1")]
+    eraser.start()
+    redis = node.pod("redis").start().until_ready()
+    url = f"redis://:{redis.env['REDISCLI_AUTH']}@127.0.0.1:{redis.port('redis')}"
+    bench, folder = Bench(connect(url)), redis.folder("data")
+    bench.redis.call("CONFIG", "SET", "rdbcompression", "no")
+    for job_id, text in [ended_job(bench), ended_job(bench)]:
+        assert is_on_disk(folder, text)
+        bench.store.delete(job_id)
+        wait_for(lambda text=text: not is_on_disk(folder, text))
+    assert (bench.redis.info()["aof_rewrites"], eraser.stop()) == (2, 0)
 
 
 @pytest.mark.slow
