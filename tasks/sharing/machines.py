@@ -33,13 +33,18 @@ class Machines:
         self.key_file = self.folder / "key.pem"  # with the certificate
         self._machines = self.folder / "machines"
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the folder has ever been shared."""
+        return os.path.exists(self.key_file)
+
     def share_at(self, place: Place) -> bool:
         """Record where others reach this machine. Tell whether it is shared for the first time."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o700)  # One that was copied from a backup may be open to everyone.
         self._machines.mkdir(exist_ok=True)
         (self.folder / "place").write_text(str(place))
-        return not self.key_file.exists() and self._create(self.key_file, _new_certificate())
+        return not self.is_shared and self._create(self.key_file, _new_certificate())
 
     def add(self, name: str) -> bool:
         """Tell whether the name was free."""

@@ -38,8 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     machines = Machines(from_arguments(UpSettings, arguments).folder)
     if arguments.listen_fd is None:
         connect(arguments.redis_url).pool.disconnect()
+        is_new = not machines.is_shared
         listener = open_share(arguments.share, machines)
-        print(invitation(machines), flush=True)
+        print(invitation(machines, is_new), flush=True)
     else:
         listener = socket.socket(fileno=arguments.listen_fd)
     allow_files(3 * MAX_CONNECTIONS)

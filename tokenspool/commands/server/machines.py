@@ -17,10 +17,13 @@ from tokenspool.tasks.sharing.machines import Machine, Machines
 EXAMPLES = """examples:
   tokenspool machines add rented-1
   tokenspool machines list
+  tokenspool machines show rented-1
   tokenspool machines revoke rented-1
 
 Run them where `tokenspool up --share` runs, with its --data-dir."""
 CONNECTED_SECONDS = 3
+# What was given may be the address itself, so it is not repeated.
+NO_SUCH_MACHINE = "no machine has that name; see `tokenspool machines list`"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("name", type=_name, help="what to call the machine")
     add_options(add, ShareSettings)
     verbs.add_parser("list", help="show the machines that may join")
+    show = verbs.add_parser("show", help="print a machine's command again")
     revoke = verbs.add_parser("revoke", help="cut a machine off; its jobs go on elsewhere")
-    revoke.add_argument("name", help="the machine's name")
+    for verb in (show, revoke):
+        verb.add_argument("name", help="the machine's name")
     for verb in verbs.choices.values():
         verb.allow_abbrev = False
         add_options(verb, UpSettings, without=("devices", "config", "redis_memory"))
@@ -43,21 +48,28 @@ def run(arguments: argparse.Namespace) -> int:
     with explained(machines):
         if arguments.verb == "add" and arguments.share:
             machines.share_at(reachable(arguments.share))
-        if not machines.key_file.exists():
+        if not machines.is_shared:
             raise StartError(
                 f"{machines.folder.parent} has never been shared; set --data-dir, start"
                 " `tokenspool up --share HOST:PORT`, or give that --share to `machines add`"
             )
-        {"add": _add, "list": _list, "revoke": _revoke}[arguments.verb](machines, arguments)
+        verbs = {"add": _add, "list": _list, "show": _show, "revoke": _revoke}
+        verbs[arguments.verb](machines, arguments)
     return 0
 
 
 def _add(machines: Machines, arguments: argparse.Namespace) -> None:
     name = arguments.name
-    if not (machines.add(name) and (address := machines.address(name))):
+    if not machines.add(name):
         raise StartError(f"a machine is named {name}; revoke it, or choose another name")
     print(f"Added {name}. Run this there:", file=sys.stderr)
-    shown = {"name": name, "address": address.url}
+    _show(machines, arguments)
+
+
+def _show(machines: Machines, arguments: argparse.Namespace) -> None:
+    if not (address := machines.address(arguments.name)):
+        raise StartError(NO_SUCH_MACHINE)
+    shown = {"name": arguments.name, "address": address.url}
     print(json.dumps(shown) if arguments.json else join_command(address))
 
 
@@ -73,8 +85,7 @@ def _list(machines: Machines, arguments: argparse.Namespace) -> None:
 
 def _revoke(machines: Machines, arguments: argparse.Namespace) -> None:
     if not machines.revoke(arguments.name):
-        # What was given may be the address itself, so it is not repeated.
-        raise StartError("no machine has that name; see `tokenspool machines list`")
+        raise StartError(NO_SUCH_MACHINE)
     print(f"Revoked {arguments.name}.", file=sys.stderr)
     if arguments.json:
         print(json.dumps({"name": arguments.name, "revoked": True}))

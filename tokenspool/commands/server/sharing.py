@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import socket
 import ssl
+import sys
 from collections.abc import Iterator
 
 from tokenspool.commands.server.processes import listen
@@ -42,9 +43,12 @@ def reachable(place: Place) -> Place:
     return place._replace(host=socket.gethostname())
 
 
-def invitation(machines: Machines) -> str:
+def invitation(machines: Machines, is_new: bool) -> str:
+    """Say how to join. Output that may be a log has the secret only at the start that made it."""
     if not (address := machines.address(FIRST_MACHINE)):
         return "To let another machine join, run `tokenspool machines add NAME` here.\n"
+    if not (is_new or sys.stdout.isatty()):
+        return f"`tokenspool machines show {FIRST_MACHINE}` prints the command that joins this.\n"
     return f"To add another machine's GPUs, run this there:\n\n  {join_command(address)}\n"
 
 

@@ -132,12 +132,13 @@ def test_a_second_machine_joins_outlasts_a_cut_and_a_restart_and_is_revoked(
 
     interrupt(up)
     up.start()
-    assert printed_address(up) == address
+    up.says("tokenspool machines show default")
+    assert address.secret not in up.output
     http.until_ready()
     family = second.family()
     assert not any(address.secret in str(each.cmdline()) for each in family + up.family())
     interrupted(lambda: main(["machines", "revoke", "default", "--data-dir", str(data)]))
     assert (second.popen.wait(60), "revoked" in second.output.splitlines()[-1]) == (2, True)
     wait_for(lambda: not any(map(is_alive, family)))
-    assert (address.secret in second.output, "may not run" in up.output) == (False, False)
+    assert (address.secret in second.output, "Refused a call" in up.output) == (False, False)
     interrupt(up)

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 
+from benchmarks.rig import free_port
 from tokenspool.cli import main
 from tokenspool.commands.server.sharing import invitation, open_share
 from tokenspool.errors import StartError
@@ -53,7 +54,17 @@ def test_a_wrong_name_or_place_is_refused(machines, wrong):
 def test_no_secret_is_printed_at_a_start_if_a_machine_was_added_before_it(machines, tmp_path):
     machines("add", "a", "--share", "box:7000")
     open_share(ANY_PORT, Machines(tmp_path)).close()
-    assert "`tokenspool machines add NAME`" in invitation(Machines(tmp_path))
+    assert "`tokenspool machines add NAME`" in invitation(Machines(tmp_path), True)
+
+
+def test_a_later_start_shows_the_secret_only_on_a_terminal(machines, tmp_path, monkeypatch):
+    open_share(ANY_PORT._replace(port=free_port()), kept := Machines(tmp_path)).close()
+    status, command = machines("show", "default")
+    assert (status, command in invitation(kept, True), machines("show", "b")[0]) == (0, True, 2)
+    logged = invitation(kept, False)
+    assert (kept.address("default").secret in logged, "machines show" in logged) == (False, True)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert command in invitation(kept, False)
 
 
 def test_a_damaged_key_is_named(machines, tmp_path):

@@ -81,6 +81,7 @@ def _serve(
 
     checked = [each._replace(settings=check_engine(each.settings)) for each in models.plans]
     models, should_stop = replace(models, plans=checked), catch_stop_signals()
+    is_new = not (machines := Machines(models.data_dir)).is_shared
     with Supervisor(api, models, servers, redis_memory=redis_memory, share=share) as supervisor:
         default = next((p.settings.served_name for p in models.plans if p.is_default), None)
         # On a Redis that others share, the default may be that of another `up`'s config.
@@ -90,7 +91,7 @@ def _serve(
             names, tasks = supervisor.models.served_names, _tasks(supervisor.registry)
             print(_welcome(supervisor.url, names, tasks, supervisor.needs_key), flush=True)
             if share:
-                print(invitation(Machines(models.data_dir)), flush=True)
+                print(invitation(machines, is_new), flush=True)
             supervisor.run_until(should_stop)
         log.info("Stopping")
 
