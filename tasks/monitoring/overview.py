@@ -1,8 +1,9 @@
 """The whole deployment at one moment. It is read from Redis, so every process sees the same."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenspool.tasks.jobs.spec import PRIORITIES, Kind, Priority
@@ -39,6 +40,21 @@ class Overview:
 
     def workers_of(self, model: str) -> list[WorkerRecord]:
         return [each for each in self.workers if each.report.get("model") == model]
+
+    def only(self, allowed: Sequence[str] | None) -> "Overview":
+        """Show a key its own models, if it has a list."""
+        if not allowed:
+            return self
+        catalog = self.catalog.only(allowed)
+        own = set(catalog.names)
+        return replace(
+            self,
+            catalog=catalog,
+            queues={which: queue for which, queue in self.queues.items() if which[0] in own},
+            backlog=Counter({name: size for name, size in self.backlog.items() if name in own}),
+            workers=[each for each in self.workers if each.report.get("model") in own],
+            missing_workers=[w for w in self.missing_workers if w.report.get("model") in own],
+        )
 
 
 def read_overview(redis: RedisClient) -> Overview:

@@ -1,6 +1,7 @@
 """A key's budget and its list of models, in every dialect."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -81,6 +82,17 @@ def test_a_key_is_shown_only_its_models_and_has_a_default_among_them(user, model
         "model_not_allowed",
     )
     assert "None of them" in user(models=["gone"]).post("/v1/jobs", json={"prompt": "a"}).text
+
+
+@pytest.mark.parametrize("path", ["/v1/status", "/v1/workers", "/metrics"])
+def test_a_key_is_shown_the_work_of_only_its_models(user, models, path):
+    def named(http):
+        text = http.get(path).raise_for_status().text
+        return set(re.findall(r'model(?:=|": ?)"([^"]+)"', text))
+
+    assert named(user(models=["spare", "gone"])) == {"org/spare"}
+    assert named(user(models=["gone"])) == set()
+    assert named(user()) == {"scripted", "org/spare", "embed", "rerank"}
 
 
 @pytest.mark.parametrize("max_tokens", [30, None])

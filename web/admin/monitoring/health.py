@@ -5,6 +5,7 @@ from typing import Literal, cast
 from flask import Blueprint
 from typing_extensions import TypedDict
 
+from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.access.gate import public
 from tokenspool.web.http.services import services
 from tokenspool.web.http.services.readiness import ready_models
@@ -55,5 +56,8 @@ def ready() -> ReadyJson:
 def workers() -> WorkersJson:
     """List the live workers."""
     live = [each for each in services().registry.workers() if each.is_live]
+    if services().keyring.key_of(caller().owner).models:
+        own = services().models.catalog().names
+        live = [each for each in live if each.report["model"] in own]
     shown = [{"id": w.id, **w.report, "running": w.running, "seen_at": w.seen_at} for w in live]
     return {"data": cast(list[WorkerJson], shown)}

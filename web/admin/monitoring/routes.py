@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from tokenspool.tasks.jobs.spec import PRIORITIES, Kind, Priority
 from tokenspool.tasks.monitoring.overview import Overview, read_overview
 from tokenspool.web.admin.monitoring.metrics import Metrics
+from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.services import services
 
 routes = Blueprint("monitoring", __name__)
@@ -93,7 +94,7 @@ def status(*, model: Names = "") -> DeploymentStatusJson:
 
 def _fresh_overview() -> Overview:
     services().heartbeat.report()
-    return read_overview(services().redis)
+    return read_overview(services().redis).only(services().keyring.key_of(caller().owner).models)
 
 
 def _show_model(seen: Overview, model: str) -> ModelStatusJson:
