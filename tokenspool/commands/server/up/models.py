@@ -146,7 +146,8 @@ class ModelSupervisor:
         if any(each.want for each in ready):
             claims = [Claim(each.plan.settings, each.need, each.plan.fraction) for each in ready]
             whole = self._list.memory_fraction
-            for each, share in zip(ready, divide_memory(claims, whole), strict=True):
+            shares = dict(zip(ready, divide_memory(claims, whole), strict=True))
+            for each, share in shares.items():
                 if each.state == "stopped":
                     each.limit = 1.0 if each.plan.fraction else whole
                     takes_all = owners[each].needs_whole and not each.plan.fraction
@@ -158,6 +159,10 @@ class ModelSupervisor:
                 for victim in (each for each in victims if each.state != "stopping"):
                     log.info("Unloading %s to make room for %s", victim.model, replica.model)
                     owners[victim].stop(victim)
+                    # One that held more than its share comes back with that, if both then fit.
+                    share = shares.get(victim, victim.share)
+                    fits = share + replica.share <= replica.limit + 1e-9
+                    victim.is_asked_for = share < victim.share and fits
                 if not victims:
                     replica.state = "starting"
                     starting.append(replica)

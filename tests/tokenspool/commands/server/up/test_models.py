@@ -106,7 +106,6 @@ def test_a_job_that_outgrows_a_model_s_share_gets_all_the_memory_once(bench, mac
     monkeypatch.setattr("tokenspool.commands.server.up.turns.PAUSE_PER_SWAP", 0)
     add(bench, "other")
     machine.run(30)
-    unload(bench, machine)
     bench.submit(spec=JobSpec([1], 500))
     machine.run()
     assert machine.shares() == [0.9, 0.45]
@@ -194,6 +193,19 @@ def test_an_added_model_that_is_measured_first_leaves_the_loaded_one_running(
     machine.run()
     running = [(each.settings.model, each.code) for each in machine.workers]
     assert running == [("model", None), ("other", None)]
+
+
+@pytest.mark.parametrize(("options", "shares"), [({}, [0.9, 0.45]), ({"memory_fraction": 1}, [0.9])])
+def test_a_model_that_held_all_the_memory_comes_back_if_it_fits_beside_an_added_one(
+    bench, machine, monkeypatch, options, shares
+):
+    monkeypatch.setattr("tokenspool.commands.server.up.turns.MIN_PAUSE", 0)
+    monkeypatch.setattr("tokenspool.commands.server.up.turns.PAUSE_PER_SWAP", 0)
+    machine.run()
+    add(bench, "other", **options)
+    machine.run(30)
+    assert machine.shares() == shares
+    assert [each.code for each in machine.workers] == [-signal.SIGTERM] + [None] * len(shares)
 
 
 def test_a_load_that_hangs_is_ended_and_its_jobs_fail_with_the_cause(bench, tmp_path):
