@@ -16,6 +16,8 @@ from tests.flaky_line import FlakyLine, answer, dead_url
 from tests.scripted_worker import say, undisturbed
 from tokenspool import ApiError, JobFailedError, UnreachableError
 from tokenspool.celery import TASK
+from tokenspool.tasks.keys.store import Keys
+from tokenspool.tasks.start import connect
 
 HELD = "[hold:1]"
 TASKS = """
@@ -279,6 +281,22 @@ class TestWithWorkers:
         error = failure_of(shop.generate.delay("once"))
         assert isinstance(error, UnreachableError)
         assert api.url in str(error)
+
+    def test_it_waits_for_tokens_that_are_reserved_and_fails_once_they_are_spent(self, deployment):
+        deployment.redis()
+        secret, _ = Keys(connect(deployment.redis_url)).create("app", tokens_per_day=100)
+        api, _ = deployment.api(), deployment.scripted_worker()
+        http = deployment.client(api, headers={"Authorization": f"Bearer {secret}"}).until_ready()
+        shop = Shop(deployment, api.url, tokenspool_patience=0, tokenspool_api_key=secret)
+        worker = shop.worker()
+        http.until_tokens(running := http.submit(HELD, max_tokens=60), 1)
+
+        result = shop.generate.delay("once", max_tokens=60)
+        worker.says(r"Retry in .*reserved")
+        http.cancel(running)
+        assert result.get(60)["usage"]["completion_tokens"] == 60
+        error = failure_of(shop.generate.delay("once", max_tokens=60))
+        assert (type(error), error.code) == (ApiError, "budget_exceeded")
 
     def test_it_works_on_a_broker_of_files(self, deployment, http, tmp_path):
         folders = dict.fromkeys(("data_folder_in", "data_folder_out"), str(tmp_path))
