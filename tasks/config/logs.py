@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from tokenspool.errors import escape_controls
 
 CHATTY = (
+    "alembic",
     "celery",
     "kombu",
     "gunicorn",

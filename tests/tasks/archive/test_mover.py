@@ -38,6 +38,7 @@ def test_every_dialect_answers_for_an_archived_job_as_it_did_before(deployment, 
     for options in (["--vision", "--name", "chat"], ["--task", "embed"], ["--task", "rerank"]):
         assert deployment.scripted_worker(*options).id
     http = deployment.client(first).until_ready()
+    assert "alembic" not in first.output
     chat = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
     seen = [{"role": "user", "content": [inline(picture())]}]
     calls = [
