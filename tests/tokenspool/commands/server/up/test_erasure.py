@@ -16,7 +16,10 @@ pytestmark = pytest.mark.usefixtures("redis_program")
 
 
 def is_on_disk(folder, text):
-    return any(text.encode() in each.read_bytes() for each in folder.rglob("*.[ar][od][fb]"))
+    try:
+        return any(text.encode() in each.read_bytes() for each in folder.rglob("*.[ar][od][fb]"))
+    except FileNotFoundError:  # A rewrite has just replaced it.
+        return is_on_disk(folder, text)
 
 
 def ended_job(bench, retention=3600, **request):
