@@ -73,7 +73,7 @@ class Registry:
 
     def publish(self, model: Model, offer: Offer) -> None:
         """Store a model as a starting worker has it, with that worker's offer."""
-        who = (model.queue, model.name.id, str(offer), process_name())
+        who = (model.queue, model.name.id, str(offer), process_name(), int(self._redis.is_joined))
         self._redis.run("models/publish", *who, *model.stored_fields())
 
     def model(self, queue: str) -> Model | None:

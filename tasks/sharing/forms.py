@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from pydantic_core import from_json
 
-from tokenspool.tasks.jobs.events import Token, load_entry
+from tokenspool.tasks.jobs.events import Event, Token, load_entry
 from tokenspool.tasks.jobs.spec import Kind
 from tokenspool.tasks.models.model import Model
 from tokenspool.tasks.redis.records import compact
@@ -73,7 +73,7 @@ def append(given: Arguments) -> None:
         if count or is_plain:
             tokens = load_entry(int(last), from_json(entry))
             _require(len(tokens) == count > 0)
-            _require(all(isinstance(each, Token) and type(each.text) is str for each in tokens))
+            _require(all(map(_is_token, tokens)))
         given.text()
         if not is_plain:
             _require(isinstance(_json(given.text()), str))
@@ -117,7 +117,7 @@ def loading(given: Arguments) -> None:
 
 
 def publish(given: Arguments) -> None:
-    _, name, *_ = given.texts(WORD, NAME, OFFER, WORD)
+    _, name, *_ = given.texts(WORD, NAME, OFFER, WORD, "1")
     forms = (re.escape(name), WORD, "|".join(get_args(Kind)), COUNT, None, None)
     *_, facts, tokenizer = (given.texts(*pair)[1] for pair in zip(MODEL_FIELDS, forms, strict=True))
     Model.from_stored(facts, tokenizer)
@@ -128,6 +128,10 @@ def trouble(given: Arguments) -> None:
     if said := given.text():
         _require(list(map(type, _json(said))) == [str, str, int, str, str])
     given.text(MILLISECONDS)
+
+
+def _is_token(event: Event) -> bool:
+    return isinstance(event, Token) and type(event.token_id) is int and type(event.text) is str
 
 
 def _ending(given: Arguments) -> None:

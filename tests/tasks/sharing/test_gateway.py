@@ -17,6 +17,7 @@ from tests.pictures import describe, inline, picture
 from tests.receiver import SECRET, Receiver
 from tests.scripted_worker import undisturbed
 from tests.sharing import start_gateway
+from tests.store_bench import model_of
 from tokenspool.cli import main
 from tokenspool.tasks.errors import RedisAwayError, RedisDeniedError
 from tokenspool.tasks.jobs.events import next_check, store_token
@@ -172,6 +173,17 @@ def test_what_is_no_command_or_too_large_ends_its_connection(joined, sent):
     assert joined.call("PING") == "PONG"
 
 
+def test_a_joined_machine_replaces_its_own_template_and_not_the_first_machines(first, joined):
+    def publish(registry, template):
+        model = model_of("templated")
+        registry.publish(replace(model, name=replace(model.name, chat_template=template)), Offer(9))
+        return own.model(model.queue).name.chat_template
+
+    own, rented = Registry(connect(first.redis_url)), Registry(joined)
+    turns = [(rented, "a"), (rented, "b"), (own, "c"), (rented, "d"), (own, "e")]
+    assert [publish(*turn) for turn in turns] == ["a", "b", "c", "c", "e"]
+
+
 def test_connections_that_never_greet_make_way(first):
     with contextlib.ExitStack() as stack:
         silent = [
@@ -267,7 +279,7 @@ def test_no_malformed_argument_of_a_workers_calls_is_stored_or_fails_others(depl
     fields = model.stored_fields()
     wrong = {0: ["seen"], 1: ["other"], 5: ["x"], 7: ["x"], 9: ["", "{}"], 11: [b"\xff"]}
     fields = [Typed(each, *wrong.get(place, ())) for place, each in enumerate(fields)]
-    call("models/publish", queue, name, offer, worker, *fields)
+    call("models/publish", queue, name, offer, worker, Typed(1, 0), *fields)
     report = {"model": "rented", "host": "h", "pid": 1, "concurrency": 1, "memory_bytes": 1}
     others = [{}, [], report | {"concurrency": "1"}, report | {"kv_tokens": "x"}]
     report = Typed(*map(json.dumps, [report, *others, report | {"x": math.nan}]), "{")
@@ -279,7 +291,7 @@ def test_no_malformed_argument_of_a_workers_calls_is_stored_or_fails_others(depl
     call("jobs/claim", queue, worker, offer, "l", number(1), number(1), number(1), 0, 0)
     call("jobs/prompt_progress", job_id, "l0", Typed("1 2", "", "1", "a b"))
     call("jobs/stage", job_id, "l0", number(0), Typed("[", b"\xff"))
-    entry = Typed(store_token(1, "a", next_check(0, 1)), "", "{}", "[1,2,3]", "[[0],[]]")
+    entry = Typed(store_token(1, "a", next_check(0, 1)), "", "{}", "[1,2,3]", '["1","a",3]', "[[0],[]]")
     error = Typed('{"code":"c","message":"m"}', "", "x", "{}")
     tokens = (number(0), Typed(1, 10**6, -1), entry, Typed("a", b"\xff"), Typed('""', "", "1"))
     ending = (Typed("error", 'a"b'), error)
@@ -290,7 +302,7 @@ def test_no_malformed_argument_of_a_workers_calls_is_stored_or_fails_others(depl
 
     # The gateway does not load a tokenizer, which takes seconds.
     broken = replace(model, identity=replace(model.identity, tokenizer="{}"))
-    joined.run("models/publish", queue, "rented", offer.right, "w", *broken.stored_fields())
+    joined.run("models/publish", queue, "rented", offer.right, "w", 1, *broken.stored_fields())
     assert http.get("/ready").status_code == 200
     call("jobs/leave", queue, worker)
     assert http.run("a", model=served.name.id, max_tokens=2)["status"] == "completed"
