@@ -291,7 +291,9 @@ def test_no_malformed_argument_of_a_workers_calls_is_stored_or_fails_others(depl
     call("jobs/claim", queue, worker, offer, "l", number(1), number(1), number(1), 0, 0)
     call("jobs/prompt_progress", job_id, "l0", Typed("1 2", "", "1", "a b"))
     call("jobs/stage", job_id, "l0", number(0), Typed("[", b"\xff"))
-    entry = Typed(store_token(1, "a", next_check(0, 1)), "", "{}", "[1,2,3]", '["1","a",3]', "[[0],[]]")
+    entry = Typed(
+        store_token(1, "a", next_check(0, 1)), "", "{}", "[1,2,3]", '["1","a",3]', "[[0],[]]"
+    )
     error = Typed('{"code":"c","message":"m"}', "", "x", "{}")
     tokens = (number(0), Typed(1, 10**6, -1), entry, Typed("a", b"\xff"), Typed('""', "", "1"))
     ending = (Typed("error", 'a"b'), error)

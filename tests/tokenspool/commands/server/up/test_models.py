@@ -195,7 +195,9 @@ def test_an_added_model_that_is_measured_first_leaves_the_loaded_one_running(
     assert running == [("model", None), ("other", None)]
 
 
-@pytest.mark.parametrize(("options", "shares"), [({}, [0.9, 0.45]), ({"memory_fraction": 1}, [0.9])])
+@pytest.mark.parametrize(
+    ("options", "shares"), [({}, [0.9, 0.45]), ({"memory_fraction": 1}, [0.9])]
+)
 def test_a_model_that_held_all_the_memory_comes_back_if_it_fits_beside_an_added_one(
     bench, machine, monkeypatch, options, shares
 ):
