@@ -9,6 +9,7 @@ from gevent.threadpool import ThreadPool
 
 LOCK_WAIT_SECONDS = 5
 PRAGMAS = """
+PRAGMA page_size = 1024;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;

@@ -2,6 +2,10 @@
 
 Times are milliseconds by Redis's clock. Text that users wrote is kept as UTF-8 bytes, since
 PostgreSQL's text cannot hold U+0000. `charged` is what a row counts for its owner's quota.
+
+When SQLite moves a row between the pages of a tree, it can leave a stray copy that no delete
+overwrites. A page of 1,024 bytes holds at most a row's first 989, and the rest is in pages of the
+row's own. So there, `padding` is that many zeros, and all that users wrote comes after it.
 """
 
 from typing import Any
@@ -60,6 +64,7 @@ JOBS = Table(
     Column("idempotency", Text),
     Column("charged", BigInteger, nullable=False),
     Column("size", BigInteger, nullable=False),  # of the last three together
+    Column("padding", LargeBinary),
     Column("record", LargeBinary, nullable=False),  # the small fields of Redis's hash, as JSON
     Column("terms", Text().with_variant(IntegerArray(), "postgresql"), nullable=False),
     Column("request", LargeBinary, nullable=False),
@@ -82,6 +87,7 @@ PIECES = Table(
     SCHEMA,
     Column("name", Text, primary_key=True),
     Column("number", BigInteger, primary_key=True),
+    Column("padding", LargeBinary),
     Column("data", LargeBinary, nullable=False),
 )
 
@@ -94,6 +100,7 @@ LINKS = Table(
     Column("owner", Text, nullable=False),
     Column("charged", BigInteger, nullable=False),
     Column("check_at", BigInteger),  # when to see whether it is still needed
+    Column("padding", LargeBinary),
     Column("items", LargeBinary, nullable=False),
     Index("links_by_follows", "follows"),
     Index("links_by_check", "check_at"),

@@ -43,6 +43,20 @@ def test_a_deleted_or_expired_text_leaves_the_file_the_log_and_the_index(bench):
     ]
 
 
+def test_no_text_is_in_a_page_that_rows_share(bench):
+    """SQLite leaves stray copies there, of about one deleted row in a thousand."""
+    asked = {"request": {"prompt": "private"}, "metadata": {"a": "private"}}
+    bench.ended(**asked, link=Link("", [{"a": "private"}]), tokens=[77])
+    bench.move()
+    with bench.database.reading() as connection:
+        connection.execute(text("PRAGMA wal_checkpoint(TRUNCATE)"))
+        size = connection.scalar(text("PRAGMA page_size"))
+    data = on_disk(bench)
+    pages = [data[start : start + size] for start in range(0, len(data), size)]
+    # A tree's page begins with its kind, and an overflow page with the next one's number.
+    assert {each[0] for each in pages if b"private" in each or b"<77>" in each} == {0}
+
+
 def test_an_index_that_is_merged_again_and_again_gets_no_deeper(bench, monkeypatch):
     """SQLite 3.40 cannot read one that has been merged a thousand times."""
     monkeypatch.setattr(scrubber, "PAGES_PER_STEP", 1)

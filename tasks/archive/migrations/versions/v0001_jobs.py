@@ -24,6 +24,7 @@ def upgrade() -> None:
         idempotency=TEXT,
         charged=NUMBER,
         size=NUMBER,
+        padding=BYTES,
         record=BYTES,
         terms=TEXT if is_sqlite else sa.ARRAY(sa.Integer),
         request=BYTES,
@@ -41,7 +42,7 @@ def upgrade() -> None:
         if is_sqlite
         else "CREATE INDEX job_terms ON jobs USING gin (terms) WITH (gin_pending_list_limit = 1024)"
     )
-    _table("pieces", ["name", "number"], name=TEXT, number=NUMBER, data=BYTES)
+    _table("pieces", ["name", "number"], name=TEXT, number=NUMBER, padding=BYTES, data=BYTES)
     _table(
         "links",
         ["id"],
@@ -50,6 +51,7 @@ def upgrade() -> None:
         owner=TEXT,
         charged=NUMBER,
         check_at=NUMBER,
+        padding=BYTES,
         items=BYTES,
     )
     op.create_index("links_by_follows", "links", ["follows"])
@@ -64,9 +66,17 @@ def upgrade() -> None:
 
 
 def _table(table: str, primary_key: list[str], /, **kinds: Any) -> None:
-    optional = {("jobs", "idempotency"), ("links", "check_at")}
+    optional = {("jobs", "idempotency"), ("links", "check_at"), (table, "padding")}
+    is_sqlite = op.get_bind().dialect.name == "sqlite"
+    defaults = {"padding": sa.text("(zeroblob(989))")} if is_sqlite else {}
     columns: list[sa.Column[Any]] = [
-        sa.Column(name, kind, nullable=(table, name) in optional, autoincrement=False)
+        sa.Column(
+            name,
+            kind,
+            nullable=(table, name) in optional,
+            server_default=defaults.get(name),
+            autoincrement=False,
+        )
         for name, kind in kinds.items()
     ]
     op.create_table(table, *columns, sa.PrimaryKeyConstraint(*primary_key))
