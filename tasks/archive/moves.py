@@ -86,7 +86,7 @@ def move_files(redis: RedisClient, database: Database, after: float) -> bool:
     return has_more
 
 
-def job_row(job_id: str, stored: dict[str, str], text: str, charged: int = 0) -> dict[str, Any]:
+def _job_row(job_id: str, stored: dict[str, str], text: str, charged: int) -> dict[str, Any]:
     """Make a job's row, all but its number, from the fields that it has in Redis."""
     record = {name: value for name, value in stored.items() if name not in ("request", "view")}
     content = {"request": stored["request"], "view": stored["view"], "text": text}
@@ -97,7 +97,7 @@ def job_row(job_id: str, stored: dict[str, str], text: str, charged: int = 0) ->
         stored["model"],
         PRIORITIES[int(stored["priority"])],
         json.loads(stored["metadata"]),
-        searched_text(stored["request"], stored["metadata"], text),
+        searched_text(stored["request"], stored["metadata"], text + json.loads(stored["held"])),
     )
     return {
         "id": job_id,
@@ -247,7 +247,7 @@ def _read_jobs(redis: RedisClient, job_ids: Sequence[str]) -> dict[str, Copy]:
         (text, scores, holds), charged, (fingerprint, ids), log = (next(answers) for _ in range(4))
         if ids:
             stored |= {"fingerprint": fingerprint, "ids": ids}
-        row = job_row(job_id, stored, text or "", int(charged or 0))
+        row = _job_row(job_id, stored, text or "", int(charged or 0))
         vectors = int(stored.get("vectors", 0))
         copies[job_id] = Copy(row, log, scores, vectors, "follows" in stored, holds)
     return copies

@@ -30,6 +30,14 @@ def test_a_search_finds_the_same_in_any_script(bench):
     assert [listed(bench, search=Search(wanted)) for wanted, _, _ in CASES] == before
 
 
+def test_a_search_finds_the_last_word_that_was_held_back_for_a_stop_string(bench):
+    job_id = bench.submit()
+    bench.append(bench.claim(), 0, [1], held=" world", finish_reason="length")
+    assert listed(bench, search=Search("world")) == [job_id]
+    bench.move()
+    assert listed(bench, search=Search("world")) == [job_id]
+
+
 def test_a_number_among_three_hundred_finds_the_three_that_have_it_and_reads_no_others(
     bench, monkeypatch
 ):
