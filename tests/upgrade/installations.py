@@ -1,5 +1,6 @@
 """Two kinds of installation that one version stops and another starts on the same data."""
 
+from benchmarks.rig import wait_for
 from tests.receiver import SECRET
 from tests.scripted_worker import word_at
 from tests.upgrade.releases import until_serving
@@ -19,14 +20,18 @@ class Scripted:
         self._deployment, self._redis = deployment, deployment.redis()
         self.store_options = ("--redis-url", self._redis.url)
 
-    def start(self, version, workers=True):
+    def start(self, version, workers=True, options=()):
         if self._redis.popen.poll() is not None:
             self._redis.start()
         self._version, self._workers = version, []
-        self.api = self._deployment.api_of(version, *API_OPTIONS)
+        self.api = self._deployment.api_of(version, *API_OPTIONS, *options)
         if workers:
             self.start_workers()
         until_serving(self.api)
+
+    def until_archived(self, job_ids):
+        names = [f"tokenspool:job:{each}" for each in job_ids]
+        wait_for(lambda: not self._redis.client.exists(*names), what="the moves")
 
     def convert_with_kills(self, version):
         self._redis.start()

@@ -36,7 +36,12 @@ def past(request, redis_program, old, new):
         history.refused, receiver.then = len(receiver.arrivals), 200
         if request.param == "scripted-kill":
             assert installation.convert_with_kills(new) > 20
-        installation.start(new, workers=False)
+        if request.param == "scripted-terminate":
+            archive = ("--database-url", f"sqlite:///{deployment.folder}/archive.db")
+            installation.start(new, workers=False, options=(*archive, "--archive-after", "0"))
+            installation.until_archived(each["id"] for each in history.finished.values())
+        else:
+            installation.start(new, workers=False)
         history.connect()
         history.later = [history.submit(history.body("later", priority=p)) for p in PRIORITIES]
         history.at_start = {job["id"]: job for job in all_jobs(history.alice)}
