@@ -1,4 +1,4 @@
-"""An embedding model or a reranker on a device: transformers' forward pass, then its own head."""
+"""An embedding model or a reranker on a device: the model's forward pass, then its own head."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenspool.errors import first_line
 from tokenspool.tasks.jobs.spec import Pair
+from tokenspool.workers.engine.kernels.cpu.bert import NativeBert, is_bert
 from tokenspool.workers.engine.kernels.cpu.kernels import NativeKernels
 from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError, UnsupportedModelError
 from tokenspool.workers.engine.loading.loader import (
@@ -53,14 +54,16 @@ class Encoder:
             self._head = Head(recipe, device)
             self.weights_bytes = self._model.num_parameters() * self.dtype.itemsize
             if native:
-                self._pack_linears(native)
+                self._use_native_layers(native)
             self.dimensions = self([[0]]).shape[1]
         except UnsupportedModelError:
             raise
         except Exception as error:
             raise UnsupportedModelError(f"it does not load: {first_line(error)}") from error
 
-    def _pack_linears(self, kernels: NativeKernels) -> None:
+    def _use_native_layers(self, kernels: NativeKernels) -> None:
+        if is_bert((base := self._model.base_model).config):
+            base.forward = NativeBert(base, kernels)
         with watching_linears(self._model) as called:
             self([[0]])
         for layer in called:

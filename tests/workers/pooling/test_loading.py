@@ -4,6 +4,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModel
 
@@ -101,6 +102,19 @@ def test_the_modules_after_the_pooling_run_in_order_and_count_in_the_identity(be
         vectors_of(source), unit(x * scale.numpy() + shift.numpy()), atol=1e-4
     )
     assert (source.model.identity.dimensions, len(queues)) == (24, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"hidden_act": "relu"}, {"is_decoder": True}], ids=str)
+def test_a_bert_of_odd_sizes_with_biases_gives_the_vectors_of_transformers(tmp_path, options):
+    folder = save_tiny_embedder(tmp_path, hidden_size=42, intermediate_size=51, **options)
+    weights, dice = load_file(file := folder / "model.safetensors"), np.random.default_rng(0)
+    moved = {name: w + dice.normal(0, 0.2, w.shape).astype("f4") for name, w in weights.items()}
+    save_file(moved, file, {"format": "pt"})
+    pooled = unit(np.array([each.mean(0) for each in states_of(folder)]))
+    source, longer = load(folder), [list(range(5, 45))] * 3
+    for others in ([], longer):
+        vectors = vectors_of(source, others + INPUTS)[len(others) :]
+        np.testing.assert_allclose(vectors, pooled, atol=1e-5)
 
 
 def test_weights_in_bfloat16_give_nearly_the_same_vectors_from_half_the_bytes(bert):

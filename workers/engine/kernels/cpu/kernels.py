@@ -49,7 +49,7 @@ class NativeKvLayer:
         out = torch.empty(*q.shape[:2], v.shape[2], dtype=torch.float32)
         tensors = [floats(q), floats(k), floats(v), out]
         sinks = _sinks(options)
-        described = (self.struct, _attention_struct(options, sinks), _batch_struct(batch))
+        described = (self.struct, _attention_struct(options, sinks), batch_struct(batch))
         check(self._library.attention(*map(byref, described), *map(address, tensors)))
         return out.to(q.dtype)
 
@@ -102,7 +102,7 @@ class NativeKernels:
             if min(tokens) < 0 or max(tokens) >= table.outputs:
                 raise IndexError(f"a token is outside the vocabulary of {table.outputs}")
             logits = torch.empty(count := len(wanted), head.outputs, dtype=torch.float32)
-            batches = (_batch_struct(batch), _batch_struct(batch.for_window(window)))
+            batches = (batch_struct(batch), batch_struct(batch.for_window(window)))
             call = (byref(model), *map(byref, batches), *[each.buffer_info()[0] for each in inputs])
             check(self.library.decoder(*call, count, logits.data_ptr()))
             return logits
@@ -167,7 +167,7 @@ def _attention_struct(options: Attention, sinks: Tensor | None) -> structs.Atten
     )
 
 
-def _batch_struct(batch: StepBatch) -> structs.Batch:
+def batch_struct(batch: StepBatch) -> structs.Batch:
     """Describe a batch, which must outlive the description."""
     spans, slots = batch.span_words, batch.columns.slots
     addresses = [each.buffer_info()[0] for each in (spans, batch.pages, slots)]

@@ -84,6 +84,12 @@ class DecoderLayer(Structure):
     )
 
 
+class BertLayer(Structure):
+    _fields_ = _fields(DecoderLayer, "parts") + _fields(
+        c_void_p, "attention_norm_bias mlp_norm_bias"
+    )
+
+
 class Decoder(Structure):
     _fields_ = (
         _fields(Linear, "embedding head")
@@ -103,6 +109,7 @@ _SIGNATURES = {
     "pack_rows": [c_void_p, c_void_p],
     "attention": [c_void_p] * 7,
     "decoder": [*[c_void_p] * 6, c_long, c_void_p],
+    "bert_layer": [c_void_p, c_void_p, c_double, c_void_p],
     "gelu_tanh": [c_void_p, c_long],
     "layer_norm": [*[c_void_p] * 4, c_long, c_long, c_double],
     "add_into": [c_void_p, c_void_p, c_long, c_long],

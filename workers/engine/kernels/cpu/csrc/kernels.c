@@ -1,8 +1,7 @@
 /* What kernels.py calls. Each function that computes returns 0 when it is out of memory. */
 #include "sample.h"
 #include "search.h"
-#include "decoder.h"
-#include "tower.h"
+#include "bert.h"
 
 #define LOCKED(expression)                   \
     pthread_mutex_lock(&caller_lock);       \
@@ -30,6 +29,10 @@ EXPORT long decoder(const Decoder *model, const Batch *batch, const Batch *windo
                     const int64_t *tokens, const int64_t *positions, const int64_t *wanted,
                     long count, float *logits) {
     LOCKED(run_decoder(model, batch, windowed, tokens, positions, wanted, count, logits));
+}
+
+EXPORT long bert_layer(const BertLayer *layer, const Batch *batch, double eps, float *hidden) {
+    LOCKED(run_bert_layer(layer, batch, eps, hidden));
 }
 
 EXPORT long gelu_tanh(float *x, long count) { LOCKED(apply_gelu(x, count)); }
