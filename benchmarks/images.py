@@ -1,5 +1,6 @@
-"""Race `tokenspool up` against llama-server on clients that each send one new image.
+"""Race `tokenspool up` against other programs on clients that each send one new image.
 
+    python -m benchmarks.images --generate --clients 1 --size 64 48 --size 8000 6000
     python -m benchmarks.images --llama-server PATH --gguf MODEL.gguf --mmproj MMPROJ.gguf
 
 Convert both files from the same model, with llama.cpp's convert_hf_to_gguf.py. The servers take
@@ -14,6 +15,7 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -27,9 +29,11 @@ from tokenspool.workers.hardware import count_cores
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GOODS = ("Bread", "Milk", "Apples", "Coffee", "Rice", "Soap", "Tea", "Eggs")
 HEADINGS = (
-    "| Server | Images a minute | Ours is | Prompt tokens | First token, s"
-    " | Longest gap in a stream beside an image, ms |\n|---|--:|--:|--:|--:|--:|"
+    "| Pixels | Server | Images a minute | Ours is | Prompt tokens | First token, s"
+    " | Longest gap in a stream beside an image, ms |\n|---|---|--:|--:|--:|--:|--:|"
 )
+
+Generate = Callable[[Any, int], object]
 
 
 class Reply(NamedTuple):
@@ -86,6 +90,25 @@ async def longest_gap(url: str, content: Any) -> float:
     return max(later - earlier for earlier, later in pairwise(arrivals))
 
 
+def with_generate(name: str) -> Generate:
+    """Answer with transformers' generate() in this process, one image at a time."""
+    import torch
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    torch.set_num_threads(count_cores())
+    processor = AutoProcessor.from_pretrained(name)
+    model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.bfloat16)
+
+    def answer(content: Any, tokens: int) -> object:
+        chat = [{"role": "user", "content": content}]
+        inputs = processor.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        return model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens)
+
+    return answer
+
+
 def start_peer(rig: Rig, arguments: argparse.Namespace) -> str:
     port, slots = free_port(), max(2, arguments.clients)
     files = ("--model", arguments.gguf, "--mmproj", arguments.mmproj)
@@ -95,33 +118,52 @@ def start_peer(rig: Rig, arguments: argparse.Namespace) -> str:
     return f"http://127.0.0.1:{port}"
 
 
+def race(
+    urls: dict[str, str], generate: Generate | None, contents: list[Any], tokens: int
+) -> Iterator[tuple[str, float, str]]:
+    """Yield each contender's seconds for all but the first image, and the rest of its row."""
+    for name, url in urls.items():
+        asyncio.run(ask(url, "Hello", 8))
+        started = time.perf_counter()
+        replies = asyncio.run(crowd(url, contents[1:], tokens))
+        seconds = time.perf_counter() - started
+        first = statistics.median(reply.arrivals[0] for reply in replies)
+        gap = asyncio.run(longest_gap(url, contents[0]))
+        yield name, seconds, f"{replies[0].prompt_tokens} | {first:.1f} | {1000 * gap:.0f}"
+    if generate:
+        generate([{"type": "text", "text": "Hello"}], 8)
+        started = time.perf_counter()
+        for content in contents[1:]:
+            generate(content, tokens)
+        yield "generate()", time.perf_counter() - started, "| |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("--llama-server", "--gguf", "--mmproj"):
-        parser.add_argument(name, required=True)
+        parser.add_argument(name)
+    parser.add_argument("--generate", action="store_true", help="transformers' generate()")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64, help="of each answer")
-    parser.add_argument("--size", type=int, nargs=2, default=(1024, 768), help="width and height")
+    parser.add_argument("--size", type=int, nargs=2, action="append", help="width and height")
     arguments = parser.parse_args()
-    contents = [receipt(tuple(arguments.size), seed) for seed in range(arguments.clients + 1)]
+    if arguments.llama_server and not (arguments.gguf and arguments.mmproj):
+        parser.error("--llama-server needs --gguf and --mmproj")
     with Rig() as rig:
         options = ["--model", arguments.model, "--name", MODEL, "--speculate", "off"]
         urls = {"tokenspool": start_ours(rig, "tokenspool", options)}
-        urls["llama-server"], rates = start_peer(rig, arguments), []
+        if arguments.llama_server:
+            urls["llama-server"] = start_peer(rig, arguments)
+        generate = with_generate(arguments.model) if arguments.generate else None
         print(HEADINGS)
-        for name, url in urls.items():
-            asyncio.run(ask(url, "Hello", 8))
-            started = time.perf_counter()
-            replies = asyncio.run(crowd(url, contents[1:], arguments.tokens))
-            rates.append(60 * len(replies) / (time.perf_counter() - started))
-            first = statistics.median(reply.arrivals[0] for reply in replies)
-            gap = asyncio.run(longest_gap(url, contents[0]))
-            print(
-                f"| {name} | {rates[-1]:.1f} | {rates[0] / rates[-1]:.2f}x"
-                f" | {replies[0].prompt_tokens} | {first:.1f} | {1000 * gap:.0f} |",
-                flush=True,
-            )
+        for width, height in arguments.size or [(1024, 768)]:
+            contents = [receipt((width, height), seed) for seed in range(arguments.clients + 1)]
+            ours = 0.0
+            for name, seconds, rest in race(urls, generate, contents, arguments.tokens):
+                ours, rate = ours or seconds, 60 * arguments.clients / seconds
+                row = f"{width} by {height} | {name} | {rate:.1f} | {seconds / ours:.2f}x | {rest}"
+                print(f"| {row} |", flush=True)
 
 
 if __name__ == "__main__":

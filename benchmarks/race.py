@@ -163,7 +163,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    pairs: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
+    pairs: dict[str, Any] = {"action": "append", "default": [], "type": name_and_value}
     parser.add_argument("--model", default=DEFAULT_MODEL, help="as for `up`")
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--work", default="solo,crowd,long,prefix", help=",".join(WORKLOADS))
@@ -185,7 +185,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def _pair(text: str) -> tuple[str, str]:
+def name_and_value(text: str) -> tuple[str, str]:
     name, separator, value = text.partition("=")
     if not separator:
         raise argparse.ArgumentTypeError(f"{text!r} has no =")

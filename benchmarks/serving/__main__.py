@@ -14,7 +14,6 @@ from benchmarks.serving import (
     fair_share,
     fleet,
     load,
-    long_prompt,
     node,
     recovery,
     short_jobs,
@@ -50,7 +49,6 @@ MEASURES: dict[str, Callable[[Rig, float], Any]] = {
     "conversion": conversion.conversion,
     "fleet": fleet.fleet,
     "stalls": stalls.stalls,
-    "long-prompt": long_prompt.long_prompt,
     "step-python": _step_python,
     "soak": load.soak,
 }
