@@ -38,6 +38,15 @@ def test_a_search_finds_the_last_word_that_was_held_back_for_a_stop_string(bench
     assert listed(bench, search=Search("world")) == [job_id]
 
 
+def test_a_search_matches_no_part_of_an_id(bench):
+    named = bench.ended(request={"prompt": "first"})
+    naming = bench.ended(request={"prompt": f"see {named}"})
+    bench.move()
+    parts = ("job", named[4:], named[:12], named[-12:], naming[4:], naming[-12:])
+    assert [each for each in parts if listed(bench, search=Search(each))] == []
+    assert listed(bench, search=Search(f"see {named}")) == [naming]
+
+
 def test_a_number_among_three_hundred_finds_the_three_that_have_it_and_reads_no_others(
     bench, monkeypatch
 ):

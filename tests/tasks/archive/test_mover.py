@@ -142,6 +142,43 @@ def test_while_postgresql_is_away_jobs_run_and_stay_and_reads_of_the_archive_say
     until_moved(deployment)
 
 
+def test_while_sqlites_file_is_away_jobs_run_and_stay_and_no_new_file_is_made(deployment, tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    http = archiving(deployment, f"sqlite:///{folder}/a.db")
+    old = http.run("a", max_tokens=1)["id"]
+    until_moved(deployment)
+    folder.rename(tmp_path / "unmounted")
+
+    new = http.run("b", max_tokens=3)
+    deployment.first_api.says("Ended jobs stay in Redis for now: the database at .* is missing")
+    assert (http.job(new["id"]), new["text"]) == (new, undisturbed("b", 3))
+    assert (http.get(f"/v1/jobs/{old}").status_code, folder.exists()) == (503, False)
+    (tmp_path / "unmounted").rename(folder)
+    until_moved(deployment)
+    assert [each["id"] for each in http.get("/v1/jobs").json()["data"]] == [new["id"], old]
+
+
+def test_a_running_server_drops_a_deleted_jobs_text_and_image_from_sqlites_files(
+    deployment, tmp_path
+):
+    deployment.server = deployment.redis()
+    api = deployment.api("--database-url", f"sqlite:///{tmp_path}/a.db", "--archive-after", "0")
+    assert deployment.scripted_worker("--vision").id
+    http, image = deployment.client(api).until_ready(), picture()
+    content = [{"type": "text", "text": "confidential"}, inline(image)]
+    job = http.run(messages=[{"role": "user", "content": content}], metadata={"a": "classified"})
+    until_moved(deployment)
+    traces = {b"confidential", b"classified", job["text"].encode(), image[-30:]}
+
+    def on_disk():
+        stored = b"".join(each.read_bytes() for each in tmp_path.glob("a.db*"))
+        return {each for each in traces if each in stored}
+
+    assert on_disk() == traces
+    http.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+    wait_for(lambda: not on_disk(), what="the text to go")
+
+
 def test_many_jobs_are_moved_by_a_process_of_its_own_which_ends_with_the_api(
     deployment, database_url
 ):

@@ -226,6 +226,10 @@ def at_step(bench, number, act):
         event.remove(engine, "before_cursor_execute", step)
 
 
+def kill(*_):
+    raise Killed
+
+
 def at_every_step(bench, act):
     """Yield a job, with a link and an image, whose move was struck at each step in turn."""
     for number in itertools.count():
@@ -241,9 +245,6 @@ def at_every_step(bench, act):
 
 @pytest.mark.slow
 def test_a_kill_at_any_step_of_a_move_loses_and_doubles_nothing(bench):
-    def kill(_):
-        raise Killed
-
     used, sizes = with_quota(bench), set()
     for job in at_every_step(bench, kill):
         assert (bench.store.get(job.id), list(bench.store.newest())) == (job, [job.id])
@@ -254,6 +255,44 @@ def test_a_kill_at_any_step_of_a_move_loses_and_doubles_nothing(bench):
         sizes.add(used())
         bench.store.delete(job.id)
     assert len(sizes) == 1
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_step_of_a_files_move_loses_and_doubles_nothing(bench):
+    data = random.Random(1).randbytes(CHUNK_BYTES + 7)
+    for number in itertools.count():
+        file = upload(bench, data)
+        with at_step(bench, number, kill) as acted:
+            moves.move_files(bench.redis, bench.database, 0)
+        assert b"".join(bench.files.read(bench.files.get(file.id))) == data
+        bench.redis.advance(10)
+        bench.move()
+        assert b"".join(bench.files.read(bench.files.get(file.id))) == data
+        assert bench.rows() == {"files": 1, "pieces": 2}
+        assert bench.redis.call("LRANGE", f"tokenspool:chunks:{file.id}", 0, -1) == [""]
+        bench.files.delete(file.id)
+        if not acted:
+            break
+    assert number > 8
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_step_of_an_erasure_brings_nothing_back_and_leaves_nothing(bench):
+    used = with_quota(bench)
+    for number in itertools.count():
+        job_id = turn(bench, "", "a", images=[image_of(b"x")], tokens=[1, 2])
+        bench.move()
+        with at_step(bench, number, kill) as acted:
+            bench.store.delete(job_id)
+        # A kill before the delete took hold leaves the job whole.
+        if bench.store.get(job_id):
+            assert (bench.token_ids(job_id), texts(bench, job_id)) == ([1, 2], "a")
+            bench.store.delete(job_id)
+        bench.move()
+        assert (bench.rows(), bench.in_redis(*OF_JOBS, "tombstones"), used()) == ({}, set(), 0)
+        if not acted:
+            break
+    assert number > 15
 
 
 @pytest.mark.slow

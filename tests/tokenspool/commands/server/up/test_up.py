@@ -5,12 +5,14 @@ import re
 import shlex
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import closing
 from pathlib import Path
-from shutil import copytree, ignore_patterns
+from shutil import copytree, ignore_patterns, rmtree
 
 import psutil
 import pytest
@@ -95,6 +97,21 @@ def test_jobs_outlive_kill_9_of_everything(deployment, tiny_model):
             [1, 1, 1, 2],
             1,
         )
+
+
+@pytest.mark.slow
+def test_a_copy_of_the_data_folder_has_the_jobs_that_moved_to_sqlite(deployment, tiny_model):
+    data, copy = deployment.folder / "data", deployment.folder / "copy"
+    options = ("--model", tiny_model, "--devices", "cpu", "--archive-after", 0)
+    with client_of(up := start_up(deployment, *options)) as http:
+        job = http.run("once", max_tokens=3)
+        with closing(sqlite3.connect(data / "archive/archive.db")) as archive:
+            wait_for(lambda: archive.execute("SELECT id FROM jobs").fetchall() == [(job["id"],)])
+    interrupt(up)
+    subprocess.run(["cp", "-a", data, copy], check=True)
+    rmtree(data)
+    with client_of(start_up(deployment, *options, "--data-dir", copy)) as http:
+        assert http.get("/v1/jobs?search=once").json()["data"] == [job]
 
 
 @pytest.mark.slow
