@@ -90,7 +90,7 @@ class Site(Stage):
                 f"number - k * CAST({SMALL << SPARE_BITS} AS BIGINT), {new_id}, idempotency || k,"
                 f" {terms}, {SAME}"
             ),
-            "pieces (name, number, data)": f"'log:' || {new_id}, last, padding, data",
+            "pieces (name, number, data)": f"'log:' || {new_id}, last, data",
         }
         copying = [
             "CREATE TEMPORARY TABLE originals AS SELECT jobs.*, pieces.number AS last, data"
