@@ -8,6 +8,7 @@ Without a script it writes words that depend on the prompt, its revision and the
     [fault]    the step raises, as a broken device does
     [crash:N]  the process dies after N tokens of an attempt
     [read:1.5] seconds before an attempt's first token
+    [cached:N] N of the prompt's tokens were cached
 
 With --vision it takes images, and says each one's size and the colour of its top left corner.
 """
@@ -99,7 +100,8 @@ class Script:
             logprobs = Logprobs(
                 -0.5, [(t, -0.5 - i) for i, t in enumerate([token, *WORD_IDS])][:count]
             )
-        return Output(self.key, token, text, held, 0, reason, logprobs)
+        cached = int(self._numbers.get("cached", 0))
+        return Output(self.key, token, text, held, cached, reason, logprobs)
 
 
 class ScriptedSource:

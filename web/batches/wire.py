@@ -16,6 +16,7 @@ from tokenspool.web.dialects.openai.responses.wire import ResponseUsageJson
 from tokenspool.web.http.openapi.declarations import PageJson
 from tokenspool.web.http.request.answers import Spool, json_line
 from tokenspool.web.http.request.errors import ApiError
+from tokenspool.web.http.services import services
 
 MAX_REASON_CHARACTERS = 500
 
@@ -55,6 +56,7 @@ class BatchJson(TypedDict):
     stopped: int
     first_failure: str | None
     filename: str | None
+    owner: str | None
     usage: ResponseUsageJson
     metadata: dict[str, Any]
     webhook: dict[str, Any] | None
@@ -110,6 +112,7 @@ def show_batch(batch: Batch) -> BatchJson:
         "stopped": batch.stopped,
         "first_failure": batch.first_failure,
         "filename": batch.name,
+        "owner": services().keyring.name_of(batch.owner),
         "usage": {
             "input_tokens": used["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": used["cached_tokens"]},

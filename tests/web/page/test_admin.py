@@ -143,7 +143,7 @@ def test_an_admin_sees_every_key_s_usage_by_day_and_a_user_only_their_own(locked
         expect(page.locator(".for-admins:visible, main .actions")).to_have_count(0)
 
 
-def test_a_batch_that_waits_for_its_key_s_budget_says_so_until_that_is_raised(
+def test_a_batch_that_waits_for_its_key_s_budget_says_so_and_an_admin_sees_whose_it_is(
     locked, user, page, tmp_path
 ):
     ann = user(tokens_per_day=300)
@@ -154,6 +154,10 @@ def test_a_batch_that_waits_for_its_key_s_budget_says_so_until_that_is_raised(
     row = page.locator("#batches .batches > li")
     expect(row).to_contain_text("budget of tokens for today is used up. It goes on at")
     expect(row.locator(".badge")).to_have_text("waiting")
+    page.locator("#change-key").click()
+    use_key(page, "the-admin-key")
+    expect(page.locator("#whose")).to_have_text("admin")
+    expect(row).to_contain_text(f"by {ann.key.name} · scripted")
     locked.admin.patch(f"/v1/keys/{ann.key.id}", json={"tokens_per_day": None})
     expect(row).to_contain_text("20 of 20 done")
     expect(row.locator(".wait")).to_be_hidden()

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from benchmarks.rig import wait_for
 from tests.batching import steer, until_completed
 from tests.command_line import tokenspool
 from tests.pictures import picture
@@ -171,6 +172,10 @@ def test_a_windows_export_is_read_by_its_semicolons_and_comes_back_whole(site, p
     separator.select_option("none")
     expect(page.locator("#batch-error")).to_contain_text("Does a row name the columns?")
     separator.select_option(";")
+    page.get_by_label("Encoding").fill("cp1251")
+    expect(page.locator("#prompts li").first).to_contain_text("Zu spдt")
+    page.get_by_label("Encoding").fill("")
+    expect(page.locator("#prompts li").first).to_contain_text("Zu spät")
     button(page, "Start").click()
     row = page.locator("#batches .batches li", has_text="export.csv")
     expect(row).to_contain_text("3 of 3 done")
@@ -393,6 +398,46 @@ def test_a_dropped_workbook_keeps_every_row_although_a_column_has_no_heading(sit
         }""",
         list(workbook(A=rows)),
     )
-    page.dispatch_event("#batches", "drop", {"dataTransfer": dropped})
+    page.dispatch_event("aside", "drop", {"dataTransfer": dropped})
     expect(page.locator("#batch-state")).to_have_text("9 prompts, sent like this:")
     expect(page.get_by_label("Header row")).to_have_value("1")
+
+
+def test_a_batch_takes_a_model_that_suits_its_file_and_says_when_that_has_no_worker(
+    deployment, page, tmp_path
+):
+    deployment.http = http = deployment.simple(worker=("--name", "usual"))
+    seeing = deployment.scripted_worker("--name", "seeing", "--vision")
+    wait_for(lambda: len(http.workers()) == 2)
+    http.post("/v1/default_model", json={"model": "usual"}).raise_for_status()
+    (image := tmp_path / "a.png").write_bytes(picture("red"))
+    table, shared = write_prompts(tmp_path / "table.csv", [say("a")]), page.locator("#shared p")
+    choose(page, deployment, table)
+    page.get_by_label("Instructions for").fill("For rows only.")
+    page.get_by_label("Drop in").set_input_files(image)
+    page.get_by_label("What to do").fill("Look")
+    expect(shared).to_have_text(["Answered by seeing"])
+    page.get_by_label("Drop in").set_input_files(table)
+    expect(shared).to_have_text(["Answered by usual", "Instructions", "For rows only."])
+
+    page.get_by_text("Settings").click()
+    page.get_by_label("Answered by").select_option("seeing")
+    seeing.terminate()
+    expect(page.locator("#health")).to_have_text("seeing has no worker")
+    button(page, "Start").click()
+    row = listed(page, "table.csv")
+    expect(row.locator(".wait")).to_have_text("It waits for seeing, which has no worker.")
+    seeing.start()
+    expect(row).to_contain_text("1 of 1 done")
+
+
+def test_batches_beyond_the_first_hundred_are_shown_on_request(site, page):
+    file = site.http.post("/v1/files", files={"file": ("old", "{")}, data={"purpose": "batch"})
+    asked = {"input_file_id": file.json()["id"], "endpoint": "/v1/jobs"}
+    for _ in range(101):
+        wait_for(lambda: site.http.post("/v1/batches", json=asked).is_success)
+    page.goto(f"{site.http.url}/#/batches")
+    expect(rows := listed(page, "old")).to_have_count(100)
+    button(page, "Show older batches").click()
+    expect(rows).to_have_count(101)
+    expect(button(page, "Show older batches")).to_be_hidden()

@@ -161,6 +161,8 @@ def test_an_answer_that_uses_up_the_keys_budget_says_so(deployment, page):
     use_key(page, secret)
     send(page, "Go on for ever")
     expect(answer(page)).to_contain_text("the key ran out of storage, or of today's tokens")
+    send(page, "More")
+    expect(page.locator("#chat-error")).to_contain_text("Your key has too few tokens left today")
     button(page, "API key").click()
     expect(page.get_by_role("dialog")).to_contain_text("alice's. It has 0 tokens left today.")
 

@@ -70,7 +70,7 @@ def test_a_chat_outlasts_its_tab_and_its_jobs_and_can_be_renamed_and_deleted(sit
     assert page.evaluate(STORED) == "[]"
 
 
-def test_new_chat_leaves_an_answer_running_even_from_a_copy_of_the_tab(site, page):
+def test_an_answer_runs_on_after_new_chat_in_any_tab_and_after_every_tab_is_closed(site, page):
     page.goto(site.http.url)
     send(page, "[hold:2]")
     expect(answer(page)).to_contain_text("2 tokens")
@@ -81,6 +81,7 @@ def test_new_chat_leaves_an_answer_running_even_from_a_copy_of_the_tab(site, pag
         button(tab, "New chat").click()
         expect(tab.locator("#turns")).to_be_empty()
     copy.close()
+    page = reopened(page, site.http.url)
     expect(page.locator("#chats")).to_contain_text("Answering")
     job = newest_job(site.http)
     assert job["status"] == "running"

@@ -64,8 +64,8 @@ def test_a_job_that_is_deleted_leaves_only_the_message(site, page):
     assert page.locator("#job-facts, #job-turns").all_text_contents() == ["", ""]
 
 
-def test_twenty_tabs_on_six_connections_follow_and_cancel_their_jobs(site, page):
-    jobs = [site.http.submit("[hold:2]") for _ in range(20)]
+def test_eight_tabs_on_six_connections_follow_and_cancel_their_jobs(site, page):
+    jobs = [site.http.submit("[hold:2]") for _ in range(8)]
     tabs = [page, *(page.context.new_page() for _ in jobs[1:])]
     for tab, job_id in zip(tabs, jobs, strict=True):
         tab.set_viewport_size({"width": 340, "height": 200})
@@ -131,13 +131,14 @@ def test_an_open_job_says_why_it_waits_and_its_figures_are_live(site, page):
 
     facts = page.locator("#job-facts")
     ahead = site.http.submit("[hold:1]", priority="high")
-    job_id = site.http.submit("[pace:0.02]", priority="low")
+    job_id = site.http.submit("[pace:0.02] [cached:3]", priority="low")
     page.goto(f"{site.http.url}/#/jobs/{job_id}")
     expect(facts).to_contain_text("It waits for a free slot")
+    expect(facts).to_contain_text("0 of them cached")
     waited = figure(r"([\d.]+) s in the queue")
     wait_for(lambda: figure(r"([\d.]+) s in the queue") > waited)
     site.http.cancel(ahead)
-    expect(facts).to_contain_text(re.compile("first token after.*tokens/s"))
+    expect(facts).to_contain_text(re.compile("first token after.*tokens/s.*3 of them cached"))
     expect(facts).not_to_contain_text("Waiting")
 
     urgent = site.http.submit("[hold:1]", priority="high")

@@ -1,7 +1,7 @@
 // What a key has used of its tokens for today.
 
 import { find, write } from "../drawing/elements.js";
-import { counted, number, time } from "../drawing/wording.js";
+import { counted, dotted, number, time } from "../drawing/wording.js";
 
 export function drawBudget(element, { tokens_per_day: most, today }) {
   const { used_tokens: used, reserved_tokens: reserved, resets_at: resetsAt } = today;
@@ -13,5 +13,5 @@ export function drawBudget(element, { tokens_per_day: most, today }) {
     `starts again ${time(resetsAt)}`,
   ];
   const unlimited = `${counted(used, "token")} used today · no daily limit`;
-  write(find("p", element), hasBudget ? facts.filter(Boolean).join(" · ") : unlimited);
+  write(find("p", element), hasBudget ? dotted(facts) : unlimited);
 }

@@ -1,8 +1,8 @@
 // The API keys, for an admin: each with its limits and what it has used today.
 
 import { actionBar, offerActions, onPress } from "../drawing/actions.js";
-import { badge, find, make, write } from "../drawing/elements.js";
-import { bytes, counted, time } from "../drawing/wording.js";
+import { badge, find, make, titleRow, write } from "../drawing/elements.js";
+import { bytes, counted, dotted, time } from "../drawing/wording.js";
 import { client, user } from "../server/key.js";
 import { watchList } from "../server/listing.js";
 import { forAdmins } from "./access.js";
@@ -32,7 +32,7 @@ function newRow({ id }) {
   const row = make(
     "li",
     {},
-    make("div", { className: "row" }, make("h3", {}), make("span", { className: "badge" })),
+    titleRow(""),
     make("p", { className: "faint" }),
     make("div", { className: "budget" }, make("progress", { ariaLabel: "Budget used" }), make("p", { className: "faint" })),
     actionBar({ Change: () => editKey(row.key, refresh), Revoke: revoke }),
@@ -51,7 +51,7 @@ function update(row, key) {
     `made ${time(key.created_at)}`,
     ...(isRevoked ? [`revoked ${time(key.revoked_at)}`] : limitsOf(key)),
   ];
-  write(find(".faint", row), facts.filter(Boolean).join(" · "));
+  write(find(".faint", row), dotted(facts));
   find(".budget", row).hidden = isRevoked;
   drawBudget(find(".budget", row), key);
   offerActions(row, { Change: !isRevoked, Revoke: !isRevoked });

@@ -1,8 +1,8 @@
 // The models, for an admin: adding one, its download, and loading, unloading and removing it.
 
 import { actionBar, offerActions, onPress } from "../drawing/actions.js";
-import { badge, find, make, write } from "../drawing/elements.js";
-import { bytes, counted, number, time } from "../drawing/wording.js";
+import { badge, find, make, titleRow, write } from "../drawing/elements.js";
+import { bytes, counted, dotted, number, time } from "../drawing/wording.js";
 import { client } from "../server/key.js";
 import { watchList } from "../server/listing.js";
 import { stateOf } from "../server/state.js";
@@ -36,7 +36,7 @@ function newRow({ id }) {
   return make(
     "li",
     {},
-    make("div", { className: "row" }, make("h3", {}, id), make("span", { className: "badge" })),
+    titleRow(id),
     make("progress", { ariaLabel: "Download" }),
     make("p", { className: "faint" }),
     make("p", { className: "reason" }),
@@ -67,7 +67,7 @@ function update(row, model) {
     model.default && "the default",
     !isOnDemand && model.workers && "its workers are started and stopped on their own machines",
   ];
-  write(find(".faint", row), facts.filter(Boolean).join(" · "));
+  write(find(".faint", row), dotted(facts));
   write(find(".reason", row), model.reason ?? "");
   find(".reason", row).classList.toggle("error", state === "failed");
   offerActions(row, {

@@ -1,7 +1,7 @@
 // The tokens that were used, by day. An admin sees every key's, and any other user their own.
 
 import { onPress, saveFile } from "../drawing/actions.js";
-import { find, write } from "../drawing/elements.js";
+import { find, keepOptions, write } from "../drawing/elements.js";
 import { grid } from "../drawing/grid.js";
 import { counted, number } from "../drawing/wording.js";
 import { explain } from "../server/errors.js";
@@ -53,8 +53,7 @@ async function look() {
 
 /** A choice stays, even in a period in which it has used nothing. */
 function offer(select, choices) {
-  const known = new Set([...select.options].map(({ value }) => value));
-  for (const [value, text] of new Map(choices)) if (!known.has(value)) select.add(new Option(text, value));
+  keepOptions(select, [...[...select.options].map(({ value, text }) => [value, text]), ...choices]);
 }
 
 function draw() {

@@ -1,6 +1,6 @@
 // In words: why a job waits, and how it ended.
 
-import { counted, number } from "../drawing/wording.js";
+import { counted, dotted, number } from "../drawing/wording.js";
 import { client } from "../server/key.js";
 
 // By the outcome of its last attempt.
@@ -30,7 +30,7 @@ export async function outcomeOf(job, { isOpenEnded = false } = {}) {
     job.attempts > 1 && `${job.attempts} attempts`,
     job.dropped_turns && `${counted(job.dropped_turns, "old turn")} left out`,
   ];
-  const note = [ending, ...(job.error ? [] : facts)].filter(Boolean).join(" · ");
+  const note = dotted([ending, ...(job.error ? [] : facts)]);
   const message = { content, reasoning, tool_calls };
   return { message, isPlain: isContinuation(job), note, advice, isError: Boolean(job.error) };
 }

@@ -1,20 +1,35 @@
 // The batches, each with its progress and what can be done with it.
 
 import { actionBar, offerActions, saveFile } from "../drawing/actions.js";
-import { badge, find, make, write } from "../drawing/elements.js";
+import { badge, find, make, titleRow, write } from "../drawing/elements.js";
 import { client } from "../server/key.js";
 import { watchList } from "../server/listing.js";
 import { firstAnswers } from "./answers.js";
 import { runRest } from "./calls.js";
 import { countRows, factsOf, failureOf, isOfTable, isOpen, nameOf, statusOf, waitOf } from "./standing.js";
 
+const PAGE = 100;
 // A batch's files expire with it, so one that is missing was deleted.
 const DELETED =
   "Its results were deleted from the server. The command “tokenspool batch” does that once it has saved them.";
 
-/** Keep a list up to date with the newest batches that `isShown` picks. `named` gets the focus. */
-export function watchBatches(card, signal, { isShown = isOpen, none, named } = {}) {
-  const read = async (how) => (await client.request("/v1/batches?limit=100", how)).data.filter(isShown);
+/**
+ * Keep a list up to date with the newest batches that `isShown` picks. The batch that is `named`
+ * gets the focus, and the button `more` adds a page of older ones.
+ */
+export function watchBatches(card, signal, { isShown = isOpen, none, named, more } = {}) {
+  let pages = 1;
+  const read = async (how) => {
+    const batches = [];
+    let page = { last_id: "", has_more: true };
+    for (let n = 0; n < pages && page.has_more; n++) {
+      page = await client.request(`/v1/batches?limit=${PAGE}&after=${page.last_id}`, how);
+      batches.push(...page.data);
+    }
+    if (more) more.hidden = !page.has_more;
+    return batches.filter(isShown);
+  };
+  more?.addEventListener("click", () => (pages++, refresh()), { signal });
   const refresh = watchList(find(".batches", card), signal, {
     read,
     none,
@@ -38,7 +53,7 @@ function newRow(batch, refresh) {
   const row = make(
     "li",
     { tabIndex: -1 },
-    make("div", { className: "row" }, make("h3", {}, nameOf(batch)), make("span", { className: "badge" })),
+    titleRow(nameOf(batch)),
     make("progress", { ariaLabel: "Progress" }),
     make("p", { className: "faint" }),
     make("p", { className: "wait" }),

@@ -36,6 +36,7 @@ export function reworded(message) {
     .replace(/ If it opens a cell, add --format csv\./, "")
     .replace(/(Send a prompt instead|Add --raw to send the text as it is)\./, "Under Settings, choose Raw.")
     .replace(/add --header-row 0/, "set --header-row to “None”")
+    .replace(/--encoding names another\./, "If that looks wrong, change --encoding.")
     .replace(/--schema/g, "a field")
     .replace(OPTION, (_, name) => `“${LABELS[name]}”`);
 }

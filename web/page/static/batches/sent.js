@@ -1,13 +1,14 @@
 // The preview: all that the first rows send to the model.
 
 import { find, make } from "../drawing/elements.js";
+import { dotted } from "../drawing/wording.js";
 
 const ROLES = { system: "Instructions", assistant: "An earlier answer" };
 const SETTINGS = {
   model: (name) => `Answered by ${name}`,
   max_tokens: (count) => `at most ${count} tokens`,
   temperature: (value) => `temperature ${value}`,
-  response_format: () => "held to the form of its fields",
+  response_format: () => "each answer must have the fields",
 };
 
 let pictures = []; // their URLs
@@ -44,7 +45,7 @@ function drawMessage({ role, text }) {
 
 function drawSettings(settings) {
   const words = ([name, value]) => (Object.hasOwn(SETTINGS, name) ? SETTINGS[name](value) : `${name}: ${value}`);
-  const line = Object.entries(settings).map(words).join(" · ");
+  const line = dotted(Object.entries(settings).map(words));
   return line ? [make("p", { className: "faint" }, line)] : [];
 }
 

@@ -1,6 +1,6 @@
 // How a table is read: the sheet, separator and header row that were used, which the user may change.
 
-import { find } from "../drawing/elements.js";
+import { find, keepOptions } from "../drawing/elements.js";
 
 const SEPARATORS = { ",": "Comma", ";": "Semicolon", "\t": "Tab", "|": "Bar", none: "None: one column" };
 
@@ -41,8 +41,7 @@ export function showShape(report) {
 }
 
 function offer(select, choices, value) {
-  select.replaceChildren(...choices.map(([each, text]) => new Option(text, each)));
-  if (value === null) select.prepend(Object.assign(new Option("Choose…", ""), { disabled: true }));
-  select.value = value ?? "";
+  keepOptions(select, value === null ? [["", "Choose…"], ...choices] : choices, value ?? "");
+  if (value === null) select.options[0].disabled = true;
   select.parentNode.hidden = !choices.length;
 }

@@ -1,6 +1,7 @@
 // Where a batch stands, in rows and in words.
 
-import { duration, number, time } from "../drawing/wording.js";
+import { dotted, duration, number, time } from "../drawing/wording.js";
+import { hindranceOf, models } from "../server/state.js";
 import { reworded } from "./calls.js";
 
 const RATE_OVER_SECONDS = 60;
@@ -37,7 +38,7 @@ export function statusOf(batch) {
   // Text that is cut short is of use, but such a row's fields stay empty.
   if (batch.status === "completed" && cutShort && batch.metadata.table?.fields) return ["degraded", "cut short"];
   if (batch.paused_at && batch.status !== "cancelling") return ["paused"];
-  if (batch.waiting_reason) return ["queued", "waiting"];
+  if (waitOf(batch)) return ["queued", "waiting"];
   return [STATUSES[batch.status] ?? batch.status];
 }
 
@@ -50,12 +51,15 @@ export function factsOf(batch) {
     failed && `${number(failed)} failed`,
     pending && !isOpen(batch) && `${number(pending)} pending`,
     left && `about ${duration(left)} left`,
-    `started ${time(batch.created_at)}`,
+    `started ${time(batch.created_at)}${batch.owner ? ` by ${batch.owner}` : ""}`,
+    batch.model,
   ];
-  return facts.filter(Boolean).join(" · ");
+  return dotted(facts);
 }
 
-export function waitOf({ waiting_reason: reason }) {
+export function waitOf({ status, paused_at, model: name, waiting_reason: reason }) {
+  const model = status === "in_progress" && !paused_at && models?.find(({ id }) => id === name);
+  if (model && hindranceOf(model)) return `It waits for ${name}, which ${hindranceOf(model)}.`;
   if (reason?.code !== "budget_exceeded") return reason?.message ?? "";
   const nextDay = reason.resumes_at ? `at ${time(reason.resumes_at)}, or ` : "";
   return `Its key's budget of tokens for today is used up. It goes on ${nextDay}when an admin raises the budget.`;

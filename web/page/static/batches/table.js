@@ -1,9 +1,11 @@
 // The form for a new batch: it uploads the file, and keeps the preview in step with each change.
 
 import { onPress } from "../drawing/actions.js";
+import { onDrop } from "../drawing/drop.js";
 import { find, write } from "../drawing/elements.js";
+import { ModelChoice } from "../drawing/model_choice.js";
 import { counted } from "../drawing/wording.js";
-import { client } from "../server/key.js";
+import { modelsKnown, refusesImages } from "../server/state.js";
 import { watchBatches } from "./batches.js";
 import { discard, post, reworded, why } from "./calls.js";
 import { namedFields } from "./fields.js";
@@ -22,20 +24,21 @@ const NO_VISION = "This model takes no images. Choose another under Settings, or
 const card = find("#batches");
 const form = find("#new-batch");
 const fields = form.elements;
-let source = null; // the upload's `id`, its `images` if it has some, and the `models` to choose from
+const choice = new ModelChoice(fields.model);
+let source = null; // the upload's `id`, and its `images` if it has some
 let turn = 0; // of the newest upload or preview; an older one's answer is passed over
 let typing, again, refreshList;
 
 export function showBatches(signal, [named]) {
   const isShown = (batch) => !isTrial(batch);
-  refreshList = watchBatches(card, signal, { isShown, named, none: "There are no batches yet." });
+  refreshList = watchBatches(card, signal, { isShown, named, none: "There are no batches yet.", more: find("#older-batches") });
 }
 
 function asked() {
   const values = { file_id: source.id, raw: fields.raw.checked, ...chosen, ...chosenPrompt() };
   for (const name of ["system", "encoding", "model", "max_tokens", "temperature"]) {
-    const { value, type } = fields[name];
-    if (value) values[name] = type === "number" ? Number(value) : value;
+    const { value, type, parentNode } = fields[name];
+    if (value && !parentNode.hidden) values[name] = type === "number" ? Number(value) : value;
   }
   const named = namedFields();
   // At a model's own temperature, a field is too often made up.
@@ -87,33 +90,24 @@ function upload(files) {
     body.append("purpose", "table");
     body.append("expires_after[seconds]", KEPT_SECONDS);
     body.append("file", file);
-    const { data } = await client.request("/v1/models", { retry: false });
     const { id } = await post("/v1/files", body);
+    await modelsKnown;
     return () => {
-      source = { id, images, models: data.filter(({ task }) => task === "generate") };
-      offerModels(source);
+      source = { id, images };
       forgetPrompt(Boolean(images));
-      find("#batch-shape").hidden = Boolean(images);
+      find("#batch-shape").hidden = fields.system.parentNode.hidden = Boolean(images);
       find("#batch-options").hidden = false;
       preview();
     };
   });
 }
 
-function offerModels({ models, images }) {
-  const able = models.filter((model) => !images || model.takes_images);
-  const likeliest = able.find(({ id }) => id === fields.model.value) ?? able[0];
-  fields.model.replaceChildren(...models.map(({ id }) => new Option(id, id)));
-  if (likeliest) fields.model.value = likeliest.id;
-}
-
 function preview() {
   clearTimeout(typing);
   showPrompt();
+  const model = choice.draw(({ takes_images }) => takes_images || !source.images);
   if (lacksTemplate()) return show({});
-  const model = source.models.find(({ id }) => id === fields.model.value);
-  // Of a model that no worker offers just now, nothing is known.
-  if (source.images && model?.max_model_len && !model.takes_images) return show({ problem: NO_VISION });
+  if (source.images && refusesImages(model)) return show({ problem: NO_VISION });
   attempt("Reading…", async () => {
     const sent = JSON.stringify(asked());
     const report = await post("/v1/tables/preview", sent);
@@ -166,11 +160,7 @@ async function frozen(work) {
   }
 }
 
-card.addEventListener("dragover", (event) => event.preventDefault());
-card.addEventListener("drop", (event) => {
-  const { files, items } = event.dataTransfer;
-  if (!files.length) return;
-  event.preventDefault();
+onDrop(card, ({ files, items }) => {
   if (form.inert) return;
   if ([...items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
     return write(find("#batch-error"), "Open the folder, and drop the images that are in it.");

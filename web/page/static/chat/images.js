@@ -1,5 +1,6 @@
 // The images of the message that is being written, which are pasted, dropped or chosen.
 
+import { onDrop } from "../drawing/drop.js";
 import { find, make, write } from "../drawing/elements.js";
 import { asJpeg } from "../drawing/jpeg.js";
 import { bytes } from "../drawing/wording.js";
@@ -71,11 +72,4 @@ form.elements.message.addEventListener("paste", (event) => {
   event.preventDefault();
   attach(files);
 });
-// A file that is dropped beside the chat would otherwise be opened in place of the page.
-for (const name of ["dragover", "drop"]) {
-  addEventListener(name, (event) => {
-    if (find("#chat").hidden || !event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    if (name === "drop") attach(event.dataTransfer.files);
-  });
-}
+onDrop(find("#chat"), ({ files }) => attach(files));

@@ -39,6 +39,17 @@ export function badge(element, kind, text = kind) {
   write(element, text);
 }
 
+/** The start of a list's row: its name, and a place for a badge. */
+export const titleRow = (name) =>
+  make("div", { className: "row" }, make("h3", {}, name), make("span", { className: "badge" }));
+
+/** Give a <select> an option for each [value, text], without closing it if it is open. */
+export function keepOptions(select, choices, value = select.value) {
+  const items = [...new Map(choices)].map(([id, text]) => ({ id: String(id), text }));
+  keepRows(select, items, ({ id }) => make("option", { value: id }), (option, { text }) => write(option, text));
+  if (select.value !== String(value)) select.value = value;
+}
+
 /** Give a list a row for each item. A row is moved only if it must be, since that takes its focus. */
 export function keepRows(list, items, newRow, update) {
   const ids = new Set(items.map(({ id }) => id));

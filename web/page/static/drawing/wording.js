@@ -1,4 +1,7 @@
-// Numbers and times as the page shows them.
+// Numbers, times and lists of facts as the page shows them.
+
+/** A line of those facts that are not empty or false. */
+export const dotted = (facts) => facts.filter(Boolean).join(" · ");
 
 export const number = (value) => Math.round(value).toLocaleString("en-US");
 

@@ -1,7 +1,7 @@
 // What there is to know about a job, as names and sentences.
 
 import { interruption } from "../answer/progress.js";
-import { counted, duration, number, time } from "../drawing/wording.js";
+import { counted, dotted, duration, number, time } from "../drawing/wording.js";
 import { now } from "../server/state.js";
 
 const KINDS = {
@@ -61,12 +61,10 @@ function untilNow({ timings, attempt_history, created_at, started_at, usage }) {
 
 function timingsOf(timings) {
   const { queue_seconds, first_token_seconds, paused_seconds, tokens_per_second } = timings;
-  return [
+  return dotted([
     queue_seconds != null && `${duration(queue_seconds)} in the queue`,
     first_token_seconds != null && `first token after ${duration(first_token_seconds)}`,
     paused_seconds > 0 && `paused for ${duration(paused_seconds)}`,
     tokens_per_second != null && `${tokens_per_second.toFixed(1)} tokens/s`,
-  ]
-    .filter(Boolean)
-    .join(" · ");
+  ]);
 }

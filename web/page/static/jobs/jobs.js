@@ -1,8 +1,8 @@
 // The list of jobs, newest first. Its filters and its page are in the address.
 
 import { watchBatches } from "../batches/batches.js";
-import { badge, find, keepRows, make, write } from "../drawing/elements.js";
-import { time } from "../drawing/wording.js";
+import { badge, find, keepOptions, make, write } from "../drawing/elements.js";
+import { dotted, time } from "../drawing/wording.js";
 import { client, user } from "../server/key.js";
 import { watchList } from "../server/listing.js";
 import { models, onModels } from "../server/state.js";
@@ -49,10 +49,9 @@ async function offerOwners(signal) {
 /** A filter keeps the value that the address has, even if that is not among the choices. */
 function offer(name, values) {
   const select = form.elements[name];
-  const ids = [...new Set(["", ...values, place.get(name) ?? ""])];
-  const newOption = ({ id }) => new Option(id || `Any ${name}`, id, false, id === place.get(name));
-  keepRows(select, ids.map((id) => ({ id })), newOption, () => {});
-  select.hidden = ids.length === 1;
+  const ids = ["", ...values, place.get(name) ?? ""];
+  keepOptions(select, ids.map((id) => [id, id || `Any ${name}`]), place.get(name) ?? "");
+  select.hidden = select.length === 1;
 }
 
 async function readPage(asked, how) {
@@ -66,7 +65,7 @@ function update(row, job) {
   const position = job.queue_position ? ` #${job.queue_position}` : "";
   badge(find(".badge", row), job.status, job.status + position);
   const facts = [job.owner, job.model, `${job.priority} priority`, job.batch_id && "in a batch"];
-  write(find(".facts", row), [...facts, outputOf(job)].filter(Boolean).join(" · "));
+  write(find(".facts", row), dotted([...facts, outputOf(job)]));
 }
 
 function newRow(job) {

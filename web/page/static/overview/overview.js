@@ -5,7 +5,7 @@ import { number, time } from "../drawing/wording.js";
 import { explain } from "../server/errors.js";
 import { askForKey, client } from "../server/key.js";
 import { poll } from "../server/poll.js";
-import { remember, stateOf } from "../server/state.js";
+import { hindranceOf, remember, stateOf } from "../server/state.js";
 import { Chart } from "./chart.js";
 import { drawModels, drawWorkers } from "./workers.js";
 
@@ -46,13 +46,12 @@ async function look() {
 /** The server's own status stays "ok" until a job waits for the model that has no worker. */
 function healthOf({ status }, models) {
   const inState = (...states) => models.filter((model) => states.includes(stateOf(model)));
-  const nameOf = ({ id }) => id.split("/").at(-1);
+  const said = (model) => `${model.id.split("/").at(-1)} ${hindranceOf(model)}`;
   const [coming] = inState("loading", "downloading");
   const [away, ...more] = inState("no worker", "failed");
-  if (status === "no_worker" && coming) return [status, `${nameOf(coming)} is ${coming.state}`];
+  if (status === "no_worker" && coming) return [status, said(coming)];
   if (!away) return [status, status === "no_worker" ? "No worker" : "Ready"];
-  const fault = away.state === "failed" ? "could not be loaded" : "has no worker";
-  return ["degraded", `${nameOf(away)} ${fault}${more.length ? ` (and ${more.length} more)` : ""}`];
+  return ["degraded", said(away) + (more.length ? ` (and ${more.length} more)` : "")];
 }
 
 function markAsOld(isOld) {

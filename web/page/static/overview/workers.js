@@ -1,7 +1,7 @@
 // The models, and the workers, each with its engine, slots and memory.
 
 import { find, make } from "../drawing/elements.js";
-import { bytes, counted, number, time } from "../drawing/wording.js";
+import { bytes, counted, dotted, number, time } from "../drawing/wording.js";
 import { stateOf } from "../server/state.js";
 
 const engineOf = ({ engine }) => ({ builtin: "built-in engine", vllm: "vLLM" })[engine] ?? engine;
@@ -15,8 +15,7 @@ export function drawModels(models, workers) {
       model.takes_images && "takes images",
       model.default && "the default",
     ];
-    const line = facts.filter(Boolean).join(" · ");
-    return make("li", {}, make("h3", {}, model.id), make("p", { className: "faint" }, line));
+    return make("li", {}, make("h3", {}, model.id), make("p", { className: "faint" }, dotted(facts)));
   });
   const none = make("li", { className: "faint" }, "None has been served yet.");
   find("#models").replaceChildren(...(items.length ? items : [none]));
@@ -37,10 +36,10 @@ function drawLive(worker) {
     "li",
     {},
     make("h3", {}, `${worker.id} on ${worker.device}`),
-    make("p", { className: "faint" }, [worker.model, engineOf(worker)].filter(Boolean).join(" · ")),
+    make("p", { className: "faint" }, dotted([worker.model, engineOf(worker)])),
     gauge("Slots", worker.running, worker.concurrency),
     ...(worker.kv_tokens ? [gauge("KV pool", worker.kv_tokens_used, worker.kv_tokens)] : []),
-    make("p", { className: "faint" }, sizes.join(" · ")),
+    make("p", { className: "faint" }, dotted(sizes)),
   );
 }
 

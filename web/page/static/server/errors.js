@@ -1,6 +1,9 @@
 // The API's errors, for a person at the page rather than for a program.
 
 const BY_CODE = {
+  budget_exceeded:
+    "Your key has too few tokens left today for this. Ask for less, wait for the next day, or have an admin raise its limit.",
+  budget_reserved: "Your key's unfinished jobs, such as a batch's, hold the rest of its tokens for today.",
   file_not_found: "The file is no longer on the server. It may have expired.",
   internal_error: "Something went wrong on the server. Its log has the cause.",
   invalid_api_key: "This key is not known here. It may have expired or been revoked.",

@@ -58,7 +58,7 @@ export async function takeFirstKey(make) {
   }
 }
 
-export function useKey(key, refusal = null) {
+function useKey(key, refusal = null) {
   savedRefusal.write(refusal);
   savedKey.write(key);
   startAgain();

@@ -8,7 +8,7 @@ let claimedAt = 0;
 /** It aborts when another tab takes over, and is aborted while another has. */
 export const streamingTurn = () => turn.signal;
 
-export function claimStreaming() {
+function claimStreaming() {
   if (turn.signal.aborted) turn = new AbortController();
   channel.postMessage((claimedAt = Date.now() + Math.random()));
 }
