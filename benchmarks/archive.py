@@ -110,6 +110,9 @@ class Site(Stage):
             "ANALYZE",
         ]
         self.api.terminate()
+        if is_sqlite:  # A write-ahead log of gigabytes is slow. The next connection turns it on.
+            with self.database.reading() as connection:
+                connection.execute(text("PRAGMA journal_mode = OFF")).all()
         with self.database.writing() as connection:
             for each in in_sqlite if is_sqlite else in_postgresql:
                 connection.execute(text(each))
@@ -163,6 +166,7 @@ def compare_sizes(new_site: Callable[[], Site], jobs: int, moved: int, pause: bo
         "A search for a common word": (f"?search={WORDS[0]}", 20),
         "A search for a word of one job in thirty": (f"?search={WORDS[49]}", 20),
         "A search for a rare phrase of common words": (f"""?search={quote(f'"{PHRASE}"')}""", 3),
+        "A search for common words that seldom meet": (f"?search={quote(PHRASE)}", 3),
     }
     for what, (path, expected) in reads.items():
         times: list[list[float]] = [[], []]
