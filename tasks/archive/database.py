@@ -1,7 +1,9 @@
 """A process's connections to the archive's database, with one error for every outage."""
 
 import secrets
+import shutil
 import sqlite3
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,6 +26,8 @@ from tokenspool.tasks.pacing import pace
 MAX_CONNECTIONS = 8
 POOL_WAIT_SECONDS = 10
 WRITE_SECONDS = 120
+# Of SQLite's disk, moves leave this much for erasing, and for a Redis that shares it.
+SPARE_DISK_BYTES = 128_000_000
 # After a failure that took this long, calls fail at once for as long again.
 SLOW_FAILURE_SECONDS = 2
 # A writer that is frozen, or cut off, loses the lock after a minute.
@@ -103,6 +107,18 @@ class Database:
         """Connect, and so migrate. Afterwards `id` is known."""
         with self.reading():
             pass
+
+    def room(self) -> int:
+        """Return the size of the largest thing that may move here. SQLite writes it twice."""
+        if not self.file:
+            return sys.maxsize
+        try:
+            spare = shutil.disk_usage(self.file.parent).free - SPARE_DISK_BYTES
+        except OSError as error:
+            raise self._wrong("is missing") from error
+        if spare <= 0:
+            raise DatabaseAwayError(f"the disk of {self.file} is nearly full")
+        return spare // 2
 
     def has_jobs(self) -> bool:
         with self.reading() as connection:

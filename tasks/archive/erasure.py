@@ -6,7 +6,7 @@ under the writers' lock whether Redis still has its jobs, so no move commits aft
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Connection, Table, select
+from sqlalchemy import ColumnElement, Connection, Table, func, select, tuple_
 
 from tokenspool.tasks.archive import index, storage
 from tokenspool.tasks.archive.database import Database
@@ -15,12 +15,14 @@ from tokenspool.tasks.redis.client import RedisClient
 
 AT_A_TIME = 200
 LINKS_OF_A_CHAIN = 50
+# SQLite needs as much free disk as one transaction erases.
+BYTES_AT_A_TIME = 16 * 2**20
+PIECES_AT_A_TIME = 5000
 # What Redis still needs is looked at again after this long, in case Redis loses its data.
 CHECK_AGAIN_MS = 3600_000
-JOB_PIECES = ("log", "scores", "vectors")
 
 
-def erase(redis: RedisClient, database: Database, after: float = 0) -> bool:
+def erase(redis: RedisClient, database: Database) -> bool:
     """Erase some of what is due, and return whether more is."""
     now, found = redis.run("archive/tombstones", AT_A_TIME)
     buried = [each.split(" ") for each in found[::2]]
@@ -33,6 +35,8 @@ def erase(redis: RedisClient, database: Database, after: float = 0) -> bool:
     if is_due:
         with database.writing() as connection:
             eraser = Eraser(redis, database, connection)
+            if eraser.erase_slice(_pieces_of(jobs + expired)):
+                return True
             eraser.erase_jobs(jobs + expired)
             eraser.check_soon(LINKS, links)
             eraser.check_soon(FILES, files)
@@ -54,12 +58,23 @@ class Eraser:
             return
         index.remove(self._connection, ids)
         self._delete(JOBS, JOBS.c.id.in_(ids))
-        self.erase_pieces([f"{kind}:{each}" for each in ids for kind in JOB_PIECES])
+        self.erase_pieces(_pieces_of(ids))
         self.check_soon(LINKS, linked := self._present(LINKS.c.id, ids))
         self._release_images(list(set(ids) - set(linked)))
 
     def erase_pieces(self, names: Sequence[str]) -> None:
         self._delete(PIECES, PIECES.c.name.in_(names))
+
+    def erase_slice(self, names: Sequence[str]) -> bool:
+        """If these pieces are too much for one transaction, erase some of them and return True."""
+        is_named, order = PIECES.c.name.in_(names), (PIECES.c.name, PIECES.c.number)
+        sizes = select(*order, func.length(PIECES.c.data)).where(is_named).order_by(*order)
+        rows, total = self._connection.execute(sizes.limit(PIECES_AT_A_TIME)).all(), 0
+        for count, (name, number, size) in enumerate(rows, 1):
+            if (total := total + size) >= BYTES_AT_A_TIME or count == PIECES_AT_A_TIME:
+                self._delete(PIECES, is_named & (tuple_(*order) <= (name, number)))
+                return True
+        return False
 
     def check_soon(self, table: Table, ids: Sequence[str], at: int | None = 0) -> None:
         if ids:
@@ -82,8 +97,10 @@ class Eraser:
     def check_files(self, now: int) -> bool:
         due = _due(self._connection, FILES.c.check_at, now)
         if ids := self._gone_from_redis(FILES, "file", due, now):
+            if self.erase_slice(names := [f"chunks:{each}" for each in ids]):
+                return True
             self._delete(FILES, FILES.c.id.in_(ids))
-            self.erase_pieces([f"chunks:{each}" for each in ids])
+            self.erase_pieces(names)
         return len(due) == AT_A_TIME
 
     def _gone_from_redis(self, table: Table, kind: str, ids: list[str], now: int) -> list[str]:
@@ -112,6 +129,10 @@ class Eraser:
             storage.charge(self._database, self._connection, self._connection.execute(freed).all())
         if self._connection.execute(table.delete().where(which)).rowcount and self._database.file:
             self._connection.execute(ARCHIVE.update().values(erasures=ARCHIVE.c.erasures + 1))
+
+
+def _pieces_of(job_ids: Sequence[str]) -> list[str]:
+    return [f"{kind}:{each}" for each in job_ids for kind in ("log", "scores", "vectors")]
 
 
 def _due(connection: Connection, time: ColumnElement[int], now: int) -> list[str]:

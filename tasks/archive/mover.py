@@ -28,7 +28,7 @@ SECONDS_BETWEEN_OTHERS = 5
 # database before it deletes in Redis. It may be killed at any point, and runs in many processes.
 # It is given --archive-after, in seconds.
 Move = Callable[[RedisClient, Database, float], bool]
-MOVES: list[Move] = [erase, move_jobs, move_files, move_usage]
+MOVES: list[Move] = [move_jobs, move_files, move_usage]
 
 
 class Mover:
@@ -39,8 +39,10 @@ class Mover:
     def round(self) -> bool:
         """Do each move once, and return whether more is waiting."""
         bind(self._redis, self._database)
-        are_behind = [move(self._redis, self._database, self._after) for move in MOVES]
-        return self._scrubber.look() or any(are_behind)
+        # These come first, since they work where a full disk or a full Redis stops a move.
+        are_behind = [erase(self._redis, self._database), self._scrubber.look()]
+        are_behind += [move(self._redis, self._database, self._after) for move in MOVES]
+        return any(are_behind)
 
     def finish(self) -> None:
         """Leave no erased text behind, before the process stops."""

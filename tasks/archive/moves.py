@@ -53,7 +53,7 @@ class Copy(NamedTuple):
 
 
 def move_jobs(redis: RedisClient, database: Database, after: float) -> bool:
-    has_more, ids = _due(redis, "job", after)
+    has_more, ids = _due(redis, database, "job", after)
     if not ids:
         return has_more
     copies = _read_jobs(redis, ids)
@@ -71,7 +71,7 @@ def move_jobs(redis: RedisClient, database: Database, after: float) -> bool:
 
 
 def move_files(redis: RedisClient, database: Database, after: float) -> bool:
-    has_more, ids = _due(redis, "file", after)
+    has_more, ids = _due(redis, database, "file", after)
     if not ids:
         return has_more
     try:
@@ -216,8 +216,9 @@ class Writer:
         storage.charge(self._database, self._connection, amounts)
 
 
-def _due(redis: RedisClient, kind: str, after: float) -> tuple[bool, list[str]]:
-    has_more, ids = redis.run("archive/due", kind, round(after * 1000), UNSTORED_SECONDS * 1000)
+def _due(redis: RedisClient, database: Database, kind: str, after: float) -> tuple[bool, list[str]]:
+    times = (round(after * 1000), UNSTORED_SECONDS * 1000)
+    has_more, ids = redis.run("archive/due", kind, *times, database.room())
     return bool(has_more), ids
 
 

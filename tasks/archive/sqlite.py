@@ -8,9 +8,11 @@ from typing import Any
 from gevent.threadpool import ThreadPool
 
 LOCK_WAIT_SECONDS = 5
+# tables.py says why pages are small. The file shrinks as rows are erased.
+NEW_FILE = "PRAGMA page_size = 1024; PRAGMA auto_vacuum = FULL;"
 PRAGMAS = """
-PRAGMA page_size = 1024;
 PRAGMA journal_mode = WAL;
+PRAGMA journal_size_limit = 16000000;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
@@ -28,7 +30,7 @@ def connect(file: Path) -> sqlite3.Connection:
         uri=True,
     )
     try:
-        connection.executescript(PRAGMAS)
+        connection.executescript(PRAGMAS if file.stat().st_size else NEW_FILE + PRAGMAS)
     except sqlite3.Error:
         connection.close()
         raise

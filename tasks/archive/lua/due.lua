@@ -1,7 +1,7 @@
 -- Take some jobs, or files, that are due to move. Those that have not moved after a while come due
 -- again. Answers whether more are waiting, and their ids.
 local MOST, MOST_BYTES, RETRY_MS = 100, 2^21, 10000
-local kind, due_at, unstored_ms = take(), now - take(), tonumber(take())
+local kind, due_at, unstored_ms, room = take(), now - take(), tonumber(take()), tonumber(take())
 local waiting, taken_ids, bytes = key('unarchived', kind), {}, 0
 
 -- All that is complete has an entry in its kind's expiry.
@@ -47,7 +47,7 @@ for _, id in ipairs(found) do
   local size = size_of[kind](id)
   if size then
     call('ZADD', waiting, string.format('%d', due_at + RETRY_MS), id)
-    taken_ids[#taken_ids + 1], bytes = id, bytes + size
+    if bytes + size <= room then taken_ids[#taken_ids + 1], bytes = id, bytes + size end
   else
     call('ZREM', waiting, id)
   end

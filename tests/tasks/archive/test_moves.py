@@ -5,16 +5,24 @@ import hashlib
 import itertools
 import json
 import random
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import event
 
-from tokenspool.tasks.archive import moves
+from tokenspool.tasks.archive import erasure, moves
 from tokenspool.tasks.archive.binding import bind
+from tokenspool.tasks.archive.database import SPARE_DISK_BYTES
 from tokenspool.tasks.archive.erasure import erase
 from tokenspool.tasks.archive.store import Archive
 from tokenspool.tasks.batches.files import CHUNK_BYTES, Upload
-from tokenspool.tasks.errors import KeyReusedError, StorageFullError, WrongDatabaseError
+from tokenspool.tasks.errors import (
+    DatabaseAwayError,
+    KeyReusedError,
+    StorageFullError,
+    WrongDatabaseError,
+)
 from tokenspool.tasks.images.store import PIECE_BYTES, ImageFile
 from tokenspool.tasks.jobs.job import Link
 from tokenspool.tasks.jobs.store import Store
@@ -200,6 +208,46 @@ def test_what_has_moved_counts_for_its_quota_until_it_is_deleted_or_expires(benc
     bench.redis.run("batches/adopt", "lease")
     bench.move()
     assert (bench.rows(), used()) == ({}, 0)
+
+
+def test_large_things_are_erased_a_slice_at_a_time(bench, monkeypatch):
+    monkeypatch.setattr(moves, "ENTRIES_PER_PIECE", 1)
+    monkeypatch.setattr(erasure, "BYTES_AT_A_TIME", 1)
+    job_id, file = bench.ended(tokens=[1]), upload(bench, b"x" * (CHUNK_BYTES + 1))
+    kept = bench.ended()
+    bench.move()
+    bench.files.delete(file.id)
+    bench.redis.run("jobs/delete", job_id)
+    left = []
+    while erase(bench.redis, bench.database):
+        left.append(bench.rows()["pieces"])
+        assert bench.store.get(job_id) is None
+    assert (left, bench.rows()) == ([4, 3, 2, 1], {"jobs": 1, "pieces": 1})
+    assert len(list(bench.store.events(kept))) == 1
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_moves_leave_some_of_the_disk_and_a_delete_gives_its_room_back(bench, monkeypatch):
+    def with_free(size):
+        usage = SimpleNamespace(free=SPARE_DISK_BYTES + size)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    def size():
+        return sum(each.stat().st_size for each in bench.database.file.parent.glob("archive.db*"))
+
+    large, _ = upload(bench, b"x" * 10**6), upload(bench, b"small")
+    with_free(10**6)
+    bench.move()
+    assert bench.rows()["files"] == 1
+    with_free(10**7)
+    bench.redis.advance(10)
+    bench.move()
+    assert size() > 10**6
+    with_free(0)
+    bench.files.delete(large.id)
+    with pytest.raises(DatabaseAwayError, match="nearly full"):
+        bench.move()
+    assert size() < 200_000
 
 
 class Killed(BaseException):
