@@ -39,6 +39,7 @@ class Stage:
     def worker(self, *options: str, program: Sequence[str] | None = FREE_WORKER) -> Worker:
         """Start a worker, a real one if `program` is None, and wait until it takes jobs."""
         worker = self.rig.worker(*options, program=program)
+        self._connection.close()  # The API may have dropped it as idle. The next call opens one.
         wait_for(lambda: worker.id in str(self.call("GET", "/v1/workers")), seconds=600)
         time.sleep(0.5)  # Its consumer starts beside its heartbeat.
         return worker
