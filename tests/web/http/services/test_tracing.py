@@ -152,6 +152,13 @@ def test_every_dialect_and_kind_of_job_is_traced(own, path, body, name):
     assert sorted(each.name for each in job.children[1].children) == sorted(parts)
 
 
+def test_a_key_that_is_sent_in_a_path_by_mistake_is_in_no_span(own):
+    trace_id, headers = traced()
+    assert own.http.delete("/v1/keys/a-pasted-key", headers=headers).status_code == 404
+    assert own.collector.tree(trace_id, 1).name.startswith("DELETE /v1/keys/<")
+    assert not [each for each in own.collector.arrivals if b"a-pasted-key" in each.body]
+
+
 def test_an_unsampled_request_and_a_poll_are_not_traced_but_a_bare_post_is(own):
     def send(method, name, headers):
         body = {"prompt": "[fail:1]", "model": "scripted"} if method == "POST" else None

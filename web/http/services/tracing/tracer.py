@@ -53,10 +53,10 @@ class Tracer:
         attributes = {"http.request.method": method, "url.scheme": request.scheme}
         attributes[REQUEST_ID] = request_id()
         name = method
-        # Neither the query nor an unknown path, since either may hold a token or a prompt.
+        # The path and the query are left out, since either may hold a key, a token or a prompt.
         if rule := request.url_rule:
             name = f"{method} {rule.rule}"
-            attributes |= {"http.route": rule.rule, "url.path": request.path[:256]}
+            attributes["http.route"] = rule.rule
         span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
         if span.get_span_context().trace_flags.sampled:
             g.span, g.trace_context = span, {}
