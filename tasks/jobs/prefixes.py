@@ -11,8 +11,9 @@ SHORTEST = 32
 def prefix_lengths(tokens: int) -> list[int]:
     """Choose lengths at doubling distances from a prompt's start, and from its end.
 
-    A prompt then shares one with its continuation that is about as near to its end as the
-    continuation is long. So conversations are told apart, however long their system prompt is.
+    For 1,000 tokens they are 32, 64, 128, 256, 512, 768, 896, 960 and 992. Those near the end tell
+    conversations apart, however long the system prompt that they share. They are multiples of
+    powers of two, so that a conversation's next turn chooses some of the same.
     """
     lengths, step = set(), SHORTEST
     while step <= tokens:

@@ -1,20 +1,23 @@
--- Shared: which worker has a job's prefix cached. That is its home, and no more than a hint.
+-- Shared: sending a job to its home, the worker that has its prefix cached. It is only a hint.
 --
--- `prefixes:QUEUE` names the worker that last ended a job with each prefix, after a digit that
--- counts the jobs that the prefix has led there. A conversation's next turn has a longer one. So a
--- prefix that has led COMMON jobs is one that they branch from, as a system prompt, and leads no more.
--- `homes:QUEUE` has each waiting job's home, when it came, and how long it waits for a slot there.
+-- `prefixes:QUEUE` maps a prefix's hash to one digit and a worker. The worker is the last that ended
+-- a job with that prefix. The digit counts the jobs for which it was the longest match. Each turn of
+-- a conversation matches a longer prefix, so only one that many jobs share, such as a system prompt,
+-- reaches COMMON. It is then ignored, or all those jobs would wait for one worker.
+--
+-- `homes:QUEUE` maps a waiting job to its home, its time of arrival, and how long it may wait there.
 
 local affinity = {}
 do
   local JOB, COMMON = key('job', ''), 8
-  -- The table is set aside when it is full or half as old as this, in place of the one before.
+  -- A table that is full or half an hour old becomes `prefixes:QUEUE:before`. Lookups read both.
   local MAX_PREFIXES, KEPT_MS = 50000, 3600 * 1000
-  -- The fastest that any of the queue's workers has computed a prompt is a field of it too.
+  -- This field of a table has the best speed at which any worker has computed a prompt.
   local PACE, MIN_TIMED_TOKENS = 'ms_per_token', 32
-  -- A home that has a free slot gets this long to hear of the job: a heartbeat and a little.
+  -- A home with a free slot has DELIVERY_MS to claim the job, which is just over one heartbeat.
   local DELIVERY_MS, MAX_WAIT_MS = 250, 10000
-  -- A choice reads a few of a lane's jobs, then more at a time, up to MAX_SEEN.
+  -- A worker may prefer a job of its own to one that is at most MAX_PASSES submits older. It reads
+  -- a lane in pages, and no further than MAX_SEEN jobs.
   local MAX_PASSES, FIRST_PAGE, PAGE, MAX_SEEN = 32, 6, 27, 512
 
   local function fields_of(job)
@@ -23,7 +26,7 @@ do
     return fields
   end
 
-  local function renew(queue)
+  local function rotate(queue)
     local name, before = key('prefixes', queue), key('prefixes', queue, 'before')
     local left = call('PTTL', name)
     if left > KEPT_MS / 2 and call('HLEN', name) < MAX_PREFIXES then return end
@@ -41,11 +44,11 @@ do
     return math.max(0, call('HGET', JOB .. job.id, 'first_token_at') - job.attempt_at) / computed
   end
 
-  -- A job ends. Note that its worker has its prefixes.
+  -- Note that the worker of an ending job has that job's prefixes.
   function affinity.note(job)
     call('HDEL', JOB .. job.id, 'prefixes')
     if job.status ~= 'running' or job.tokens == job.tokens_before then return end
-    renew(job.queue)
+    rotate(job.queue)
     local name, fields = key('prefixes', job.queue), fields_of(job)
     local entries, pace, changes = call('HMGET', name, unpack(fields)), pace_of(job), {}
     if pace and pace < (tonumber(entries[1]) or math.huge) then changes = {PACE, pace} end
@@ -56,8 +59,8 @@ do
     if changes[1] then call('HSET', name, unpack(changes)) end
   end
 
-  -- The holder of a job's longest known prefix, and how long the job may wait for it: half of what
-  -- another would take to compute the part that is not common.
+  -- Answers the worker that has a job's longest known prefix, and how long the job may wait for it.
+  -- That is half the time to compute the prefix, less any common part, which every worker will have.
   local function find_home(job)
     local name, fields, home, tokens = key('prefixes', job.queue), fields_of(job), nil, 0
     local entries = call('HMGET', name, unpack(fields))
@@ -73,7 +76,8 @@ do
         call('HSET', name, fields[i], string.format('%d%s', led + 1, home))
       end
     end
-    local pace = tonumber(entries[1]) or tonumber(before[1]) or 0
+    local recent, earlier = tonumber(entries[1]), tonumber(before[1])
+    local pace = math.min(recent or earlier or 0, earlier or math.huge)
     return home, math.min(MAX_WAIT_MS, math.floor(tokens * pace / 2))
   end
 
@@ -93,16 +97,16 @@ do
     call('HSET', key('homes', job.queue), job.id, string.format('%s %s %d', worker, NOW, wait))
   end
 
-  -- A job that has no home is kept for the worker that is told of it. Otherwise the first to look
-  -- would take a whole burst of conversations, and with them all their later turns.
-  -- Answers whether it is kept.
+  -- Keep a job that has no home for the worker that is told of it, and answer whether it is kept.
+  -- Otherwise the first worker to claim would take a whole burst of conversations, and with them
+  -- all their later turns.
   function affinity.reserve(job, worker)
     if may_refuse(worker, job) then return false end
     leave_to(worker.id, job, 0)
     return true
   end
 
-  -- Give a new job its home. Answers that worker if it has a slot for the job, which is now taken.
+  -- Give a new job its home. If that worker has a free slot, count the slot as taken and answer it.
   function affinity.assign(job)
     local id, wait = find_home(job)
     local free = id and free_slots(job.queue, id)
@@ -115,7 +119,7 @@ do
     return free > 0 and id
   end
 
-  -- For how many more milliseconds other workers leave a job to its home. Nil if that has gone.
+  -- Answers how many more milliseconds a job is left to its home, or nil if that worker has gone.
   local function time_left(queue, entry)
     local id, since, wait = entry:match('^(%S+) (%d+) (%d+)$')
     local known, waited = within(memo, 'homes'), math.abs(now - since)
@@ -132,10 +136,10 @@ do
     return scores[1] - scores[2] <= MAX_PASSES
   end
 
-  -- The job that a worker takes from a lane: the first that is its own or has no home. Failing
-  -- that, or if MAX_PASSES later jobs would pass it, the first whose wait is over.
-  -- With `only_own`, none but its own. Also answers whether the job is its own.
-  -- `memo.next_look` is when the first of the waits that it has met will end.
+  -- Answers the job that a worker takes from a lane, and whether that worker is its home.
+  -- It is the first job that is the worker's own or has no home. If there is none, or it is too far
+  -- back, it is the first job whose wait for another home is over. `only_own` rules out all others.
+  -- Sets `memo.next_look` to the milliseconds until the first job that was skipped may be taken.
   function affinity.choose(queue, lane, worker, only_own)
     local homes, own, skipped = key('homes', queue), worker .. ' ', within(memo, 'skipped')
     if only_own and call('EXISTS', homes) == 0 then return end

@@ -34,7 +34,7 @@ local function messages_to_send()
     local workers = jobs[1] and workers_with_room(queue, math.min(MAX_WORKERS, #jobs + 3)) or {}
     for _, job in ipairs(#workers > 0 and jobs or {}) do
       local best
-      -- Equals take turns, or under a light load one worker would be every conversation's home.
+      -- Ties rotate, or under a light load one worker would become every conversation's home.
       for turn = 1, #workers do
         local worker = workers[(turn + job.order) % #workers + 1]
         if worker.free > (best and best.free or 0) and meets(worker.offer, job) then best = worker end

@@ -114,6 +114,13 @@ def test_a_job_waits_for_a_full_home_for_half_of_its_prefixs_time(full_home):
     assert full_home.take("w2") == job_id
 
 
+def test_one_slow_prompt_in_a_new_table_makes_no_wait_longer(full_home):
+    full_home.redis.call("EXPIRE", key("prefixes", full_home.model.queue), 1700)
+    full_home.run(text(2), "w2", 2 * PROMPT_SECONDS)
+    full_home.send(text(1))
+    assert full_home.claim_all("w2", 1).next_look == WAIT_SECONDS
+
+
 def test_a_job_that_waits_for_its_home_holds_no_other_back(full_home):
     left, other = full_home.send(text(1)), full_home.send(text(2))
     assert full_home.take("w2") == other
@@ -207,6 +214,27 @@ def test_priorities_and_the_fair_share_come_before_a_workers_own_jobs(real_bench
     fleet.fill("w2")
     own, first = fleet.send(text(1)), fleet.send([1], **rival)
     assert [fleet.take("w1"), fleet.take("w1")] == [first, own]
+
+
+def test_two_keys_conversations_get_equal_shares_though_one_has_three_times_as_many(real_bench):
+    fleet, dice, turns, held = Fleet(real_bench, 2), random.Random(0), {}, Counter()
+    fleet.run(text("timed"), "w1", PROMPT_SECONDS)
+    for number, owner in enumerate(["alice"] * 24 + ["bob"] * 8):
+        turns[fleet.send(text(number), owner)] = owner, text(number)
+    for _ in range(150):
+        fleet.pass_time(0.3)
+        for worker, claims in fleet.held.items():
+            while len(claims) < fleet.slots and fleet.take(worker):
+                pass
+            held.update(turns[each.job_id][0] for each in claims)
+        if claims := fleet.held[worker := dice.choice(WORKERS)]:
+            claims.reverse()
+            owner, prompt = turns.pop(claims[-1].job_id)
+            fleet.end(worker)
+            prompt += text(0, 64)
+            turns[fleet.send(prompt, owner)] = owner, prompt
+    assert held.total() > 0.95 * 150 * 8
+    assert held["bob"] > 0.45 * held.total()
 
 
 def test_it_is_the_home_that_makes_way_for_an_urgent_job(real_bench):
