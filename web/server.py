@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 SPARE_CONNECTIONS = 2000
 # gunicorn's parent looks at its child each second. After a longer gap, it was frozen itself.
 MAX_SECONDS_BETWEEN_LOOKS = 5
-# More than a few hundred open requests hold. With Python's 700, they are walked again and again.
+# The garbage collector's first threshold, which is above the objects of a few hundred open
+# requests. With Python's 700, it would walk those again and again.
 YOUNG = 20_000
 _, MIDDLE, DEFAULT_FULL = gc.get_threshold()
 READERS_PER_COLLECTION = 10

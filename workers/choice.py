@@ -12,7 +12,7 @@ from tokenspool.workers.engine.loading.errors import NeedsOtherEngineError
 
 OUTSIDE_OPTIONS = ("adapter", "engine_args")
 BUILTIN_OPTIONS = ("quantize", "draft_model", "kernels")
-# Where the self-check names this, the fault is the type's, and another engine would hide it.
+# A self-check that advises this has failed because of --dtype, which another engine would hide.
 PRECISION_CURE = "--dtype float32"
 
 
@@ -80,7 +80,7 @@ def choose_after_refusal(
     refusal, outside = error.__cause__, _outside_for(settings)
     if not isinstance(refusal, NeedsOtherEngineError) or PRECISION_CURE in str(refusal):
         raise error
-    if (task := task_of(settings, files)) == "rerank":  # No other engine does.
+    if (task := task_of(settings, files)) == "rerank":  # No outside engine reranks.
         raise error
     if given := ["--engine builtin"] * (settings.engine == "builtin") + _needing_builtin(settings):
         raise StartError(f"{error}; without {' and '.join(given)}, {outside} takes it") from error

@@ -52,7 +52,7 @@ class BatchLease:
         self._lease = lease
         self.batch_id = batch_id
         self.seconds = redis.lease
-        self.takeovers = takeovers  # since a feeder last got anywhere
+        self.takeovers = takeovers  # how many there were since a feeder last made progress
 
     @classmethod
     def adopt(cls, redis: RedisClient) -> Self | None:

@@ -32,7 +32,7 @@ class NewBatch:
     origin: Origin = UNKNOWN
     table: str = ""  # the file from which `input_file` was made. Both then belong to the batch.
     earlier: str = ""  # a file with the answers that the table has already. It belongs to it too.
-    name: str = ""  # of the input file
+    name: str = ""  # the input file's name
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import Command, RedisClient, key
 from tokenspool.tasks.redis.records import dump_large, load_large
 
-# What only says where open jobs are, and which processes there were.
+# These keys only index the open jobs and list the processes, so a conversion can drop them.
 DERIVED = {
     *("waiting", "also_waiting", "lane", "needs", "stale_leaves", "seats", "turns", "holders"),
     *("served", "leads", "carried", "starving", "shares", "queue", "running", "leaseholders"),

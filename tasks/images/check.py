@@ -41,12 +41,12 @@ def measure(data: bytes) -> tuple[int, int] | str:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its input does.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This process ends when its stdin closes.
     for name, limit in {resource.RLIMIT_CORE: 0, resource.RLIMIT_DATA: MAX_MEMORY_BYTES}.items():
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(name, (limit, limit))
-    Image.MAX_IMAGE_PIXELS = None  # Ours is lower, and names the size.
-    print(flush=True)  # It is ready.
+    Image.MAX_IMAGE_PIXELS = None  # `measure` has a lower limit, and a clearer message.
+    print(flush=True)  # An empty line tells the parent that this process is ready.
     for line in sys.stdin.buffer:
         print(json.dumps(measure(sys.stdin.buffer.read(int(line)))), flush=True)
 

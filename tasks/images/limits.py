@@ -3,7 +3,7 @@
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGES = 500
-# Of one request's images together.
+# The rest are limits for all of one request's images together.
 MAX_REQUEST_BYTES = 512 * 2**20
 MAX_REQUEST_PIXELS = 2_000_000_000
 MAX_FETCHED_BYTES = 64 * 2**20

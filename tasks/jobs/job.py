@@ -62,11 +62,11 @@ class NewJob:
     id: str = field(default_factory=new_job_id)
     webhook: Webhook | None = None
     link: Link | None = None
-    vector_bytes: int = 0  # that an embedding or a reranking job will store
-    budgeted: int | None = None  # of its answer's tokens, to reserve of its key's budget at once
-    # That it holds: those of its prompt, and any others of its request or link. Each is there once.
+    vector_bytes: int = 0  # the size of the results of an embedding or a reranking job
+    budgeted: int | None = None  # how many tokens of answer to reserve from its key's budget
+    # The images of its prompt, and any others in its request or link, each listed once.
     images: list[ImageFile] = field(default_factory=list)
-    # It does not move to the archive: its batch will erase it, or its call shorten its retention.
+    # Whether to keep it out of the archive, since its batch or call will soon erase or expire it.
     stays: bool = False
     request_id: str = ""
     trace: str = ""  # what its spans need of its request, if that is traced
@@ -193,7 +193,7 @@ class Job:
         )
 
 
-# With `request` and `view`, which may be large.
+# What `Job.load` reads, apart from `request` and `view`, which may be large.
 STORED_FIELDS = (
     *("kind", "needs", "model", "owner", "priority", "held", "prompt_tokens", "tokens", "cached"),
     *("finish_reason", "error", "attempts", "history", "worker", "metadata"),

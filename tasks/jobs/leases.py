@@ -10,7 +10,8 @@ from tokenspool.tasks.redis.client import RedisClient, key
 from tokenspool.tasks.redis.records import compact
 
 RELEASES_PER_CALL = 25
-# A lost lease and an unknown one can cancel out in the count, which is all that other beats check.
+# Most beats compare only the number of leases, in which a lost one and an unknown one cancel out.
+# So every so many beats, the leases themselves are compared.
 BEATS_PER_COMPARISON = 25
 # As in lanes.lua and transitions.lua.
 CRASHES_OF_A_SUSPECT = 2
@@ -22,8 +23,8 @@ class Claim(NamedTuple):
     lease: str
     attempt: int
     priority: int
-    tokens: int  # that earlier attempts logged
-    crashes: int  # in a row, with this job aboard; one after a token counts half
+    tokens: int  # how many earlier attempts have logged
+    crashes: int  # its workers' crashes in a row; one that came after a token counts half
     spec: str
 
     @property
@@ -34,15 +35,15 @@ class Claim(NamedTuple):
 class Room(NamedTuple):
     """What a worker can take on."""
 
-    slots: int  # that are free
+    slots: int  # how many are free
     low_slots: int = 2**31  # how many more low jobs it may hold
-    has_uncleared: bool = False  # jobs, beside which no suspect may start
+    has_uncleared: bool = False  # whether it has a job that a suspect may not run beside
 
 
 class Claimed(NamedTuple):
     claims: list[Claim]
-    made_way: list[str]  # the leases that ended for them
-    has_more: bool  # one call does only so much
+    made_way: list[str]  # the leases of the jobs that were preempted for these
+    has_more: bool  # whether the call stopped at its limit, and should be made again
     next_look: float  # seconds until it may take a job that is left to another worker, or 0
 
 
@@ -55,7 +56,7 @@ class Append(NamedTuple):
     text: str
     held: str = ""
     cached_tokens: int = 0
-    staged_bytes: int = 0  # of the prompt's logprobs
+    staged_bytes: int = 0  # the size of the prompt's logprobs, which `stage` has stored
     finish_reason: str | None = None
     error: dict[str, str] | None = None
     # The log's last token is this attempt's own, and no text is held back before or after these.
@@ -64,14 +65,14 @@ class Append(NamedTuple):
 
 class Appended(NamedTuple):
     lengths: list[int | None]  # of each job's log, or None where the attempt is over
-    read: set[int]  # the places of the jobs whose tokens somebody heard
+    read: set[int]  # the indexes of the jobs that a client is streaming
 
 
 class Beat(NamedTuple):
     has_model: bool
     is_present: bool  # whether the store sees the worker's subscription
     lost: list[str]  # leases that the worker has and the store has not
-    unknown: list[str]  # the other way round
+    unknown: list[str]  # leases that the store has and the worker has not
     pause: float  # seconds until the next beat
     may_claim: bool  # jobs wait that it might have room for, or owe a slot to
 

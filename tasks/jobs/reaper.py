@@ -7,7 +7,7 @@ from tokenspool.tasks.redis.broker import Dispatcher, Messages
 from tokenspool.tasks.redis.client import RedisClient
 
 OFFER_EVERY = 0.25
-# Many workers offer less often each. API processes are few, and keep their pace.
+# All workers together offer to reap at most this often. API processes are few, and not slowed.
 WORKER_OFFERS_PER_SECOND = 20
 MAX_PAUSE = 5.0
 # A call moves few jobs, so that Redis serves others in between. The next round does the rest.

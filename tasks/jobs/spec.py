@@ -46,7 +46,7 @@ class JobSpec:
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
     reasoning_budget: ReasoningBudget | None = None
-    # With either of those, for a chat: how to tell the reasoning from the answer.
+    # How to tell a chat's reasoning from its answer, which `stop` and `reasoning_budget` need.
     markup: Markup = field(default_factory=Markup)
     ignore_eos: bool = False
     # How many alternatives come with each token's log probability. None asks for no probabilities.

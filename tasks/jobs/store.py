@@ -59,7 +59,7 @@ from tokenspool.tasks.redis.client import RedisClient, key
 EVENTS_PER_PAGE = 512
 ENTRIES_PER_PAGE = 256
 JOBS_PER_SCAN = 200
-# Of a call that changes jobs. One that only reads them takes a scan's worth.
+# The most jobs that one call changes. A call that only reads takes JOBS_PER_SCAN.
 JOBS_PER_CALL = 128
 NO_TOKEN = -1
 

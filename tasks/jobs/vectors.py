@@ -32,7 +32,7 @@ class VectorStore:
         self._redis, self._archive = redis, archive
 
     def add(self, writes: Sequence[NewVectors]) -> list[Outcome]:
-        """Store vectors under their jobs' leases. A job's first wait for room in Redis."""
+        """Store vectors under their jobs' leases. A full Redis puts off a job's first ones."""
         arguments: list[str | int | bytes] = []
         for each in writes:
             arguments += (each.job_id, each.lease, each.after, len(each.vectors))

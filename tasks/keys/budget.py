@@ -10,7 +10,7 @@ from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.redis.client import RedisClient, key
 
 DAY = 86400
-# So many jobs without max_tokens can start together, however small the budget is.
+# A job without max_tokens first reserves so little of a budget that this many can start at once.
 OPEN_ENDED_AT_ONCE = 16
 
 
@@ -32,7 +32,7 @@ class Budget(NamedTuple):
         return None if self.most is None else self.most - self.used
 
     def to_reserve(self, spec: JobSpec) -> int | None:
-        """Say how much of its answer a job without max_tokens starts with. Others reserve all."""
+        """Return the tokens that a job without max_tokens first reserves. None is all."""
         if self.most is None or not spec.is_open_ended:
             return None
         start = min(MAX_RESERVED_OPEN_ENDED, self.most // OPEN_ENDED_AT_ONCE)

@@ -68,7 +68,7 @@ class TextFile:
         # Chinese scores low even when it is right, and a word of it may pass for UTF-8.
         if encoding != "gb18030":
             if not all(map(NOT_TEXT.search, self._telling_lines())):
-                return "utf-8"  # Some of it is, so reading it names the first line that is not.
+                return "utf-8"  # Part is UTF-8, so reading names the first line that is not.
             if found["confidence"] < MIN_CONFIDENCE and text != western:
                 ours, theirs = next(_differing_words(text, western))
                 raise StartError(

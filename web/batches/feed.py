@@ -25,7 +25,7 @@ from tokenspool.web.batches.processor import (
 from tokenspool.web.http.services import Services
 from tokenspool.web.relay.ends import Waiter
 
-# Of lines that make no job, so that a step ends and the next can hear of a pause.
+# A step must end even if no line makes a job, so that the next one can hear of a pause.
 MAX_LINES_PER_STEP = 500
 # Lines share their calls to Redis, in groups that are small enough to stall nobody.
 MAX_GROUP_LINES = 128
@@ -49,7 +49,7 @@ class Feed:
         self._results: list[Result] = []
         self._bytes, self._group = 0, 1
         self._waiting, self._survey_at = 0, 0.0
-        # The short lines that have one job, by that job. Their ends are heard of.
+        # `_lines` has the short lines that have one job, by its id. `_waiter` hears of their ends.
         self._ends, self._waiter = services.relay.ends, Waiter()
         self._lines: dict[str, Entry] = {}
 
@@ -73,7 +73,7 @@ class Feed:
                 if directive == "run" and not self._budget_wait.holds_back:
                     self._top_up(ahead)
         except RetryLaterError:
-            # So that the little room that there may be is used, and little work is wasted.
+            # There is little room, so lines go one at a time, and a refusal wastes little work.
             self._group = 1
         self._write_results()
 

@@ -113,7 +113,7 @@ class LineProcessor:
                 self._services.store.submit(queue, jobs, admission)
             except (QueueFullError, OwnerFullError, RedisFullError, ModelGoneError) as error:
                 raise RetryLaterError from error
-            except (ImageGoneError, FileGoneError) as error:  # Its line is refused next time.
+            except (ImageGoneError, FileGoneError) as error:  # The next try refuses that line.
                 raise RetryLaterError from error
 
     def cut_at(self, entry: Entry) -> int:

@@ -81,7 +81,8 @@ def _receive(upload: Upload) -> None:
         raise invalid("file", HOW)
     if not upload.size:
         raise invalid("file", "The file is empty.")
-    usual = "user_data" if "anthropic-version" in request.headers else ""  # Its form has none.
+    # Anthropic's upload form has no purpose.
+    usual = "user_data" if "anthropic-version" in request.headers else ""
     purpose = query.parse("purpose", form.get("purpose", usual), Purpose)
     name, seconds = "expires_after[seconds]", services().settings.batch_retention
     if name in form:

@@ -9,7 +9,7 @@ from tokenspool.web.http.request.errors import ApiError, invalid
 
 MAX_ANSWER_TOKENS = 20_000_000
 MAX_ANSWER_LOGPROBS = 5_000_000
-# One prompt's are stored, and read, as one value.
+# The limit for one prompt's logprobs, which are stored and read as one value.
 MAX_PROMPT_LOGPROBS = 1_000_000
 
 

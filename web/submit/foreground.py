@@ -27,7 +27,7 @@ T = TypeVar("T")
 Show = Callable[[list[Job]], T]
 
 RETRY_EVERY = 0.2
-# With the relay's ten seconds, a stream is never quiet for fifteen.
+# The relay repeats a status after ten quiet seconds, so a keep-alive comes within fifteen.
 QUIET_SECONDS = 4
 # How long a Redis outage may last before a finished job's answer, or a cancel, is given up.
 MAX_READ_SECONDS = 60
@@ -66,7 +66,7 @@ class Call:
     def stream(
         self, show: Callable[[Updates], Iterable[str]], show_tokens: ShowTokens | None = None
     ) -> Stream:
-        """Stream the jobs. `show_tokens` spares `show` most tokens after each job's first."""
+        """Stream the jobs. `show_tokens` is a faster `show` for tokens after a job's first."""
         updates = self._updates(shortcut_for(show_tokens) if show_tokens else None)
         response = chunked(updates, show(updates), SSE, self.headers)
         # Not in `_updates`, which never starts if the client has left before the headers.

@@ -13,7 +13,7 @@ from tokenspool.web.submit.intake import call_digest
 
 # OpenAI's and Anthropic's packages send it: 0 at first, then the number of the retry.
 RETRY_COUNT = "x-stainless-retry-count"
-# Fewer are embedded again in less time than a note would cost every such call.
+# A smaller request is simply embedded again, which costs less than a note for every such call.
 MIN_INPUT_TOKENS = 4096
 
 

@@ -29,17 +29,17 @@ class Attempt:
         self.claim = claim
         self._token_bytes = token_bytes
         self.is_over = False
-        self.is_cleared = False  # of the crashes that its job was aboard before
+        self.is_cleared = False  # whether it has run well enough to cancel its job's crashes
         self.flushes_apart = 1
         self.interruption: Interruption | None = None
         self.scores: PromptScores | None = None
         self._token_ids: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] = []  # one for each token, or none
-        # How many tokens come before those kept here, and how many the log has; and their checks.
+        # `_before` tokens precede those kept here, and the log has `logged`. Each has a checksum.
         self._before = self.logged = claim.tokens
         self._check_before = self._check = 0
-        # No later token has held text back, or was made by another attempt.
+        # Beyond this many tokens, all are this attempt's own and hold no text back.
         self._plain_after = claim.tokens
         self._is_cut_short = False
         self._prompt: list[int] = []

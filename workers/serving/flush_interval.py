@@ -6,9 +6,9 @@ what Redis and the API spend is nearly all for each entry, however many tokens i
 
 import math
 
-# Up to 100 tokens a second, an interval is over before the next token comes.
+# The interval grows with the rate. Up to 100 tokens a second, it ends before the next token.
 SECONDS_PER_RATE, MAX_SECONDS_BY_RATE = 0.0001, 0.06
-# So a worker writes about 2,000 entries a second at most, until the longest interval is reached.
+# It also grows with the jobs, which holds a worker to 2,000 entries a second up to MAX_SECONDS.
 SECONDS_PER_JOB, MAX_SECONDS = 0.0005, 0.12
 MEASURE_RATE_EVERY = 0.1
 

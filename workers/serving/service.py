@@ -43,7 +43,8 @@ log = logging.getLogger(__name__)
 WATCH_EVERY = 0.25
 # A supervisor kills a worker ten seconds after telling it to stop.
 SNAPSHOT_SECONDS = 8
-# More than a full step makes and drops again. With Python's 700, each step collects several times.
+# The garbage collector's first threshold, which is above the objects that a full step makes. With
+# Python's 700, each step would collect several times.
 YOUNG_OBJECTS = 10_000
 
 
@@ -79,7 +80,7 @@ def serve(
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: endings.put(None))
-    with suppress(RedisAwayError):  # The first beat then does it.
+    with suppress(RedisAwayError):  # In an outage, the first heartbeat publishes the model.
         _warn_of_rivals(Registry(redis), source.model)
         heartbeat.publish()
         if not redis.is_joined and (adopted := adopt_jobs(redis, source.model, settings.model)):

@@ -31,7 +31,7 @@ WRITERS: dict[Kind, type[TokenWriter | VectorWriter]] = {
     "rerank": VectorWriter,
 }
 LOW = PRIORITIES.index("low")
-# A job with a longer spec, a grammar, images or a past may be slow to start, so it gets a thread.
+# A long spec, a grammar, images or an earlier attempt can make a start slow, so it gets a thread.
 MAX_QUICK_SPEC_BYTES = 2**14
 QUICK_FIELDS = '"grammar":null,"images":[]'
 RETRY_EVERY = 0.2
@@ -56,7 +56,7 @@ class Slots:
         self.on_start: Callable[[Attempt], None] = lambda attempt: None
         self.on_end: Callable[[Attempt], None] = lambda attempt: None
         self._starters = ThreadPoolExecutor(source.slots, "start")
-        # The attempts that are over, and None for each time that it has heard of waiting jobs.
+        # Each item is the attempts that have ended, or None, which asks to look for waiting jobs.
         self._news: SimpleQueue[list[Attempt] | None] = SimpleQueue()
         self._lock = threading.Lock()  # for changing `attempts`
         self._claiming = ""  # what the leases of the claim that is under way begin with

@@ -20,7 +20,7 @@ from tokenspool.workers.serving.flush_interval import FlushInterval
 MAX_ENTRIES_PER_WRITE = 256
 MAX_BYTES_PER_WRITE = 128 * 1024
 BYTES_PER_APPEND = 150  # its ids and counts
-# Each write that nobody heard doubles the flushes until a job's next, up to so many.
+# While nobody streams a job, the number of flushes between its writes doubles, up to this.
 MAX_UNREAD_FLUSHES = 8
 
 Results = Sequence[Report]
@@ -35,7 +35,7 @@ class TokenWriter:
         self._inbox: SimpleQueue[Results | threading.Event] = SimpleQueue()
         self._hurry = threading.Event()
         self._interval, self._flush_at, self._flushes = FlushInterval(), 0.0, 0
-        # The attempts that have something to write, as ordered sets: at a flush, and now.
+        # Ordered sets of the attempts with tokens to write: `_waiting` at a flush, and `_due` now.
         self._waiting: dict[Attempt, None] = {}
         self._due: dict[Attempt, None] = {}
         self._drains: list[threading.Event] = []

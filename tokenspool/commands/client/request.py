@@ -100,7 +100,8 @@ FIELDS: dict[str, tuple[Any, str, str]] = {
 
 def add_fields(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("the job")
-    # An option's first name gives its variable, and those of the short names are the server's.
+    # An option's first name gives its variable. TOKENSPOOL_MODEL is the server's, hence --job-
+    # model.
     group.add_argument(
         "--job-model", "--model", dest="model", metavar="NAME", help="if several are served"
     )

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{parser.epilog}\n\n{EXIT_CODES_HELP}"
     group = request.add_fields(parser)
     group.add_argument("--priority", choices=("high", "normal", "low"), help="default: normal")
-    # The first name gives the variable, and that of the short one is the server's.
+    # The first name gives the variable, and TOKENSPOOL_RETENTION is the server's.
     group.add_argument(
         "--job-retention",
         "--retention",

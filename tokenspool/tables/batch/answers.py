@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-# It counts the lines of what was uploaded, which the user never sees.
+# The server's line numbers are those of the uploaded file, which the user never sees.
 LINE_NUMBER = re.compile(r"^Line \d+: ")
 # Only some answers have these.
 EXTRAS = re.compile(r"choice_\d+|tool_calls|response")

@@ -27,7 +27,7 @@ from tokenspool.tables.writer import JSON_SUFFIXES, check_output, write_table
 from tokenspool.web.batches.tables import shown
 from tokenspool.web.batches.tables.answers import Answers, kept_line
 
-# In base64 they then fit a batch.
+# This many bytes of images, written in base64, still fit a batch's input file.
 MAX_IMAGES_BYTES = 100 * 2**20
 PROMPTS_SHOWN = 3
 ANSWERS_SHOWN = 20
@@ -145,7 +145,8 @@ class Table:
             answer = answers.take(self._sent(asked)) if asked else None
             wants_json = bool(asked and asked.wants_json)
             found = outcome(Entry(n, row.number, row.place, bool(asked), wants_json, answer))
-            if found.columns.get("error") == AT_LIMIT:  # Its advice is for the command.
+            # That message advises an option of the command line, which the page does not have.
+            if found.columns.get("error") == AT_LIMIT:
                 found.columns["error"] = CUT_SHORT
             yield row, asked, found
 

@@ -14,7 +14,7 @@ from tokenspool.tasks.pacing import pace, paced
 from tokenspool.web.http.request.errors import ApiError, invalid
 
 MAX_VALUES = 1_200_000
-# Of the values that cost several times as much as a token id. Fields' names count too.
+# A lower limit for the values that cost several times as much as a token id, and fields' names.
 MAX_COSTLY_VALUES = 150_000
 MAX_DEPTH = 64
 # Arithmetic beyond 64 bits is slow. A longer number counts once for each 19 digits.

@@ -30,7 +30,7 @@ class Keyring:
         self._clients: WeakKeyDictionary[socket, str] = WeakKeyDictionary()
 
     def refresh(self) -> KeySet:
-        if self._next_expiry <= time.time():  # First, since it holds while Redis is away too.
+        if self._next_expiry <= time.time():  # This is checked first, since it needs no Redis.
             self._close_ended()
         known = self._copy
         if (copy := self._keys.read(known)) is not known:

@@ -46,7 +46,7 @@ class ServedModel:
         self.context_length = context_length  # the longest on offer, which changes with the workers
         self.offers: tuple[Offer, ...] = ()
         self.is_loading = False
-        self.images: ImageReader | None = None  # gets those of its requests
+        self.images: ImageReader | None = None  # loads the images of this model's requests
         self.tokenizer: Any = Tokenizer.from_str(model.identity.tokenizer)
 
     @cached_property

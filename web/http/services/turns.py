@@ -28,7 +28,8 @@ class Turns:
         finally:
             if turn.is_set():
                 self._holders.remove(owner)
-                self._waiting.sort(key=lambda waiter: waiter[0] == owner)  # Its others go last.
+                # The key that has just had a turn goes to the back.
+                self._waiting.sort(key=lambda waiter: waiter[0] == owner)
                 self._hand_out()
             else:
                 self._waiting.remove((owner, turn))

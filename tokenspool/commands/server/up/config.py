@@ -38,7 +38,7 @@ class ModelList:
     plans: Sequence[ModelPlan]
     shared: ModelPlan  # the command line's
     data_dir: Path
-    folders: Sequence[Path] = ()  # that added models may be read from
+    folders: Sequence[Path] = ()  # the folders from which added models may be read
 
     @classmethod
     def of(cls, worker: WorkerSettings, up: UpSettings, on_demand: OnDemandSettings) -> Self:

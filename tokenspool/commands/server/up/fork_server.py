@@ -69,7 +69,7 @@ class Forked:
             try:
                 message = self._connection.recv()
             except (EOFError, OSError):
-                message = Ended(-signal.SIGTERM)  # It has followed its fork server.
+                message = Ended(-signal.SIGTERM)  # The fork died with its fork server.
             match message:
                 case Started(pid):
                     self.pid = pid

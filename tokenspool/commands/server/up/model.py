@@ -62,19 +62,19 @@ class WorkerReplica(Replica):
 @dataclass(eq=False)
 class ManagedModel:
     host: Host
-    plans: Sequence[ModelPlan]  # the tables that have its name
-    options: str | None = None  # as the list has them, if it was added
-    folders: Sequence[Path] | None = None  # that it may read, if not all
-    order: int = 0  # the last one that it has seen
+    plans: Sequence[ModelPlan]  # one for each table of the config that has its name
+    options: str | None = None  # its stored options, if an admin added it
+    folders: Sequence[Path] | None = None  # the folders that it may read, or None for all
+    order: int = 0  # the number of the last order that it has acted on
     replicas: list[WorkerReplica] = field(default_factory=list)
     prepared: Prepared | None = None
     is_measured: bool = False
     is_leaving: bool = False
-    must_load: bool = False  # for an order, or to be published
+    must_load: bool = False  # It is loaded even with no job: on an order, or to publish it.
     needs_whole: bool = False  # It leaves no room for other models.
     _task: Forked | None = None
     _task_began: float = 0.0
-    _failure: str | None = None  # of its preparation
+    _failure: str | None = None  # why its preparation failed
     _failures: int = 0
     _retry_at: float = 0.0
     _demand: Demand = field(default_factory=Demand)
@@ -164,7 +164,7 @@ class ManagedModel:
             self._forget_failures()
         self._finish_work(now)
         if self.prepared and not demand.stamp and not self.failure:
-            self.must_load = True  # The store has lost it.
+            self.must_load = True  # Redis has lost the published model.
         for replica in list(self.replicas):
             self._watch(replica, records, now)
         self._widen()
@@ -271,7 +271,8 @@ class ManagedModel:
             log.info("Unloading %s, as an admin has asked", self.name)
             self.unload()
         elif verb == "remove":
-            self.is_leaving |= self.options is None  # An added one leaves with its entry.
+            # An added model leaves once its entry is off the list.
+            self.is_leaving |= self.options is None
         else:
             self._forget_failures()
             self.must_load, self._used_at = True, now
@@ -401,7 +402,7 @@ class ManagedModel:
     def _change(self, settings: dict[str, object]) -> None:
         self.plans = [p._replace(settings=replace(p.settings, **settings)) for p in self.plans]  # type: ignore[arg-type]
         self.prepared, self.must_load = None, True
-        if self._task:  # It measures the plans as they were.
+        if self._task:  # The running fork is measuring the old plans.
             self._task.send_signal(signal.SIGKILL)
             self._task = None
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Prepared(NamedTuple):
     plans: list[ModelPlan]  # one for each replica, on one revision
     size_bytes: int
-    stamp: str  # of its options and files
+    stamp: str  # a digest of its options and files
     has_fallback: bool  # The built-in engine would do in place of the outside one.
     downloads: list[Path]  # its files in the hub's cache, which a worker would fetch if they went
 

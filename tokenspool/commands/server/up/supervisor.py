@@ -129,7 +129,7 @@ class Supervisor:
         self._stack.callback(self.models.close)
 
     def _start_api(self, settings: ApiSettings, listener: socket.socket) -> None:
-        # In this file, it says why it cannot start.
+        # An API that cannot start writes the reason to this file.
         self._reason = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         variables = to_environment(settings) | {REASON_FD_VARIABLE: str(self._reason.fileno())}
         launch = partial(

@@ -26,15 +26,15 @@ class Replica:
 
     model: str
     devices: frozenset[int]
-    share: float = 0.0  # of each of its devices, which it holds or would get
-    limit: float = 1.0  # for the shares on a device together
+    share: float = 0.0  # the part of each device's memory that it holds, or would get
+    limit: float = 1.0  # the most that the shares on one device may add up to
     state: Literal["stopped", "starting", "serving", "stopping"] = "stopped"
     want: Want | None = None
     wanted_since: float = 0.0
-    idle_since: float | None = None  # of its model, which is busy while this is None
+    idle_since: float | None = None  # since when its model is idle, or None if that is busy
     has_twin: bool = False  # Its model has another replica that is loaded.
     swap_began: float | None = None
-    swap_seconds: float = 0.0  # of its last
+    swap_seconds: float = 0.0  # how long its last swap took
     turn_ends: float = math.inf
     _owed: float = 0.0
 

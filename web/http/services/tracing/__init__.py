@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def create_tracer(redis: RedisClient) -> "Tracer | None":
-    """What cannot be traced is only warned of, since a cluster may set these for all its pods."""
+    """Make a tracer, or None. A bad setting only warns, as a cluster may give it to every pod."""
     endpoint_variable, endpoint = _setting("ENDPOINT")
     protocol_variable, protocol = _setting("PROTOCOL")
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"

@@ -10,7 +10,7 @@ from tokenspool.tasks.jobs.traces import TracedAttempt, TracedJob
 
 W3C = TraceContextTextMapPropagator()
 REQUEST_ID = "tokenspool.request.id"
-# GenAI's names, which have none for reranking.
+# The names in OpenTelemetry's conventions for GenAI. They have none for reranking.
 OPERATIONS = {"generate": "text_completion", "embed": "embeddings", "rerank": "rerank"}
 FAULTS = ("worker_lost", "worker_failed", "failed", "timeout")
 NS_PER_MS = 10**6
