@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenspool.units import show_bytes, show_moment
+from tokenspool.units import DAY, show_bytes, show_moment
 
 
 class RedisAwayError(Exception):
@@ -83,7 +83,7 @@ class BudgetError(Exception):
     """The API key's daily budget has no room for a request's tokens."""
 
     def __init__(self, wanted: int, most: int, used: int, reserved: int, day: int):
-        self.resets_at = (day + 1) * 86400
+        self.resets_at = (day + 1) * DAY
         self.fits_today, self.fits_a_day = used + wanted <= most, wanted <= most
         self.most = most
         cure = f"The budget starts again at {show_moment(self.resets_at)}."

@@ -6,11 +6,12 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+DAY = 86_400
+SECONDS = {"w": 7 * DAY, "d": DAY, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 MAX_CHARACTERS = 40
 # A plain number from here on is a Unix time, and a smaller one is seconds from now.
 FIRST_UNIX_TIME = 10**9
-CENTURY = 36_525 * 86_400
+CENTURY = 36_525 * DAY
 _TIME_PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+) ?(ms|[wdhms]) ?")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(b|ib|i|)|b?)")
 

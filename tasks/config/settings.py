@@ -19,14 +19,14 @@ from tokenspool.tasks.webhooks.webhook import (
     parse_webhook_secret,
     parse_webhook_url,
 )
-from tokenspool.units import show_seconds
+from tokenspool.units import DAY, show_seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SLOTS = 2048
 MAX_LEASE = 600
 OUTSIDE_ENGINES = ("vllm", "llama-server")
 QUANTIZATIONS = ("int8", "int4", "fp8")
-YEAR = 365 * 86400
+YEAR = 365 * DAY
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ApiSettings(ServingSettings):
         metavar="N",
     )
     retention: float = option(
-        86400, "how long a job is kept after its end", duration(1, 10 * YEAR), metavar="TIME"
+        DAY, "how long a job is kept after its end", duration(1, 10 * YEAR), metavar="TIME"
     )
     max_retention: float | None = option(
         None,
@@ -147,7 +147,7 @@ class ApiSettings(ServingSettings):
         (), "an origin whose pages may call the API, or *", parse_origin, metavar="ORIGIN"
     )
     batch_retention: float = option(
-        7 * 86400,
+        7 * DAY,
         "how long an upload is kept, and a batch and its results after its end",
         duration(1, YEAR),
         metavar="TIME",
@@ -277,13 +277,13 @@ class WorkerSettings(ServingSettings):
     step_timeout: float = option(
         60,
         "a longer step, or silence of an engine, counts as a hang",
-        duration(0.5, 86400),
+        duration(0.5, DAY),
         metavar="TIME",
     )
     load_timeout: float = option(
         1800,
         "under a supervisor such as `up`, a longer load counts as a hang; downloads are left out",
-        duration(1, 86400),
+        duration(1, DAY),
         metavar="TIME",
     )
     kernels: str = option(

@@ -14,6 +14,7 @@ from tokenspool.tasks.errors import ImageGoneError
 from tokenspool.tasks.redis.client import RedisClient, key
 
 PIECE_BYTES = 2**20 - 64
+# What is written ahead of its submit expires if that never comes.
 STAGED_SECONDS = 600
 
 

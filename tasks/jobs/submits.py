@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from tokenspool.tasks.images.store import STAGED_SECONDS
 from tokenspool.tasks.jobs.footprint import footprint_of
 from tokenspool.tasks.jobs.job import NewJob
 from tokenspool.tasks.jobs.prefixes import hash_prefixes
@@ -17,7 +18,6 @@ from tokenspool.tasks.jobs.spec import PRIORITIES
 from tokenspool.tasks.redis.client import Command, RedisClient, key
 
 MAX_INLINE_BYTES = 2**18
-STAGED_SECONDS = 600
 
 Arguments = list[str | int]
 

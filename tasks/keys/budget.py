@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 from tokenspool.tasks.jobs.footprint import MAX_RESERVED_OPEN_ENDED
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.redis.client import RedisClient, key
+from tokenspool.units import DAY
 
-DAY = 86400
 # A job without max_tokens first reserves so little of a budget that this many can start at once.
 OPEN_ENDED_AT_ONCE = 16
 

@@ -23,6 +23,7 @@ from tokenspool.tasks.keys.budget import Budget, cut_at
 from tokenspool.tasks.keys.store import ApiKey
 from tokenspool.tasks.models.catalog import ModelFailedError
 from tokenspool.tasks.redis.records import load_record
+from tokenspool.units import DAY
 from tokenspool.web.batches import wire
 from tokenspool.web.batches.default_model import DefaultModel
 from tokenspool.web.batches.endpoints import ENDPOINTS
@@ -36,7 +37,6 @@ from tokenspool.web.http.services.turns import current_owner
 from tokenspool.web.submit.foreground import not_completed, without_request
 from tokenspool.web.submit.intake import notices, ready_to_store
 
-DAY = 86400
 # From these sizes on, noting a line as a suspect costs nothing beside its work.
 HEAVY_BYTES = 2**16
 HEAVY_TOKENS = 1000

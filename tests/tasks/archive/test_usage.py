@@ -2,9 +2,9 @@ import pytest
 
 from tokenspool.tasks.archive import usage
 from tokenspool.tasks.archive.usage import archived_tallies, copy_tallies, move_usage
-from tokenspool.tasks.keys.budget import DAY
 from tokenspool.tasks.keys.usage import Selection, add_up, read_tallies
 from tokenspool.tasks.redis.client import key
+from tokenspool.units import DAY
 
 
 def end_job(bench):

@@ -7,9 +7,10 @@ import pytest
 from tokenspool.tasks.errors import BudgetError
 from tokenspool.tasks.jobs.spec import JobSpec
 from tokenspool.tasks.jobs.submits import Admission
-from tokenspool.tasks.keys.budget import DAY, read_budget
+from tokenspool.tasks.keys.budget import read_budget
 from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.keys.usage import Selection, add_up, read_tallies
+from tokenspool.units import DAY
 
 
 @pytest.fixture

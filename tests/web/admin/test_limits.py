@@ -10,7 +10,7 @@ import pytest
 from benchmarks.rig import wait_for
 from tests.batching import batch_of, create, each_once, ended, lines_of
 from tests.command_line import finished, started, tokenspool
-from tokenspool.tasks.keys.budget import DAY
+from tokenspool.units import DAY
 
 CHAT = [{"role": "user", "content": "a"}]
 ROUTES = {

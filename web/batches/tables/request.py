@@ -7,7 +7,13 @@ from pydantic import Field, model_validator
 from tokenspool.tables.shape import MAX_HEADER_ROW, NO_HEADER
 from tokenspool.tasks.redis.records import dump_large
 from tokenspool.web.batches.lines import MAX_REQUESTS
-from tokenspool.web.http.request.fields import MAX_METADATA_BYTES, MAX_TOKENS, WHOLE, Strict
+from tokenspool.web.http.request.fields import (
+    MAX_METADATA_BYTES,
+    MAX_TOKENS,
+    WHOLE,
+    Strict,
+    Temperature,
+)
 
 MAX_FIELDS = 50
 MAX_CHOICES = 100
@@ -67,7 +73,7 @@ class TableRequest(Strict):
     encoding: Name | None = None
     model: Name | None = None
     max_tokens: Annotated[int, Field(ge=1, le=MAX_TOKENS), WHOLE] | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    temperature: Temperature | None = None
     sample: Sample = None
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@ from werkzeug.wsgi import FileWrapper
 
 from tokenspool.tasks.batches.files import CHUNK_BYTES, File, Upload
 from tokenspool.tasks.batches.store import Batch, Batches
+from tokenspool.units import DAY
 from tokenspool.web.batches.file_routes import find_file
 from tokenspool.web.batches.routes import BatchRequest, create_batch, find_batch
 from tokenspool.web.batches.tables.conversion import converted
@@ -29,7 +30,7 @@ from tokenspool.web.submit.intake import call_digest, idempotency
 routes = Blueprint("tables", __name__, url_prefix="/v1/tables")
 
 MAX_TABLE_BYTES = 50 * 2**20
-WINDOW_SECONDS = 30 * 86400
+WINDOW_SECONDS = 30 * DAY
 ENDS = ("completed", "failed", "cancelled", "expired")
 
 

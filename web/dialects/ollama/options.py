@@ -5,7 +5,17 @@ from typing import Annotated
 from pydantic import Field
 
 from tokenspool.web.dialects.openai.fields import unsupported
-from tokenspool.web.http.request.fields import WHOLE, Penalty, Sampling, Share, Stops, Strict
+from tokenspool.web.http.request.fields import (
+    WHOLE,
+    Penalty,
+    RepetitionPenalty,
+    Sampling,
+    Seed,
+    Share,
+    Stops,
+    Strict,
+    Temperature,
+)
 
 Whole = Annotated[int, WHOLE]
 # The samplers that no engine here has, each with the value that turns it off.
@@ -25,15 +35,15 @@ class Options(Strict):
 
     num_predict: Whole | None = Field(None, description="0 or less: the rest of the context.")
     num_ctx: Whole | None = Field(None, description="The length that truncation fits a chat to.")
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: Whole | None = Field(None, description="0 or less: all.")
     min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
+    seed: Seed | None = None
     stop: Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: RepetitionPenalty | None = None
     repeat_last_n: Whole | None = Field(None, description="0 turns the penalties off.")
     mirostat: Whole | None = Field(None, description="Only 0.")
     tfs_z: float | None = Field(None, description="Only 1.")

@@ -65,6 +65,9 @@ MaxTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), WHOLE]
 TokenCount = Annotated[int, Field(ge=0, le=MAX_TOKENS), WHOLE]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)]
@@ -125,15 +128,15 @@ class Sampling(Strict):
     max_tokens: MaxTokens | None = Field(None, description="Default: the rest of the context.")
     max_completion_tokens: MaxTokens | None = Field(None, description="The same as max_tokens.")
     min_tokens: TokenCount | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1), WHOLE] | None = Field(None, description="0 or -1: all.")
     min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
+    seed: Seed | None = None
     stop: Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: LogitBias | None = None
     ignore_eos: bool | None = None
 

@@ -9,11 +9,11 @@ from tokenspool.client.calls import Call
 from tokenspool.client.errors import ApiError
 from tokenspool.commands.client.console import tell
 from tokenspool.tables.batch.outcomes import Entry, outcome
-from tokenspool.units import show_count
+from tokenspool.units import DAY, show_count
 
 MAX_ANSWERS_SHOWN = 20
 MAX_CHARACTERS_SHOWN = 300
-UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+UNITS = (("days", DAY), ("h", 3600), ("min", 60))
 
 
 def show_answers(entries: Iterable[Entry]) -> None:
