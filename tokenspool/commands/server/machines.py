@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 import time
-from datetime import UTC, datetime
 
 from tokenspool.commands.client.console import write_table
 from tokenspool.commands.server.sharing import explained, join_command, reachable
@@ -13,6 +12,7 @@ from tokenspool.errors import StartError
 from tokenspool.options import add_options, from_arguments
 from tokenspool.tasks.sharing.address import NAME
 from tokenspool.tasks.sharing.machines import Machine, Machines
+from tokenspool.units import show_moment
 
 EXAMPLES = """examples:
   tokenspool machines add rented-1
@@ -92,13 +92,11 @@ def _revoke(machines: Machines, arguments: argparse.Namespace) -> None:
 
 
 def _row(machine: Machine) -> list[str]:
-    def show(seconds: int) -> str:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
-
+    added = show_moment(machine.added_at)
     if not (seen_at := machine.seen_at):
-        return [machine.name, show(machine.added_at), "never"]
+        return [machine.name, added, "never"]
     is_connected = time.time() - seen_at < CONNECTED_SECONDS
-    return [machine.name, show(machine.added_at), "now" if is_connected else show(seen_at)]
+    return [machine.name, added, "now" if is_connected else show_moment(seen_at)]
 
 
 def _name(text: str) -> str:
