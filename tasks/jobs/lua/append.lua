@@ -56,7 +56,7 @@ local function times_out(id)
   return true
 end
 
--- An entry in the middle of an attempt, as nearly all are. Each field and number costs here.
+-- Append an entry in the middle of an attempt. Nearly all are such, so this reads few fields.
 local function append_plain(id, lease, after, number, stored, text)
   local name = JOB .. id
   local holder, logged, token_at, reserved, budgeted = unpack(call('HMGET', name,

@@ -33,7 +33,7 @@ local function is_on_a_list(model)
     or (tonumber(call('ZSCORE', key('expected'), model.name)) or 0) >= now
 end
 
--- Only once their jobs have been requeued.
+-- A silent worker is forgotten only once its jobs have been requeued.
 local function forget_silent_workers(queue, before)
   for _, id in ipairs(call('ZRANGEBYSCORE', key('workers', queue), '-inf', before)) do
     if call('EXISTS', key('running', id)) == 0 then forget_worker(queue, id) end

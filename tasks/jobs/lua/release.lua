@@ -1,7 +1,7 @@
 -- running -> queued, for attempts that a worker gives up.
 -- Answers how many it still held, and the Celery messages to send.
 local queue, worker, why, released = take(), take(), take(), 0
--- Others are to take them.
+-- This worker is marked as full, so that others are told of these jobs.
 call('ZREM', key('free', queue), worker)
 while has_more() do
   local lease = take()

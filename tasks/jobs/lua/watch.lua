@@ -8,7 +8,7 @@ local GAP_MS = math.min(3000, math.max(1500, 0.6 * LEASE_MS))
 -- The time for a beat to show that a worker has only lost a connection: from when that is noticed,
 -- and from when its next beat is due.
 local GRACE_MS, LATE_MS = 600, 400
--- The sets whose scores say when a wait is over.
+-- These sorted sets have deadlines as their scores.
 local WAITS = {'leaseholders', 'feeding', 'deliveries', 'deadlines', 'loading', 'troubles', 'apis'}
 
 local store = hash(key('store'), {'watched_at', 'reaped_at'})

@@ -2,7 +2,7 @@
 -- the total, `sizes:OWNER` the bytes of each thing under the name of its main Redis key, and
 -- `stored:OWNER` when to see whether that has expired.
 
--- For a thing's own record, or many tiny ones would be free.
+-- Each thing is charged this for its own record, or many tiny ones would be free.
 local RECORD_BYTES = 1024
 
 local function quota_of(owner)
