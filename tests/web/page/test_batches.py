@@ -238,6 +238,7 @@ def test_fields_from_the_form_are_tried_on_five_rows_and_then_fill_their_columns
     expect(page.locator("#trial th")).to_have_text(["Row", "Asked", *answers[0]])
     expect(page.locator("#trial tbody tr")).to_have_count(5)
     expect(page.locator("#trial tbody tr").last).to_contain_text("<i>4</i>2truebig")
+    expect(page.locator("#trial tbody tr").last).to_be_in_viewport()
     expect(row := listed(page, "orders.csv")).to_have_count(0)
 
     button(page, "Start").click()

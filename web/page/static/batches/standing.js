@@ -58,7 +58,7 @@ export function factsOf(batch) {
 }
 
 export function waitOf({ status, paused_at, model: name, waiting_reason: reason }) {
-  const model = status === "in_progress" && !paused_at && models?.find(({ id }) => id === name);
+  const model = status === "in_progress" && !paused_at && !reason && models?.find(({ id }) => id === name);
   if (model && hindranceOf(model)) return `It waits for ${name}, which ${hindranceOf(model)}.`;
   if (reason?.code !== "budget_exceeded") return reason?.message ?? "";
   const nextDay = reason.resumes_at ? `at ${time(reason.resumes_at)}, or ` : "";

@@ -40,6 +40,7 @@ export async function tryRows(asked) {
   answers.replaceChildren();
   section.hidden = false;
   markTrial(true);
+  reveal();
   follow(trial).catch((error) => isTrial(batch) && write(state, why(error)));
 }
 
@@ -54,6 +55,9 @@ export async function startBatch(asked) {
 function unlessGone(error) {
   if (error.code !== "batch_not_found") throw error;
 }
+
+/** The trial is under its button, which is often at the foot of the window. */
+const reveal = () => section.scrollIntoView({ block: "nearest" });
 
 async function create(asked) {
   const body = JSON.stringify(asked);
@@ -74,5 +78,6 @@ async function follow(own) {
   const table = await firstAnswers(own.batch);
   if (own !== trial) return;
   answers.replaceChildren(table);
+  if (document.activeElement.name === "sample") reveal();
   write(state, own.batch.errors?.data[0].message ?? "If you change nothing, Start keeps these and runs the rest.");
 }
