@@ -280,8 +280,9 @@ def test_a_mixture_passes_the_self_check_and_is_exact(tmp_path, device, family, 
     on_gpu = device.type == "cuda"
     if quantize and on_gpu and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("needs a GPU with FP8")
-    save_tiny_model(tmp_path, family, num_hidden_layers=1, head_dim=32, **SMALL)
-    dtype = "bfloat16" if on_gpu else "float16"
+    # With one layer in bfloat16, a single row's rounding would be a third of a step's evidence.
+    layers, dtype = (4, "bfloat16") if on_gpu else (1, "float16")
+    save_tiny_model(tmp_path, family, num_hidden_layers=layers, head_dim=32, **SMALL)
     options = LoadOptions(device, KERNEL_DIR, dtype, "triton", quantize=quantize)
     loaded = exactness.load_exactly(partial(load, tmp_path, options))
     assert loaded.model.kernels.name.startswith("triton")
