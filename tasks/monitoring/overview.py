@@ -28,6 +28,7 @@ class Overview:
     readers: list[int]  # of each API process
     # By name and then model. A histogram's buckets are under "name|bound", its sum under its name.
     counters: dict[str, dict[str, int]]
+    unarchived_jobs: int
     redis_memory: int | None
     redis_memory_limit: int | None
 
@@ -58,7 +59,7 @@ class Overview:
 
 
 def read_overview(redis: RedisClient) -> Overview:
-    now, waiting, stored, readers, parts = redis.run("monitoring/overview")
+    now, waiting, stored, readers, parts, unarchived = redis.run("monitoring/overview")
     # While a model is being replaced, its name has several queues.
     queues: dict[tuple[str, Priority], Queue] = {}
     for model, priority, depth, waited in waiting:
@@ -82,6 +83,7 @@ def read_overview(redis: RedisClient) -> Overview:
         missing_workers=[each for each in workers if not each.is_live],
         readers=readers,
         counters=dict(counters),
+        unarchived_jobs=unarchived,
         redis_memory=info.get("used_memory"),
         redis_memory_limit=info.get("maxmemory") or None,
     )

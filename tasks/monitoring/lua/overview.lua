@@ -1,5 +1,6 @@
 -- The clock, each queue by priority, the counters, the live API processes' readers, and the parts of
 -- the backlog: each is a model's name as it was asked for, a task and a number of jobs or lines.
+-- Last comes the number of ended jobs that have yet to move to the archive.
 -- flags: no-writes
 local queues, backlog = {}, {}
 for _, queue in ipairs(call('ZRANGE', key('models'), 0, -1)) do
@@ -36,4 +37,5 @@ local readers = {}
 for i, api in ipairs(call('ZRANGEBYSCORE', key('apis'), now - API_LIVE_MS, '+inf')) do
   readers[i] = tonumber(call('HGET', key('api', api), 'readers')) or 0
 end
-return {now, queues, call('HGETALL', key('counters')), readers, backlog}
+local unarchived = call('ZCARD', key('unarchived', 'job'))
+return {now, queues, call('HGETALL', key('counters')), readers, backlog, unarchived}

@@ -153,8 +153,10 @@ def test_while_sqlites_file_is_away_jobs_run_and_stay_and_no_new_file_is_made(de
     deployment.first_api.says("Ended jobs stay in Redis for now: the database at .* is missing")
     assert (http.job(new["id"]), new["text"]) == (new, undisturbed("b", 3))
     assert (http.get(f"/v1/jobs/{old}").status_code, folder.exists()) == (503, False)
+    assert "\ntokenspool_unarchived_jobs 1.0\n" in http.get("/metrics").text
     (tmp_path / "unmounted").rename(folder)
     until_moved(deployment)
+    assert "\ntokenspool_unarchived_jobs 0.0\n" in http.get("/metrics").text
     assert [each["id"] for each in http.get("/v1/jobs").json()["data"]] == [new["id"], old]
 
 

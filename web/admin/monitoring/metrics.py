@@ -106,6 +106,7 @@ class Metrics:
         for name, meaning, value in (
             ("api_processes", "Live API processes.", len(seen.readers)),
             ("open_streams", "Open streams and waits, in all API processes.", sum(seen.readers)),
+            ("unarchived_jobs", "Ended jobs that are yet to be archived.", seen.unarchived_jobs),
             ("redis_memory_bytes", "The memory that Redis uses.", seen.redis_memory),
             ("redis_memory_limit_bytes", "Redis's maxmemory, if set.", seen.redis_memory_limit),
         ):
