@@ -210,6 +210,27 @@ def test_what_has_moved_counts_for_its_quota_until_it_is_deleted_or_expires(benc
     assert (bench.rows(), used()) == ({}, 0)
 
 
+def test_a_redis_restored_from_before_some_moves_doubles_nothing(bench):
+    used, first = with_quota(bench), turn(bench, "", "a", images=[image_of(b"x")])
+    file, second = upload(bench, b"abc"), bench.submit(ANN, link=Link(first, [{"text": "b"}]))
+    with bench.redis.commands() as client:
+        backup = {name: client.dump(name) for name in client.scan_iter()}
+    bench.store.cancel(second)
+    third = turn(bench, second, "c")
+    bench.move()
+    before = bench.rows(), used()
+    with bench.redis.commands() as client:
+        client.flushdb()
+        for name, value in backup.items():
+            client.restore(name, 0, value)
+    assert list(bench.store.newest()) == [third, second, first]
+    assert bench.store.get(second).status == "queued"
+    bench.store.cancel(second)
+    bench.move()
+    assert ((bench.rows(), used()), bench.in_redis("job", "link", "image")) == (before, set())
+    assert (texts(bench, third), list(bench.files.read(file))) == ("abc", [b"abc"])
+
+
 def test_large_things_are_erased_a_slice_at_a_time(bench, monkeypatch):
     monkeypatch.setattr(moves, "ENTRIES_PER_PIECE", 1)
     monkeypatch.setattr(erasure, "BYTES_AT_A_TIME", 1)
