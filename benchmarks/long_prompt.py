@@ -81,9 +81,10 @@ def main() -> None:
                 work = Workload(clients=1, requests=1, own_words=words, output_tokens=1)
                 alone = seconds_of(server, work)
                 peak = max(high_water_mark(each.pid) or 0 for each in rig.processes[0].family())
+                memory = f"{peak / 1e6:.0f}" if name == "tokenspool" else ""
                 beside, shorts = beside_short_chats(server, work)
                 print(
-                    f"| {name} | {words:,} | {alone:.2f} | {peak / 1e6:.0f} | {beside:.2f}"
+                    f"| {name} | {words:,} | {alone:.2f} | {memory} | {beside:.2f}"
                     f" | {statistics.median(shorts):.2f} | {max(shorts):.2f} |",
                     flush=True,
                 )
