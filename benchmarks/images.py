@@ -3,8 +3,9 @@
     python -m benchmarks.images --generate --clients 1 --size 64 48 --size 8000 6000
     python -m benchmarks.images --llama-server PATH --gguf MODEL.gguf --mmproj MMPROJ.gguf
 
-Convert both files from the same model, with llama.cpp's convert_hf_to_gguf.py. The servers take
-turns. Each then has a stream of text running while it reads one more image.
+generate() needs torchvision and num2words on the path. For llama-server, convert both files from
+the same model, with llama.cpp's convert_hf_to_gguf.py. The servers take turns. Each then has a
+stream of text running while it reads one more image.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
+from urllib.request import urlopen
 
 import aiohttp
 from PIL import Image, ImageDraw
@@ -99,8 +101,12 @@ def with_generate(name: str) -> Generate:
     processor = AutoProcessor.from_pretrained(name)
     model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.bfloat16)
 
+    def decoded(part: Any) -> dict[str, Any]:
+        return {"type": "image", "image": Image.open(urlopen(part["image_url"]["url"]))}
+
     def answer(content: Any, tokens: int) -> object:
-        chat = [{"role": "user", "content": content}]
+        parts = [decoded(each) if "image_url" in each else each for each in content]
+        chat = [{"role": "user", "content": parts}]
         inputs = processor.apply_chat_template(
             chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
