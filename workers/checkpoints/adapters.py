@@ -113,6 +113,6 @@ def _download(name: str, repo: str) -> Path:
         return Path(snapshot_download(repo, allow_patterns=wanted))
     except Exception as error:
         raise StartError(
-            f"the adapter {name}: {repo} is neither a folder nor to be had from the hub"
-            f" ({first_line(error).rstrip('.')})"
+            f"the adapter {name}: {repo} is not a folder here, and could not be downloaded"
+            f" from Hugging Face ({first_line(error).rstrip('.')})"
         ) from error

@@ -168,7 +168,7 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
         if isinstance(error, EntryNotFoundError) and _answer_in(error):
             _ask_for_one_gguf(model, _list_files(model, revision), ":")
         raise StartError(
-            f"the model {model} is neither a folder nor to be had from the hub"
+            f"the model {model} is not a folder here, and could not be downloaded from Hugging Face"
             f" ({first_line(error.__cause__ or error).rstrip('.')}); check its name"
         ) from error
     # These files tell what kind of model it is. The cache also remembers that a model lacks one.

@@ -223,7 +223,7 @@ class TestOneClearLine:
             )
 
     def test_an_unknown_model(self, up):
-        assert "nobody/no-model is neither" in up(
+        assert "nobody/no-model is not a folder" in up(
             "--model", "nobody/no-model", env={"HF_HUB_OFFLINE": "1"}
         )
 

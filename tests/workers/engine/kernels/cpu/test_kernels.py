@@ -121,6 +121,7 @@ def test_attention_matches_over_odd_shapes_on_pages_that_held_nan(native, shape,
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [Attention(3, 0.5, sinks=torch.tensor([-3.0, 2, 9])), Attention(3, 0.5, 4100, softcap=2.0)],
