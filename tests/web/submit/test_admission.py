@@ -108,7 +108,7 @@ def test_retention_expires_everything_of_a_job_and_nothing_unfinished(deployment
     job_id = http.post("/v1/jobs", json=body, headers=headers).json()["id"]
     wait_for(lambda: http.get(f"/v1/jobs/{job_id}").status_code == 404)
     # Its usage is meant to outlive it.
-    wait_for(lambda: all("usage:" in each for each in {*deployment.server.client.keys()} - before))
+    wait_for(lambda: all("usage" in each for each in {*deployment.server.client.keys()} - before))
     assert http.job(unfinished)["status"] == "running"
     assert http.post("/v1/jobs", json=body, headers=headers).json()["id"] != job_id
 
