@@ -14,6 +14,8 @@ from tokenspool.tasks.config.settings import YEAR, WorkerSettings
 
 OPTIONS = {each.name: each for each in fields(WorkerSettings) if each.name != "redis_url"}
 KEYS = (*OPTIONS, "devices", "keep_alive")
+# With a URL, the command goes through the API even on the server, and has a caller's limits.
+OPERATOR_COMMAND = "`tokenspool models add` on the server, without --url or TOKENSPOOL_URL"
 # With these, a caller could run code, reach other hosts or write files.
 OPERATOR_KEYS = (
     "engine_args",
@@ -71,7 +73,7 @@ def check_for_callers(options: Mapping[str, Any]) -> None:
         if name in options:
             raise ModelOptionError(
                 f"{name} is for the server's operator; give it in `up --config`, or to"
-                " `tokenspool models add` on the server"
+                f" {OPERATOR_COMMAND}"
             )
     for name, value in options.items():
         text = ",".join(value) if isinstance(value, tuple) else str(value)

@@ -45,7 +45,7 @@ def test_an_added_model_is_loading_until_its_supervisor_says_otherwise(bench):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"engine_args": "--trust-remote-code"}, "for the server's operator"),
+        ({"engine_args": "--trust-remote-code"}, "for the server's operator.*TOKENSPOOL_URL"),
         ({"engine": "vllm", "engine-url": "unix:///nowhere"}, "for the server's operator"),
         ({"revision": "../x"}, "not a branch"),
         ({"name": "a\nb"}, "printable"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenspool.errors import StartError
-from tokenspool.tasks.models.options import HUB_NAME
+from tokenspool.tasks.models.options import HUB_NAME, OPERATOR_COMMAND
 
 
 def check_source(source: str, folders: Sequence[Path]) -> None:
@@ -17,7 +17,7 @@ def check_source(source: str, folders: Sequence[Path]) -> None:
     if not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
         raise StartError(
             f"{source} is neither a name on the hub nor in a folder that --model-dir allows; add"
-            " it with `tokenspool models add` on the server itself"
+            f" it with {OPERATOR_COMMAND}"
         )
 
 

@@ -26,7 +26,7 @@ def test_only_the_hub_and_the_allowed_folders_are_read(allowed):
         check_source(source, allowed)
     # The first looks like a name on the hub.
     for source in ("private/model", "models/../private/model", "models/link", "./absent", "~/x"):
-        with pytest.raises(StartError, match="--model-dir"):
+        with pytest.raises(StartError, match=r"--model-dir.*without --url or TOKENSPOOL_URL"):
             check_source(source, allowed)
 
 
