@@ -164,7 +164,8 @@ def _find(keys: Keys, id_or_name: str) -> ApiKey:
 
 
 def _keep_an_admin(keys: list[ApiKey]) -> None:
-    if not (services().settings.api_key or any(k.admin and k.status == "active" for k in keys)):
+    has_stored_admin = any(each.admin and each.status == "active" for each in keys)
+    if not (has_stored_admin or services().keyring.has_unstored_key):
         raise KeyConflictError(
             "last_admin_key",
             "That would leave no admin key. Create another first, or use `tokenspool keys` on the"

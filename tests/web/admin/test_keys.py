@@ -86,6 +86,21 @@ def test_an_expired_key_loses_its_streams_and_tokens_until_it_is_extended(locked
     assert ann.cancel(job["id"])["status"] == "cancelled"
 
 
+def test_a_stored_key_that_the_server_is_started_with_keeps_its_limits_and_can_be_revoked(
+    deployment,
+):
+    deployment.redis()
+    keys = Keys(connect(deployment.redis_url))
+    (anns, _), (mine, _) = keys.create("ann", max_jobs=3), keys.create("me", admin=True)
+    api = deployment.api("--api-key", anns)
+    ann, me = (deployment.client(api, headers=signed(secret)) for secret in (anns, mine))
+    current = ann.get("/v1/keys/current").json()
+    assert (current["name"], current["admin"], current["max_jobs"]) == ("ann", False, 3)
+    assert refusal(me.delete("/v1/keys/me")) == (409, "last_admin_key")
+    me.delete("/v1/keys/ann").raise_for_status()
+    assert refusal(ann.get("/v1/jobs")) == (401, "invalid_api_key")
+
+
 def test_the_first_key_is_an_admins_and_locks_the_server_for_good(deployment):
     deployment.redis()
     mark = deployment.folder / "mark"

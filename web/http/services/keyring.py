@@ -35,7 +35,9 @@ class Keyring:
         known = self._copy
         if (copy := self._keys.read(known)) is not known:
             self._copy = copy
-            self._by_digest = {each.digest: each for each in copy.keys} | self._given
+            # Clients and --api-key read the same variable, so a server may be started with a
+            # stored key by accident. That key keeps its limits, and can still be revoked.
+            self._by_digest = self._given | {each.digest: each for each in copy.keys}
             self._by_id = {each.id: each for each in copy.keys}
             # Never undone: a Redis that comes back empty must not open the API.
             self._is_locked |= bool(copy.keys)
@@ -63,10 +65,16 @@ class Keyring:
             self.refresh()
         return self._is_locked
 
+    @property
+    def has_unstored_key(self) -> bool:
+        """Whether --api-key is an admin key that no change to the stored keys can end."""
+        stored = {each.digest for each in (self._copy or self.refresh()).keys}
+        return bool(self._given.keys() - stored)
+
     def find(self, secret: str) -> ApiKey | None:
         """Return the key with this secret, unless it has expired or is revoked."""
         digest = digest_of(secret)
-        if digest not in self._by_digest and secret.startswith(SECRET_PREFIX):
+        if secret.startswith(SECRET_PREFIX) and not (self._copy and digest in self._by_digest):
             self.refresh()  # It may have been created just now.
         found = self._by_digest.get(digest)
         return found if found and found.status == "active" else None
