@@ -23,6 +23,9 @@ EXAMPLES = """examples:
   tokenspool keys revoke alice
 
 Without --redis-url, the keys are those of `tokenspool up` in --data-dir."""
+FIRST_KEY_NOTICE = """This is the first key, so every request now needs one, yours too.
+Unless the server has an --api-key, make yourself one:
+  export TOKENSPOOL_API_KEY=$(tokenspool keys create me --admin)"""
 SETTINGS = (
     *("name", "admin", "max_jobs", "max_storage", "highest_priority"),
     *("tokens_per_day", "models", "expires_at"),
@@ -100,6 +103,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _create(keys: Keys, arguments: argparse.Namespace, where: str) -> None:
     secret, key = keys.create(**_given(arguments))
     print(f"Created {key.id} in Redis at {where}. It is shown only this once.", file=sys.stderr)
+    if not key.admin and len(keys.read().keys) == 1:
+        print(FIRST_KEY_NOTICE, file=sys.stderr)
     if notice := keys.notice(None, key):
         print(notice, file=sys.stderr)
     print(json.dumps({"key": secret, **keys.describe(key)}) if arguments.json else secret)

@@ -39,7 +39,8 @@ def refusal(*arguments):
 def test_keys_are_created_listed_and_revoked(deployment, command):
     where = ("--redis-url", deployment.redis().url)
     limits = ("--max-jobs", 5, "--highest-priority", "low")
-    status, secret, _ = command("keys", "create", "Zoë B", *limits, *where)
+    status, secret, said = command("keys", "create", "Zoë B", *limits, *where)
+    assert "keys create me --admin" in said
     assert (status, bool(re.fullmatch(r"tsp_[0-9a-f]{48}\n", secret))) == (0, True)
     assert "revoke it" in command("keys", "create", "Zoë B", *where)[2]
     table = command("keys", "list", *where)[1]
