@@ -64,9 +64,10 @@ class AsyncClient(BaseClient[httpx2.AsyncClient]):
         status: str | Sequence[str] = (),
         *,
         metadata: Mapping[str, Any] | None = None,
+        search: str = "",
         limit: int | None = None,
     ) -> AsyncIterator[Job]:
-        pages = calls.PageCursor(status, metadata, limit)
+        pages = calls.PageCursor(status, metadata, search, limit)
         for call in pages.calls():
             for job in pages.advance(await self._send(call)):
                 yield job

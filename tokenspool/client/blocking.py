@@ -66,10 +66,11 @@ class Client(BaseClient[httpx2.Client]):
         status: str | Sequence[str] = (),
         *,
         metadata: Mapping[str, Any] | None = None,
+        search: str = "",
         limit: int | None = None,
     ) -> Iterator[Job]:
         """Yield jobs, newest first, fetching pages as they are needed."""
-        pages = calls.PageCursor(status, metadata, limit)
+        pages = calls.PageCursor(status, metadata, search, limit)
         for call in pages.calls():
             yield from pages.advance(self.send(call))
 

@@ -157,10 +157,16 @@ class PageCursor:
     """A place in the list of jobs."""
 
     def __init__(
-        self, status: str | Sequence[str], metadata: Mapping[str, Any] | None, limit: int | None
+        self,
+        status: str | Sequence[str],
+        metadata: Mapping[str, Any] | None,
+        search: str,
+        limit: int | None,
     ):
         self._remaining = math.inf if limit is None else limit
         self._query = {"status": status if isinstance(status, str) else ",".join(status)}
+        if search:
+            self._query["search"] = search
         for name, value in (metadata or {}).items():
             self._query[f"metadata.{name}"] = value if isinstance(value, str) else json.dumps(value)
 
@@ -172,8 +178,8 @@ class PageCursor:
     def advance(self, page: dict[str, Any]) -> list[Job]:
         jobs = [Job.load(each) for each in page["data"]]
         self._remaining = self._remaining - len(jobs) if page["has_more"] else 0
-        if jobs:
-            self._query["after"] = jobs[-1].id
+        if page["has_more"]:  # A page may be empty, if nothing that the server read matched.
+            self._query["after"] = page.get("next_after") or jobs[-1].id
         return jobs
 
 

@@ -158,6 +158,12 @@ def test_a_list_goes_on_over_pages_newest_first(http, connect, monkeypatch):
     assert not list(client.list(["queued", "failed"], metadata=mark))
 
 
+def test_a_list_goes_on_after_an_empty_page():
+    pages = calls.PageCursor((), None, "rare", None)
+    assert pages.advance({"data": [], "has_more": True, "next_after": "job_7"}) == []
+    assert next(pages.calls()).options["params"]["after"] == "job_7"
+
+
 def test_a_chat_has_its_deltas_and_its_message_until_it_is_deleted(http, connect):
     client = connect(http.url)
     job = client.submit(messages=[{"role": "user", "content": say("the cat")}])

@@ -21,12 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--metadata", action="append", type=pair, metavar="KEY=VALUE", help="may be repeated"
     )
     parser.add_argument(
+        "--search",
+        default="",
+        metavar="TEXT",
+        help='words and "quoted phrases" that must all be in its request, text or metadata',
+    )
+    parser.add_argument(
         "--limit", type=whole(0, 10**9), default=20, metavar="N", help="0 is all (default: 20)"
     )
     add_connection(
         parser,
         "print each job as a line of JSON",
         "tokenspool jobs --status queued,running",
+        """tokenspool jobs --search '"late delivery" refund'""",
         "tokenspool jobs --metadata customer=acme --limit 0 --json",
     )
 
@@ -34,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     metadata, listed = dict(arguments.metadata or ()), 0
     with connect(arguments) as client:
-        for job in client.list(arguments.status, metadata=metadata, limit=arguments.limit or None):
+        for job in client.list(
+            arguments.status,
+            metadata=metadata,
+            search=arguments.search,
+            limit=arguments.limit or None,
+        ):
             listed += 1
             if arguments.json:
                 write_json(job.raw)

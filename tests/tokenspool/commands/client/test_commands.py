@@ -116,7 +116,7 @@ def test_ctrl_c_detaches_and_its_commands_resume_and_cancel(http):
     assert (resumed.returncode, resumed.stdout) == (3, "")
 
 
-def test_jobs_lists_by_status_and_metadata(http):
+def test_jobs_lists_by_status_metadata_and_words(http):
     mark = uuid.uuid4().hex
     ids = [http.run(f"a\x1b[2J\n{n}", max_tokens=1, metadata={"m": mark})["id"] for n in range(3)]
     table = tokenspool(http.url, "jobs", "--metadata", f"m={mark}", "--limit", 2).stdout
@@ -125,6 +125,9 @@ def test_jobs_lists_by_status_and_metadata(http):
         http.url, "jobs", "--metadata", f"m={mark}", "--status", "completed", "--json"
     )
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == ids[::-1]
+    wanted = http.run(f"a late {mark} parcel", max_tokens=1)["id"]
+    found = tokenspool(http.url, "jobs", "--search", f'"late {mark}"').stdout
+    assert JOB_ID.findall(found) == [wanted]
 
 
 @pytest.mark.parametrize(
