@@ -79,7 +79,7 @@ class Printer:
             told, self._reason = self._reason, self._client.get(self._job_id).waiting_reason
             if self._reason and self._reason != told:
                 self.end_line()
-                tell(f"Waiting: {self._reason['message']}")
+                tell(self._reason["message"])
 
     def show(self, event: Event) -> None:
         self.after, self.end = event.id, event if isinstance(event, End) else None
