@@ -128,7 +128,7 @@ def kill(bench: Bench, batch: str) -> None:
 
 def memory(bench: Bench) -> None:
     bench.client.send(Call("GET", "/v1/files"))
-    api, size = bench.api.family()[-1], bench.arguments.megabytes * 10**6
+    api, size = bench.api.family()[1], bench.arguments.megabytes * 10**6
     lines, sizes = min(50_000, size // 4000), [api.memory_info().rss]
 
     def validate() -> Batch:

@@ -34,7 +34,7 @@ class Stage:
 
     @property
     def api_process(self) -> psutil.Process:
-        return self.api.family()[-1]
+        return self.api.family()[1]
 
     def worker(self, *options: str, program: Sequence[str] | None = FREE_WORKER) -> Worker:
         """Start a worker, a real one if `program` is None, and wait until it takes jobs."""

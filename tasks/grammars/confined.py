@@ -1,15 +1,21 @@
 """Running a function in a child process, with limits on its time, memory and stack.
 
 A user's schema can overflow a native stack or run for minutes, and a thread cannot be stopped.
+Starting Python takes far longer than most calls, so the child stays, and forks for each call.
+It never reads a call itself, so nothing of one call is left for the next.
 """
 
+import atexit
 import contextlib
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 import threading
+import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +23,10 @@ MAX_SECONDS = 10
 MAX_MEMORY_BYTES = 2 * 2**30
 # Well below a worker's, so that a grammar which passes here cannot overflow there.
 MAX_STACK_BYTES = 2**20
+MAX_FAULT_CHARACTERS = 1000
+
+# By module. There are as many as have been called at once, which each caller limits.
+_idle: defaultdict[str, list["subprocess.Popen[bytes]"]] = defaultdict(list)
 
 
 class OverLimitError(Exception):
@@ -25,20 +35,72 @@ class OverLimitError(Exception):
 
 def call(module: str, argument: Any) -> Any:
     """Run a module whose main program calls `serve`, and return its function's result."""
-    command = [sys.executable, "-P", "-m", module]
-    sent = json.dumps(argument).encode()
+    child, line = _child_for(module), b""
+    assert child.stdin
+    assert child.stdout
+    assert child.stderr
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(b" %b\n" % json.dumps(argument).encode())
+            child.stdin.flush()
+        if (line := child.stdout.readline()).endswith(b"\n"):
+            result, fault = json.loads(line)
+        elif not (fault := child.stderr.read().decode(errors="replace")) or child.wait() <= 0:
+            raise OverLimitError(f"it is nested too deeply, or takes over {MAX_SECONDS} seconds")
+    finally:
+        if line.endswith(b"\n"):
+            _idle[module].append(child)
+        else:
+            _end(child)
+    if fault:
+        raise RuntimeError(f"{module} failed: {fault[-MAX_FAULT_CHARACTERS:]}")
+    return result
+
+
+def _child_for(module: str) -> "subprocess.Popen[bytes]":
+    with contextlib.suppress(IndexError):
+        while (child := _idle[module].pop()).poll() is not None:
+            _end(child)
+        return child
     # It reads what users send, and has no use for the keys and addresses in the settings.
     env = {k: v for k, v in os.environ.items() if not k.startswith("TOKENSPOOL_")}
-    child = subprocess.run(command, input=sent, capture_output=True, check=False, env=env)
-    if child.returncode > 0:
-        raise RuntimeError(f"{module} failed: {child.stderr.decode(errors='replace')[-1000:]}")
-    if child.returncode or not child.stdout:
-        raise OverLimitError(f"it is nested too deeply, or takes over {MAX_SECONDS} seconds")
-    return json.loads(child.stdout)
+    command, pipe = [sys.executable, "-P", "-m", module], subprocess.PIPE
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+    )
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError), child:
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+@atexit.register
+def _end_idle() -> None:
+    while _idle:
+        for child in _idle.popitem()[1]:
+            _end(child)
 
 
 def serve(function: Callable[[Any], Any], seconds: int = MAX_SECONDS) -> None:
-    """Be the child: read the argument, and print the function's result."""
+    """Be the child, until its input ends or a fork gives no answer.
+
+    A call is a line of JSON, and so is its answer. The child reads only the space before the one,
+    and writes only the newline after the other.
+    """
+    while os.read(sys.stdin.fileno(), 1):
+        if not os.fork():
+            try:
+                _run_confined(function, seconds)
+            finally:
+                os._exit(1)
+        if os.wait()[1]:
+            return
+        print(flush=True)
+
+
+def _run_confined(function: Callable[[Any], Any], seconds: int) -> None:
     limits = {
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_CPU: seconds,
@@ -47,16 +109,19 @@ def serve(function: Callable[[Any], Any], seconds: int = MAX_SECONDS) -> None:
     for name, limit in limits.items():
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(name, (limit, limit))
+    # Nobody reads a library's warnings, so they would fill the pipe.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
     def answer() -> None:
-        with contextlib.suppress(RecursionError, MemoryError):
-            sys.stdout.write(json.dumps(function(json.load(sys.stdin.buffer))))
+        try:
+            text = json.dumps([function(json.loads(sys.stdin.buffer.readline())), ""])
+        except (RecursionError, MemoryError):
+            return
+        except BaseException:  # A panic in Rust is no Exception.
+            text = json.dumps([None, traceback.format_exc()])
+        print(text, end="", flush=True)
+        os._exit(0)
 
-    def crash(fault: threading.ExceptHookArgs) -> None:
-        threading.__excepthook__(fault)
-        os._exit(1)
-
-    threading.excepthook = crash
     threading.stack_size(MAX_STACK_BYTES)
     thread = threading.Thread(target=answer)
     thread.start()

@@ -60,6 +60,6 @@ def test_every_body_at_and_over_its_limits_takes_bounded_memory(server):
             extreme = random.Random(route).choice(bodies)
             status_of(server, extreme, 1)
             status_of(server, extreme, 1.1)
-    with open(f"/proc/{server.first_api.family()[-1].pid}/status") as status:
+    with open(f"/proc/{server.first_api.family()[1].pid}/status") as status:
         [peak] = [int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")]
     assert peak < MAX_PEAK_BYTES

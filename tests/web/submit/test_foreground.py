@@ -24,7 +24,7 @@ BODIES = {
 def test_the_api_does_not_grow_by_the_bodies_of_the_calls_that_wait(deployment):
     http = deployment.simple()
     deployment.first_worker.terminate()
-    api, waiting = deployment.first_api.family()[-1], 0
+    api, waiting = deployment.first_api.family()[1], 0
     before = api.memory_info().rss
     with ExitStack() as stack:
         for path, body in BODIES.items():

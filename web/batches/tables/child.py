@@ -61,9 +61,13 @@ def _suggestion(file: IO[bytes], name: str, options: dict[str, Any]) -> str | No
     return None
 
 
+def _answer(asked: dict[str, Any]) -> dict[str, Any]:
+    signal.alarm(MAX_SECONDS)  # On a busy machine, its time on the CPU may never add up to that.
+    return convert(**asked)
+
+
 if __name__ == "__main__":
     os.nice(10)
-    signal.alarm(MAX_SECONDS)  # On a busy machine, its time on the CPU may never add up to that.
     # openpyxl imports numpy, which reserves memory for each thread.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    confined.serve(lambda asked: convert(**asked), MAX_SECONDS)
+    confined.serve(_answer, MAX_SECONDS)

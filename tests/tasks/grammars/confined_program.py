@@ -1,0 +1,8 @@
+"""A program for `confined.call`, which runs the Python that it is sent."""
+
+from tokenspool.tasks.grammars import confined
+
+kept = []
+
+if __name__ == "__main__":
+    confined.serve(lambda code: eval(code, {"kept": kept}), seconds=1)
