@@ -18,7 +18,6 @@ from tokenspool.tasks.conversions.steps import (
 )
 from tokenspool.tasks.jobs.job import OPEN, STATUSES
 from tokenspool.tasks.jobs.spec import JobSpec
-from tokenspool.tasks.jobs.submits import MAX_INLINE_BYTES
 from tokenspool.tasks.models.model import Model
 from tokenspool.tasks.models.registry import Registry
 from tokenspool.tasks.redis.client import Command, RedisClient, key
@@ -81,26 +80,21 @@ def _convert_models(redis: RedisClient, after: str) -> Iterator[Slice]:
 def _convert_jobs(status: str, redis: RedisClient, after: str) -> Iterator[Slice]:
     fields = ("card", "view", "prompt_logprobs", "spec" if status in OPEN else "")
     for ids in job_ids(redis, status, after):
-        sizes = redis.call_all([("HSTRLEN", key("job", each), "request") for each in ids])
         changes: list[Command] = []
-        for size, (job_id, (queue, *rest)) in zip(
-            sizes, read_large(redis, ids, *fields), strict=True
-        ):
+        for job_id, (queue, *rest) in read_large(redis, ids, *fields):
             if queue:
-                changes += _convert_job(job_id, queue, size, *rest)
+                changes += _convert_job(job_id, queue, *rest)
         yield changes, ids[-1]
 
 
 def _convert_job(
-    job_id: str, queue: str, size: int, stored: str, scored: str | None, spec: str | None
+    job_id: str, queue: str, stored: str, scored: str | None, spec: str | None
 ) -> Iterator[Command]:
     view = load_large(stored)
     kind = "embed" if view.get("kind") == "embedding" else "generate"
     fields: list[Any] = ["queue", queue, "kind", kind, "crashes", 0]
     if (current := _current_view(view)) != view:
         fields += ["view", dump_large(current)]
-    if size + len(stored) > MAX_INLINE_BYTES:
-        fields += ["is_large", 1]
     if spec and (lengths := load_large(spec).get("embed")):
         embedding = replace(JobSpec.loads(spec), kind="embed", input_lengths=lengths)
         fields += ["spec", embedding.dumps(), "needs", ""]

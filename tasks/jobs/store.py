@@ -191,7 +191,7 @@ class Store:
         if not found:
             return None
         values, large, text, position, unmet = found
-        stored = dict(zip(("status", "is_large", *STORED_FIELDS), values, strict=True))
+        stored = dict(zip(("status", *STORED_FIELDS), values, strict=True))
         stored["request"], stored["view"] = large or self._redis.call(
             "HMGET", key("job", job_id), "request", "view"
         )

@@ -102,7 +102,6 @@ local function store(job, model, is_staged)
   if is_staged then
     call('RENAME', key('unsubmitted', job.id), name)
     call('PERSIST', name)
-    call('HSET', name, 'is_large', 1)
   end
   memo.order = (memo.order or call('HGET', key('store'), 'sequence') or 0) + 1
   job.order = string.format('%d', memo.order)

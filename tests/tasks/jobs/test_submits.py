@@ -2,7 +2,7 @@ import pytest
 
 from tokenspool.tasks.errors import ModelGoneError, QueueFullError, RedisAwayError
 from tokenspool.tasks.jobs.submits import MAX_INLINE_BYTES, Admission, Submission
-from tokenspool.tasks.redis.client import key
+from tokenspool.tasks.redis.client import RedisClient, key
 
 LARGE = {"prompt": "é" * (MAX_INLINE_BYTES + 1)}
 KEYED = Admission(max_queued=5, idempotency="k", fingerprint="f")
@@ -55,6 +55,14 @@ def test_a_request_that_is_refused_at_the_last_leaves_nothing(bench, monkeypatch
     with pytest.raises(ModelGoneError):
         submit(bench, 5)
     assert not stored_jobs(bench)
+
+
+def test_the_small_jobs_of_a_large_request_are_read_in_one_call(bench, monkeypatch):
+    request = {"prompt": "a" * (MAX_INLINE_BYTES // 2)}
+    jobs = [bench.new_job(request=request) for _ in range(3)]
+    bench.store.submit(bench.model.queue, jobs, Admission())
+    monkeypatch.delattr(RedisClient, "call")
+    assert [each.request for each in bench.store.get_all([j.id for j in jobs])] == [request] * 3
 
 
 def test_a_job_whose_large_fields_went_ahead_is_whole_and_does_not_expire(bench):
