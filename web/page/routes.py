@@ -1,5 +1,7 @@
 """Serving the page's files as they are. They hold no data, so they need no key."""
 
+import hashlib
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +19,7 @@ TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
+KEPT = f"public, max-age={365 * 86400}, immutable"
 POLICY = "; ".join(
     [
         "default-src 'none'",
@@ -33,7 +36,8 @@ POLICY = "; ".join(
 @public
 def index() -> Annotated[Response, "text/html"]:
     """The page."""
-    return part("index.html")
+    text = (FILES / "index.html").read_text("utf-8").replace('"page/', f'"page@{_version()}/')
+    return Response(text, headers={"Content-Security-Policy": POLICY, "Cache-Control": "no-cache"})
 
 
 @routes.get("/client.js")
@@ -50,3 +54,20 @@ def part(name: str) -> Annotated[Response, *TYPES.values()]:
     response = send_from_directory(FILES, name, mimetype=TYPES.get(Path(name).suffix))
     response.headers["Content-Security-Policy"] = POLICY
     return response
+
+
+@routes.get("/page@<version>/<path:name>")
+@public
+def kept_part(version: str, name: str) -> Annotated[Response, *TYPES.values()]:
+    """One of the page's files, which a browser may keep without asking if it has changed."""
+    response = part(name)
+    # During an upgrade, the page may have come from an API that has other files.
+    if version == _version():
+        response.headers["Cache-Control"] = KEPT
+    return response
+
+
+@cache
+def _version() -> str:
+    content = b"".join(each.read_bytes() for each in sorted(FILES.rglob("*.*")))
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -160,6 +160,16 @@ def test_every_view_fits_a_phone_in_light_and_dark(site, page):
         assert (background - text) * (1 if scheme == "light" else -1) > 180
 
 
+def test_a_browser_keeps_the_files_of_the_servers_own_version(site, page):
+    page.goto(site.http.url)
+    page.goto("about:blank")
+    page.goto(site.http.url)
+    loaded = page.evaluate("performance.getEntriesByType('resource').map((each) => each.toJSON())")
+    files = [each for each in loaded if "/page@" in each["name"] and ".svg" not in each["name"]]
+    assert {each["transferSize"] for each in files} == {0}
+    assert site.http.get("/page@other/main.js").headers["Cache-Control"] == "no-cache"
+
+
 def test_the_manuals_example_writes_an_answer_into_a_page(site, page):
     example = re.search(
         r"```js\n(.*?)```", (ROOT / "docs/reference/browser-client.md").read_text(), re.DOTALL

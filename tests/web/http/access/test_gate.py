@@ -17,7 +17,7 @@ from tokenspool.tasks.keys.store import Keys
 from tokenspool.tasks.start import connect
 
 PUBLIC = {"/health", "/ready", "/", "/client.js", "/page/<path:name>"}
-PUBLIC |= {"/v2/health/live", "/v2/health/ready", "/openapi.json"}
+PUBLIC |= {"/v2/health/live", "/v2/health/ready", "/openapi.json", "/page@<version>/<path:name>"}
 # In a process of its own, since the application is made for gevent.
 LIST_ROUTES = """
 import json, sys
