@@ -1,10 +1,9 @@
-"""How long a model takes to load on demand, beside Ollama, and `up` to start, beside a release.
+"""How long a model takes to load on demand, beside Ollama.
 
 python -m benchmarks.loading --gguf FILE.gguf --ollama PROGRAM
 
 A load is timed from the request for an unloaded model to its first token, with the files in the
-page cache. A start is the second `up` on a data folder, until it says that it is ready. In
-the turns, two busy models that do not fit together share the CPU.
+page cache. In the turns, two busy models that do not fit together share the CPU.
 """
 
 import argparse
@@ -20,7 +19,6 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.releases import LAST_RELEASE, extract
 from benchmarks.rig import ROOT, TOKENSPOOL, Process, Rig, free_port, redis_program, wait_for
 from tokenspool.commands.server.up.storage import running_redis
 from tokenspool.tasks.config.settings import DEFAULT_MODEL
@@ -28,7 +26,7 @@ from tokenspool.tasks.models.on_demand import OnDemand
 from tokenspool.tasks.start import connect
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-PARTS = ("default", "gguf", "start", "turns")
+PARTS = ("default", "gguf", "turns")
 TURNS_SECONDS = 25
 
 
@@ -94,16 +92,6 @@ def ollama_loads(rig: Rig, program: str, file: Path) -> Callable[[], float]:
     return load
 
 
-def starts(rig: Rig, folder: Path) -> Callable[[], float]:
-    def start() -> float:
-        up, url, seconds = start_up(rig, f"data-{folder.name}", cwd=folder)
-        first_token(url, DEFAULT_MODEL)
-        up.terminate()
-        return seconds
-
-    return start
-
-
 def take_turns(rig: Rig) -> None:
     """Keep two models busy. The time between one's last token and the other's first is swapping."""
     table = f'[[model]]\nmodel = "{DEFAULT_MODEL}"\nmemory_fraction = 0.6\n'
@@ -164,11 +152,6 @@ def main() -> None:
         print(
             f"{given.gguf.name}'s first token: {ours / theirs:.2f} of Ollama's time (target: 0.5)"
         )
-    if "start" in given.only:
-        with Rig() as rig:
-            release = extract(LAST_RELEASE, rig.folder)
-            ours, theirs = race(given.rounds, now=starts(rig, ROOT), release=starts(rig, release))
-        print(f"A second `up`: {ours / theirs:.2f} of the last release's time (target: 0.5)")
     if "turns" in given.only:
         with Rig() as rig:
             take_turns(rig)

@@ -29,7 +29,6 @@ def _step_python(rig: Rig, scale: float) -> None:
 
 
 MEASURES: dict[str, Callable[[Rig, float], Any]] = {
-    "first-token": node.idle_first_token,
     "many-streams": streams.many_streams,
     "token-costs": node.token_costs,
     "short-jobs": short_jobs.short_jobs,

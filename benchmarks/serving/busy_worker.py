@@ -18,11 +18,9 @@ WORDS = [f" {word}" for word in PROSE.split()]
 class BusySource(FreeSource):
     steps, due_at, is_stamped = 0, 0.0, False
 
-    def prepare(
-        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
-    ) -> Any:
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], *others: Any) -> Any:
         self.is_stamped = spec.seed == STAMPED
-        return super().prepare(key, spec, logged, priority)
+        return super().prepare(key, spec, logged)
 
     def step(self) -> list[Output]:
         self.due_at = max(self.due_at + 1 / STEPS_PER_SECOND, time.monotonic())

@@ -25,13 +25,11 @@ class ChatSource(FreeSource):
         super().__init__(slots)
         self._scored: dict[Hashable, tuple[Logprobs, int]] = {}
 
-    def prepare(
-        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
-    ) -> Any:
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], *others: Any) -> Any:
         if spec.logprobs is not None:
             row = Logprobs(-0.1234567, [(n, -1.2345678 - n) for n in range(spec.logprobs)])
             self._scored[key] = row, (len(spec.prompt) - 1) * (spec.prompt_logprobs and not logged)
-        return super().prepare(key, spec, logged, priority)
+        return super().prepare(key, spec, logged)
 
     def token_bytes(self, token_id: int) -> bytes:
         return b" w%d" % token_id

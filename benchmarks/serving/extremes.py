@@ -62,7 +62,7 @@ class _Parts:
             yield Extreme(route, "file", route, lambda share: upload(_text("{}\n", share).encode()))
         elif content:
             schema = self._resolved(content["application/json"]["schema"])
-            url = path.format(name=self._model, version=1)
+            url = re.sub("{.*?}", "1", path.replace("{name}", self._model))
             for part, kind, grow in self._growths(schema, ()):
                 yield Extreme(route, part, kind, partial(self._by_body, method, url, schema, grow))
 

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -31,9 +31,7 @@ class FreeSource:
         self._left: dict[Hashable, int] = {}
         self._paced: set[Hashable] = set()
 
-    def prepare(
-        self, key: Hashable, spec: JobSpec, logged: list[int], priority: int, crashes: int = 0
-    ) -> Any:
+    def prepare(self, key: Hashable, spec: JobSpec, logged: list[int], *others: Any) -> Any:
         return key, spec.max_tokens - len(logged), spec.seed == PACED
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -71,11 +69,15 @@ class FreeSource:
 
 
 def main(kind: type[FreeSource]) -> None:
+    serve_source(lambda settings: kind(settings.concurrency or 16))
+
+
+def serve_source(make: Callable[[WorkerSettings], Any]) -> None:
     parser = argparse.ArgumentParser()
     add_options(parser, WorkerSettings)
     settings = from_arguments(WorkerSettings, parser.parse_args())
     configure_logging("worker", settings.log_level, settings.log_format)
-    serve(kind(settings.concurrency or 16), connect(settings.redis_url), settings)
+    serve(make(settings), connect(settings.redis_url), settings)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
 """What busy GPUs cost Redis and an API process, against the last release in the same run."""
 
 import asyncio
-import json
 import math
-import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.request import urlopen
 
 import psutil
 
@@ -76,13 +73,6 @@ class Node:
         rates = tokens / max(redis, 0.01), tokens / max(api, 0.01)
         return Costs(tokens / took, *rates, streams.delays)
 
-    def first_token(self) -> float:
-        body = json.dumps({"prompt": "word", "stream": True, "max_tokens": 1}).encode()
-        began = time.perf_counter()
-        with urlopen(f"http://127.0.0.1:{self.port}/v1/jobs?format=text", body) as answer:
-            answer.read(1)
-            return time.perf_counter() - began
-
     def bytes_per_token(self) -> float:
         """Return the size of the jobs' logs and texts, with the room that they keep to grow."""
         client: Any = self.redis.client
@@ -97,7 +87,7 @@ class Node:
     def cpu_seconds(self) -> list[float]:
         """Return what the API, Redis and the first worker have used."""
         others = (psutil.Process(each.popen.pid) for each in (self.redis, self._workers[0]))
-        return list(map(cpu_seconds, (self._api.family()[-1], *others)))
+        return list(map(cpu_seconds, (self._api.family()[1], *others)))
 
     def _count(self, status: str) -> Any:
         return self.redis.client.zcard(f"tokenspool:index:*:{status}")
@@ -147,21 +137,4 @@ async def token_memory(rig: Rig, scale: float) -> None:
             sizes.append(f"{node.bytes_per_token():.1f}")
     report(
         "Redis, bytes a token with its text, all read, last release and now", ", ".join(sizes), "30"
-    )
-
-
-def idle_first_token(rig: Rig, scale: float) -> None:
-    """The two versions take turns, so that the machine's drift falls on both."""
-    versions = extract(LAST_RELEASE, rig.folder), ROOT
-    with Rig() as other:
-        nodes = [Node(each, code, 16) for each, code in zip((rig, other), versions, strict=True)]
-        times: list[list[float]] = [[], []]
-        for turn in range(2 * int(200 * scale + 1)):
-            times[turn % 2].append(1000 * nodes[turn % 2].first_token())
-            time.sleep(0.02)
-    old, new = map(statistics.median, times)
-    report(
-        "Submit to first token, median, last release and now",
-        f"{old:.1f} ms, {new:.1f} ms",
-        "no later",
     )

@@ -12,6 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.calls.free import serve_bare
 from benchmarks.rig import Rig, wait_for
 from benchmarks.serving.chat_worker import MODEL
 from benchmarks.serving.extremes import URL, Request, extremes
@@ -71,17 +72,21 @@ class Sender:
 
 
 def stalls(rig: Rig, scale: float) -> None:
-    """`scale` is of how many kinds of request are drawn. At 10 none is left out."""
+    """The API archives and traces every job meanwhile.
+
+    `scale` is of how many kinds of request are drawn. At 10 none is left out.
+    """
     redis = rig.redis("--slowlog-log-slower-than", "2000")
     rig.worker(
         "--concurrency", "32", program=(sys.executable, "-m", "benchmarks.serving.chat_worker")
     )
     rig.worker("--task", "embed", program=(sys.executable, "-m", "tests.scripted_worker"))
     rig.program = (sys.executable, "-m", "benchmarks.serving.watched_api")
-    api = rig.api()
+    archive = "--database-url", f"sqlite:///{rig.folder}/archive.db", "--archive-after", "0"
+    api = rig.api(*archive, env={"OTEL_EXPORTER_OTLP_ENDPOINT": serve_bare(rig)})
     client = Sender(api.url)
     wait_for(lambda: len(client.get("/v1/workers")["data"]) == 2)
-    document, status = client.get("/openapi.json"), Path(f"/proc/{api.family()[-1].pid}/status")
+    document, status = client.get("/openapi.json"), Path(f"/proc/{api.family()[1].pid}/status")
     client.post(CHAT, messages=[USER], max_tokens=1)
     found: list[tuple[float, float, float, str]] = []
     for name, case in [*_known_cases(client), *_drawn_cases(client, document, scale)]:
