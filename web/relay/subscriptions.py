@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from redis import RedisError
 
 from tokenspool.tasks.jobs.events import load_entry
+from tokenspool.tasks.pacing import pace
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.relay.cursor import Cursor
 from tokenspool.web.relay.ends import CHANNEL as ENDS
@@ -76,6 +77,7 @@ class Subscriptions:
                 # Under a flood the socket never blocks, and the readers must still get their turn.
                 for _ in range(MAX_MESSAGES_PER_TURN):
                     self._dispatch(connection.read_response())
+                    pace()  # One message may hold thousands of tokens.
                 gevent.sleep(0)
         finally:
             self._commands = None
