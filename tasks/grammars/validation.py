@@ -7,7 +7,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 from tokenspool.tasks.grammars.notes import UNQUOTED, UnquotedString
 
 # Generators mix drafts, whatever `$schema` says. The first that can read a schema is used.

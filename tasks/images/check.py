@@ -1,21 +1,11 @@
-"""A program that measures the image files on its input, and proves that they can be decoded.
-
-Each file comes after a line with its length. Each answer is a line of JSON: the upright width and
-height, or why the file is refused.
-"""
-
-import contextlib
-import json
-import resource
-import signal
-import sys
+"""A program for `confined.call`, which measures an image file and proves that it decodes."""
 
 from PIL import Image, UnidentifiedImageError
 
-from tokenspool.tasks.images.limits import MAX_IMAGE_PIXELS
+from tokenspool.tasks import confined
+from tokenspool.tasks.images.limits import MAX_CHECK_SECONDS, MAX_IMAGE_PIXELS
 from tokenspool.tasks.images.pixels import open_image, turn_of
 
-MAX_MEMORY_BYTES = 2 * 2**30
 SIDEWAYS = {
     Image.Transpose[name] for name in ("TRANSPOSE", "TRANSVERSE", "ROTATE_90", "ROTATE_270")
 }
@@ -23,6 +13,7 @@ DAMAGED = "its file is damaged or cut short. Save it again"
 
 
 def measure(data: bytes) -> tuple[int, int] | str:
+    """Return the upright width and height, or why the file is refused."""
     try:
         image = open_image(data)
         width, height = image.size
@@ -40,16 +31,7 @@ def measure(data: bytes) -> tuple[int, int] | str:
         return DAMAGED
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This process ends when its stdin closes.
-    for name, limit in {resource.RLIMIT_CORE: 0, resource.RLIMIT_DATA: MAX_MEMORY_BYTES}.items():
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(name, (limit, limit))
-    Image.MAX_IMAGE_PIXELS = None  # `measure` has a lower limit, and a clearer message.
-    print(flush=True)  # An empty line tells the parent that this process is ready.
-    for line in sys.stdin.buffer:
-        print(json.dumps(measure(sys.stdin.buffer.read(int(line)))), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    Image.MAX_IMAGE_PIXELS = None  # `measure` has a lower limit, and a clearer message.
+    Image.init()  # Or each call would import the formats again.
+    confined.serve(measure, MAX_CHECK_SECONDS)

@@ -2,6 +2,7 @@
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
+MAX_CHECK_SECONDS = 20
 MAX_IMAGES = 500
 # The rest are limits for all of one request's images together.
 MAX_REQUEST_BYTES = 512 * 2**20

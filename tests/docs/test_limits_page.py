@@ -22,7 +22,7 @@ ROWS = {
     "Embeddings": "submit.pooling.MAX_INPUTS MAX_CHARACTERS_PER_INPUT MAX_TOKENS_PER_REQUEST",
     "Reranking": "submit.pooling.MAX_INPUTS dialects.cohere.request.MAX_RANK_FIELDS",
     "An image": "chat.media.limits.MAX_IMAGE_BYTES MAX_IMAGE_PIXELS",
-    "Decoding": "http.services.image_checks.MAX_CHECK_SECONDS",
+    "Decoding": "chat.media.limits.MAX_CHECK_SECONDS",
     "A request's images": "chat.media.limits.MAX_IMAGES MAX_REQUEST_BYTES MAX_REQUEST_PIXELS"
     " MAX_IMAGES_TIMES_CHOICES",
     "Images at": "chat.media.limits.MAX_FETCHED_BYTES http.services.images.MAX_FETCH_SECONDS"

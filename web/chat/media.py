@@ -14,9 +14,8 @@ from tokenspool.tasks.models.vision import ImageShapeError
 from tokenspool.tasks.pacing import pace, paced
 from tokenspool.web.chat.message import Attachment, Image, Part
 from tokenspool.web.http.request.errors import invalid
-from tokenspool.web.http.services.image_checks import ImageError
 from tokenspool.web.http.services.image_marks import mark_of
-from tokenspool.web.http.services.images import STORED
+from tokenspool.web.http.services.images import STORED, ImageError
 from tokenspool.web.http.services.models import ServedModel
 
 T = TypeVar("T")

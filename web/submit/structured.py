@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from flask import has_request_context
 from pydantic import Field
 
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 from tokenspool.tasks.grammars.notes import UnquotedString
 from tokenspool.tasks.pacing import encode_paced
 from tokenspool.web.http.request.errors import invalid

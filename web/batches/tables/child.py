@@ -12,7 +12,7 @@ from typing import IO, Any, Literal
 
 from tokenspool.errors import StartError
 from tokenspool.tables.template import NoSuchColumnError
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 from tokenspool.web.batches.tables.answers import Answers
 from tokenspool.web.batches.tables.shown import show_columns, show_shape
 from tokenspool.web.batches.tables.table import HINTS, TOO_BIG, Table

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 from gevent.lock import Semaphore
 
+from tokenspool.tasks import confined
 from tokenspool.tasks.batches.files import File
-from tokenspool.tasks.grammars import confined
 from tokenspool.web.batches.tables import child
 from tokenspool.web.http.access.callers import caller
 from tokenspool.web.http.request.errors import invalid

@@ -13,15 +13,15 @@ import gevent
 
 from tokenspool import __version__
 from tokenspool.errors import first_line
+from tokenspool.tasks import confined
 from tokenspool.tasks.archive.store import Archive
 from tokenspool.tasks.batches.files import File, Files
 from tokenspool.tasks.config.settings import ApiSettings
-from tokenspool.tasks.images.limits import MAX_IMAGE_BYTES
+from tokenspool.tasks.images.limits import MAX_CHECK_SECONDS, MAX_IMAGE_BYTES
 from tokenspool.tasks.images.store import ImageFile, Images
 from tokenspool.tasks.pacing import paced
 from tokenspool.tasks.redis.client import RedisClient
 from tokenspool.web.http.request.errors import quoted
-from tokenspool.web.http.services.image_checks import ImageChecks, ImageError
 from tokenspool.web.http.services.turns import Turns
 from tokenspool.web.relay.webhooks.guard import Address, is_listed, is_public
 from tokenspool.web.relay.webhooks.post import ForbiddenTargetError, exchange
@@ -37,13 +37,20 @@ FETCH_HEADERS = {"Accept": "image/*", "User-Agent": f"tokenspool/{__version__}"}
 NOT_FETCHED = "Send it inline or as an uploaded file, or have the operator set --image-urls"
 
 
+class ImageError(Exception):
+    """An image cannot be taken. The message gives the cause and the cure, with no full stop."""
+
+    def __init__(self, message: str, code: str = "invalid_image"):
+        super().__init__(message)
+        self.code = code
+
+
 class ImageReader:
     """Each way to get an image raises ImageError if it cannot be had or is no sound image."""
 
     def __init__(self, redis: RedisClient, settings: ApiSettings, archive: Archive | None = None):
         self._images, self._files = Images(redis, archive), Files(redis, archive)
         self._allowed = settings.image_urls
-        self._checks = ImageChecks()
         self._checking, self._fetching = Turns(CHECKS_AT_ONCE), Turns(FETCHES_AT_ONCE)
 
     def stored(self, owner: str, digest: str) -> ImageFile:
@@ -89,7 +96,7 @@ class ImageReader:
                 hashed.update(data[start : start + PIECE])
             if found := self._images.find(owner, digest := hashed.hexdigest()):
                 return replace(found, read=read)
-            return ImageFile(digest, *self._checks.measure(data), len(data), read)
+            return ImageFile(digest, *_measure(data), len(data), read)
 
     def _content(self, file: File) -> bytes:
         return b"".join(self._files.read(file))
@@ -107,6 +114,19 @@ class ImageReader:
     def _permits(self, url: str, address: Address) -> bool:
         listed = [each for each in self._allowed if each != "public"]
         return is_listed(listed, url, address) or ("public" in self._allowed and is_public(address))
+
+
+def _measure(data: bytes) -> tuple[int, int]:
+    """Decode an image in a child process, where a decoder can neither stall nor crash the API."""
+    try:
+        answer = confined.call("tokenspool.tasks.images.check", data)
+    except confined.OverLimitError:
+        answer = (
+            f"it is damaged, or takes over {MAX_CHECK_SECONDS} seconds to decode. Save it again"
+        )
+    if isinstance(answer, str):
+        raise ImageError(answer)
+    return answer[0], answer[1]
 
 
 def _check_size(size: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 
 VALIDATION = "tokenspool.tasks.grammars.validation"
 

@@ -1,11 +1,10 @@
 import hashlib
-import signal
 
 from tests.pictures import encoded, picture
 from tests.store_bench import Bench
 from tokenspool.tasks.config.settings import ApiSettings
 from tokenspool.tasks.start import connect
-from tokenspool.web.http.services.image_checks import ImageChecks
+from tokenspool.web.http.services import images
 from tokenspool.web.http.services.images import ImageReader
 
 
@@ -14,20 +13,9 @@ def test_a_stored_image_is_not_decoded_again_for_its_key_but_is_for_another(
 ):
     deployment.redis()
     bench, decoded = Bench(connect(deployment.redis_url)), []
-    monkeypatch.setattr(ImageChecks, "measure", lambda _, data: decoded.append(data) or (20, 10))
+    monkeypatch.setattr(images, "_measure", lambda data: decoded.append(data) or (20, 10))
     reader = ImageReader(bench.redis, ApiSettings())
     bench.submit(images=[first := reader.inline("", encoded(picture()))])
     assert first.digest == hashlib.sha256(picture()).hexdigest()
     assert (reader.inline("", encoded(picture())), len(decoded)) == (first, 1)
     assert (reader.inline("bob", encoded(picture())), len(decoded)) == (first, 2)
-
-
-def test_one_child_checks_image_after_image_and_another_follows_it_when_it_dies():
-    checks, children = ImageChecks(), []
-    for _ in range(2):
-        assert checks.measure(picture()) == checks.measure(picture("blue")) == (20, 10)
-        [child] = checks._idle
-        children.append(child)
-        child.send_signal(signal.SIGKILL)
-        child.wait()
-    assert children[0] is not children[1]

@@ -1,6 +1,6 @@
 """Running a function in a child process, with limits on its time, memory and stack.
 
-A user's schema can overflow a native stack or run for minutes, and a thread cannot be stopped.
+A user's input can overflow a native stack or run for minutes, and a thread cannot be stopped.
 Starting Python takes far longer than most calls, so the child stays, and forks for each call.
 It never reads a call itself, so nothing of one call is left for the next.
 """
@@ -34,14 +34,19 @@ class OverLimitError(Exception):
 
 
 def call(module: str, argument: Any) -> Any:
-    """Run a module whose main program calls `serve`, and return its function's result."""
+    """Run a module whose main program calls `serve`, and return its function's result.
+
+    The argument is bytes, or what JSON can hold.
+    """
     child, line = _child_for(module), b""
     assert child.stdin
     assert child.stdout
     assert child.stderr
     try:
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(b" %b\n" % json.dumps(argument).encode())
+            is_bytes = isinstance(argument, bytes)
+            data = argument if is_bytes else json.dumps(argument).encode()
+            child.stdin.writelines([b" %d %d\n" % (is_bytes, len(data)), data])
             child.stdin.flush()
         if (line := child.stdout.readline()).endswith(b"\n"):
             result, fault = json.loads(line)
@@ -86,8 +91,8 @@ def _end_idle() -> None:
 def serve(function: Callable[[Any], Any], seconds: int = MAX_SECONDS) -> None:
     """Be the child, until its input ends or a fork gives no answer.
 
-    A call is a line of JSON, and so is its answer. The child reads only the space before the one,
-    and writes only the newline after the other.
+    A call begins with a space, and its answer is a line of JSON. The child reads only that space,
+    and writes only that line's end.
     """
     while os.read(sys.stdin.fileno(), 1):
         if not os.fork():
@@ -114,7 +119,9 @@ def _run_confined(function: Callable[[Any], Any], seconds: int) -> None:
 
     def answer() -> None:
         try:
-            text = json.dumps([function(json.loads(sys.stdin.buffer.readline())), ""])
+            is_bytes, size = map(int, sys.stdin.buffer.readline().split())
+            data = sys.stdin.buffer.read(size)
+            text = json.dumps([function(data if is_bytes else json.loads(data)), ""])
         except (RecursionError, MemoryError):
             return
         except BaseException:  # A panic in Rust is no Exception.

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from benchmarks.rig import ROOT, is_alive, wait_for
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 
 PARENT = "__import__('os').getppid()"
 
@@ -14,7 +14,7 @@ PARENT = "__import__('os').getppid()"
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    return lambda code: confined.call("tests.tasks.grammars.confined_program", code)
+    return lambda code: confined.call("tests.tasks.confined_program", code)
 
 
 def test_python_starts_once_and_a_call_leaves_nothing_for_the_next(run):
@@ -27,6 +27,10 @@ def test_python_starts_once_and_a_call_leaves_nothing_for_the_next(run):
 def test_long_arguments_results_and_warnings_pass_through(run):
     text = "é\n" * 200_000
     assert run(f"__import__('sys').stderr.write({text!r}) and {text!r}") == text
+
+
+def test_bytes_arrive_as_they_are(run):
+    assert run(b"# coding: latin-1\n'\xff'") == "\xff"
 
 
 def test_calls_at_once_each_get_their_own_answer(run):

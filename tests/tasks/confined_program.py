@@ -1,6 +1,6 @@
 """A program for `confined.call`, which runs the Python that it is sent."""
 
-from tokenspool.tasks.grammars import confined
+from tokenspool.tasks import confined
 
 kept = []
 
