@@ -30,7 +30,7 @@ def test_every_fault_once_loses_nothing():
 
 @pytest.mark.slow
 def test_the_checker_catches_a_store_that_drops_text_at_a_takeover(tmp_path):
-    for package in ("benchmarks", "tasks", "tests", "tokenspool", "web", "workers"):
+    for package in ("benchmarks", "scripts", "tasks", "tests", "tokenspool", "web", "workers"):
         shutil.copytree(ROOT / package, tmp_path / package, symlinks=True)
     script = tmp_path / "tasks/jobs/lua/transitions.lua"
     requeue = "local function requeue(job, why)\n"

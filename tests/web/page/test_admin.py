@@ -94,6 +94,7 @@ def test_a_key_is_made_limited_changed_and_revoked_by_keyboard_on_a_phone(locked
     press("#key-list li:first-child [name=Change]")
     page.get_by_label("Tokens a day").fill("")
     press("[name=max_jobs]", "2\n")
+    expect(page.locator("#key-editor")).to_be_hidden()
     expect(row).to_contain_text("no daily limit")
     changed = locked.admin.get(f"/v1/keys/{made['id']}").json()
     assert {name for name in changed if changed[name] != made[name]} == {
