@@ -47,7 +47,7 @@ class Faults:
             "api-terminated": lambda: self._deploy(draw.choice(apis)),
             "messages-lost": self._lose_messages,
             "pubsub-dropped": self._drop_pubsub,
-            "redis-killed": lambda: self._restart(redis, pause=draw.uniform(0, 0.8) * self._lease),
+            "redis-killed": lambda: self._kill_store(redis),
             "power-cut": self._cut_power,
             "redis-full": self._fill,
             "all-killed": lambda: self._restart(redis, *apis, *workers),
@@ -67,11 +67,10 @@ class Faults:
         }
 
     def add_database_faults(self, postgres: Process) -> None:
-        def kill() -> None:
-            self._until_started()
-            self._restart(postgres, pause=self._draw.uniform(0, 0.8) * self._lease)
-
-        self.by_name |= {"database-killed": kill, "database-frozen": lambda: self._freeze(postgres)}
+        self.by_name |= {
+            "database-killed": lambda: self._kill_store(postgres),
+            "database-frozen": lambda: self._freeze(postgres),
+        }
 
     def add_swap_faults(self, models: OnDemand, names: Sequence[str]) -> None:
         """Add the faults of supervisors that have more models than fit."""
@@ -149,6 +148,10 @@ class Faults:
     def _until_started(self) -> None:
         """Wait for the processes that are starting, which would rightly refuse to."""
         assert all([each.url for each in self._apis] + [each.id for each in self._workers])
+
+    def _kill_store(self, store: Process) -> None:
+        self._until_started()
+        self._restart(store, pause=self._draw.uniform(0, 0.8) * self._lease)
 
     def _freeze_all(self) -> None:
         self._until_started()
